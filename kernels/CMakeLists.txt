@@ -1,0 +1,59 @@
+cmake_minimum_required(VERSION 3.18)
+project(edgespec LANGUAGES CXX)
+
+option(EDGESPEC_WERROR "Treat warnings as errors" OFF)
+option(EDGESPEC_TEST_PROGRAMS "Build the programs that the tests drive" OFF)
+option(EDGESPEC_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, for tests" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+include_directories(include)
+# Contraction would fuse a multiply and an add in one copy of a loop and not in another, and rows
+# would then differ by tile. The kernels spell out every fused multiply-add.
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow
+                    $<$<BOOL:${EDGESPEC_WERROR}>:-Werror>)
+
+add_library(edgespec SHARED
+  status.cpp
+  cpu/api.cpp cpu/dispatch.cpp cpu/model.cpp cpu/plan.cpp cpu/sampler.cpp cpu/thread_pool.cpp
+  drafters/ngram_trie.cpp drafters/racer.cpp)
+target_link_libraries(edgespec PRIVATE Threads::Threads)
+
+function(add_instruction_set isa)
+  string(REPLACE "_" "-" name ${isa})
+  add_library(${isa} OBJECT cpu/kernels/table.cpp)
+  target_compile_options(${isa} PRIVATE ${ARGN})
+  target_compile_definitions(${isa} PRIVATE
+    ES_ISA=${isa} ES_ISA_NAME="${name}" ES_ISA_HEADER="${isa}.h")
+  target_sources(edgespec PRIVATE $<TARGET_OBJECTS:${isa}>)
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2 ${avx2_flags})
+  if(EDGESPEC_EMULATE_AVX512)
+    add_compile_definitions(ES_AVX512_STAND_IN="${PROJECT_SOURCE_DIR}/tests/avx512_stand_in.h")
+    add_instruction_set(avx512_vnni ${avx2_flags} -O1 -Wno-psabi)
+  else()
+    add_instruction_set(avx512_vnni ${avx2_flags}
+      -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
+endif()
+
+install(TARGETS edgespec LIBRARY DESTINATION edgespec/native)
+
+if(EDGESPEC_TEST_PROGRAMS)
+  add_executable(replay tests/replay.cpp)
+  target_link_libraries(replay PRIVATE edgespec)
+  add_executable(trie_properties tests/trie_properties.cpp drafters/ngram_trie.cpp)
+endif()

@@ -1,0 +1,54 @@
+#include <cstring>
+#include <string>
+
+#include "model.h"
+#include "status.h"
+
+using edgespec::guarded;
+using edgespec::require;
+
+struct EsCpuModel : edgespec::CpuModel {
+  using CpuModel::CpuModel;
+};
+
+const char* es_cpu_isa(int32_t index) {
+  const edgespec::KernelTable* kernels = edgespec::supported_kernels(index);
+  return kernels ? kernels->name : nullptr;
+}
+
+int es_cpu_create(const EsCpuOptions* options, const EsOperator* operators, int32_t count,
+                  const void* weights, int64_t weight_bytes, EsCpuModel** model) {
+  return guarded([&] {
+    const std::string isa(options->isa, strnlen(options->isa, sizeof options->isa));
+    const edgespec::KernelTable* kernels = edgespec::find_kernels(isa.c_str());
+    require(kernels != nullptr, "this CPU lacks that instruction set");
+    require(options->threads >= 1 && options->threads <= 1024, "the thread count is out of range");
+    require(options->context >= 1 && options->context <= 1 << 24, "the context is out of range");
+    *model = new EsCpuModel({operators, count, weights, weight_bytes, options->cache_bits},
+                            *kernels, options->threads, options->context);
+  });
+}
+
+void es_cpu_destroy(EsCpuModel* model) { delete model; }
+
+int es_cpu_step(EsCpuModel* model, const int32_t* tokens, const int32_t* parents, int32_t rows,
+                int32_t first_logit_row, int32_t* top_ids, float* top_probabilities) {
+  return guarded(
+      [&] { model->step(tokens, parents, rows, first_logit_row, top_ids, top_probabilities); });
+}
+
+int es_cpu_keep(EsCpuModel* model, const int32_t* path, int32_t count) {
+  return guarded([&] { model->keep(path, count); });
+}
+
+int es_cpu_rewind(EsCpuModel* model, int32_t length) {
+  return guarded([&] { model->rewind(length); });
+}
+
+int es_cpu_logits(const EsCpuModel* model, int32_t row, const float** logits) {
+  return guarded([&] { *logits = model->logits(row); });
+}
+
+int es_cpu_stream_weights(EsCpuModel* model, int32_t streams) {
+  return guarded([&] { model->stream_weights(streams); });
+}

@@ -1,0 +1,153 @@
+// What the executor asks of an instruction set, and the memory layouts that both sides know.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "edgespec.h"
+
+#define ES_INLINE inline __attribute__((always_inline))
+
+namespace edgespec {
+
+using Half = uint16_t;
+
+constexpr int kLanes = 16;   // outputs in a panel of weights; keys in a tile
+constexpr int kBlock = 32;   // inputs that share an activation scale
+constexpr int kSplit = 128;  // positions whose attention is summed in one run
+constexpr int kMaxHeadDim = 256;
+constexpr int kQueryBlock = 24;  // queries that share one pass over a split
+
+ES_INLINE constexpr int count_of(int size, int unit) { return (size + unit - 1) / unit; }
+ES_INLINE constexpr int round_up(int size, int unit) { return count_of(size, unit) * unit; }
+
+// Weights are stored as panels of 16 outputs. A panel is a sequence of groups along the inputs:
+//   int8    16 fp16 scales, then [group / 4][16][4] bytes, each a weight + 128
+//   int4    16 fp16 scales, 16 fp16 offsets, then [group / 8][16][4] bytes, in which the low
+//           nibbles hold inputs 0 to 3 and the high nibbles inputs 4 to 7
+//   floats  [32][16]
+// With SwiGLU, the panels of gate and up alternate. edgespec/backends/cpu/packing.py writes this.
+struct Matrix {
+  const uint8_t* data;
+  int bits, group_size, inputs;
+
+  ES_INLINE int groups() const { return count_of(inputs, group_size); }
+  ES_INLINE int blocks() const { return groups() * (group_size / kBlock); }
+  ES_INLINE int header_bytes() const { return bits == 8 ? 32 : bits == 4 ? 64 : 0; }
+  ES_INLINE int group_bytes() const { return header_bytes() + group_size * kLanes * bits / 8; }
+  ES_INLINE size_t panel_bytes() const { return static_cast<size_t>(groups()) * group_bytes(); }
+};
+
+// Activations are stored as [tile of rows][block][row in tile], in one of these forms.
+struct QuantisedBlock {
+  int8_t values[kBlock];
+  float scale;
+  union {
+    int32_t bias;  // for int8 weights: what cancels their + 128
+    float total;   // for int4 weights: the sum of the block, to multiply their offsets
+  };
+};
+struct FloatBlock {
+  float values[kBlock];
+};
+
+// Rows of activations fill whole tiles on every instruction set if their count divides by this.
+constexpr int kTileRowsMultiple = 8;
+
+struct LinearJob {
+  Matrix weight;
+  int rows;
+  const float* input;
+  int input_stride;
+  const float* norm;  // optional
+  float epsilon;
+  void* activations;
+  const float* bias;      // optional; in the order of the panels
+  const float* residual;  // optional
+  int residual_stride;
+  bool swiglu;
+  float* output;  // whole panels are written
+  int output_stride;
+};
+
+// Where a row sits in the sequence. Its first `in_place` positions are in the cache slots of the
+// same number. The others, up to `length`, are its ancestors and itself, in slots past + path[].
+struct RowPlace {
+  int length, in_place;
+  uint8_t path[ES_MAX_TREE_ROWS];  // indexed by depth
+};
+
+// One layer's keys and values. One head's part of a split of 128 slots is contiguous:
+//   keys    [8 tiles][head_dim][16 slots], so that a score never crosses lanes
+//   values  [head_dim / 16][128 slots][16]
+//   scales  [2][128] floats: the powers of two that keep keys and values within fp16
+struct KvCache {
+  uint8_t* data;
+  size_t split_stride;
+  int bits, heads, head_dim;
+
+  ES_INLINE int padded_dim() const { return round_up(head_dim, kLanes); }
+  ES_INLINE size_t key_bytes() const { return size_t{kSplit} * head_dim * bits / 8; }
+  ES_INLINE size_t value_bytes() const { return size_t{kSplit} * padded_dim() * bits / 8; }
+  ES_INLINE size_t head_bytes() const { return key_bytes() + value_bytes() + 2 * kSplit * 4; }
+};
+
+struct AttentionJob {
+  KvCache cache;
+  int heads, rows, past;
+  const RowPlace* places;
+  const float* input;  // per row: queries, keys, values
+  int input_stride;
+  const float* query_norm;  // optional
+  const float* key_norm;    // optional
+  float epsilon, scale;
+  const float* rotations;  // [rows][cos, sin][head_dim / 2]
+  float* queries;          // [kv head][row][head in group][head_dim], rotated and scaled
+  float* output;
+  int output_stride;
+
+  ES_INLINE int group() const { return heads / cache.heads; }
+};
+
+// A query's softmax over some positions, not yet divided by its sum.
+struct alignas(64) PartialAttention {
+  float max, sum;
+  alignas(64) float values[kMaxHeadDim];
+};
+
+// The queries first ... first + count - 1 of one KV head, numbered row * group + head in group.
+struct QueryRange {
+  int kv_head, first, count;
+};
+
+struct KernelTable {
+  const char* name;
+
+  void (*embed)(const Matrix& table, int token, float* output);
+
+  // Normalises and quantises one row of the input.
+  void (*prepare_row)(const LinearJob& job, int row);
+  // 16 outputs of all rows, with their epilogue.
+  void (*multiply)(const LinearJob& job, int output_panel);
+
+  // Norm and RoPE for one row and KV head. Stores its key and value in slot past + row.
+  void (*write_kv)(const AttentionJob& job, int kv_head, int row);
+  void (*attend_split)(const AttentionJob& job, QueryRange range, int split,
+                       PartialAttention* partials);
+  // Folds a split's partials into those of the splits before it.
+  void (*merge_split)(const AttentionJob& job, QueryRange range, int split,
+                      const PartialAttention* partials, PartialAttention* totals);
+  void (*finish_attention)(const AttentionJob& job, QueryRange range,
+                           const PartialAttention* totals);
+  void (*move_kv)(const KvCache& cache, int kv_head, int from_slot, int to_slot);
+
+  void (*top_k)(const float* logits, int count, int32_t* ids, float* probabilities);
+
+  int32_t (*stream)(const uint8_t* data, size_t bytes, int streams);
+};
+
+// Null if this CPU cannot run it, or past the last.
+const KernelTable* find_kernels(const char* name);
+const KernelTable* supported_kernels(int index);
+
+}  // namespace edgespec

@@ -1,0 +1,265 @@
+#include "model.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "status.h"
+
+namespace edgespec {
+namespace {
+
+constexpr size_t kChunk = ES_MAX_CHUNK_ROWS;
+static_assert(kChunk % kTileRowsMultiple == 0);
+
+}  // namespace
+
+CpuModel::CpuModel(Plan plan, const KernelTable& kernels, int threads, int context)
+    : plan_(std::move(plan)),
+      kernels_(kernels),
+      context_(context),
+      pool_(threads),
+      // A tree takes a slot per row, so it may reach past the last position.
+      cache_memory_(count_of(context + ES_MAX_TREE_ROWS, kSplit) * plan_.cache_split_bytes),
+      buffers_(plan_.buffers * kChunk * plan_.row_stride * sizeof(float)),
+      activations_(kChunk * plan_.activation_row_bytes),
+      queries_(kChunk * plan_.row_stride * sizeof(float)),
+      rotations_(kChunk * kMaxHeadDim * sizeof(float)),
+      partials_(sizeof(PartialAttention) * kQueryBlock * enough_query_blocks() *
+                count_of(context, kSplit)),
+      logits_(sizeof(float) * ES_MAX_TREE_ROWS * logit_stride()),
+      parents_(kChunk),
+      places_(kChunk) {
+  cache_memory_.prefer_huge_pages();
+  uint8_t* next = cache_memory_.as<uint8_t>();
+  for (const EsOperator& op : plan_.operators) {
+    if (op.kind != ES_TREE_ATTENTION) continue;
+    caches_.push_back({next, plan_.cache_split_bytes, plan_.cache_bits, op.kv_heads, op.head_dim});
+    next += op.kv_heads * caches_.back().head_bytes();
+  }
+}
+
+void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int first_logit_row,
+                    int32_t* top_ids, float* top_probabilities) {
+  rows_ = 0;
+  require(rows >= 1 && rows <= (parents ? int{ES_MAX_TREE_ROWS} : int{ES_MAX_CHUNK_ROWS}),
+          "a step takes a tree of 1 to 64 rows or a chain of 1 to 512");
+  require(first_logit_row >= 0 && first_logit_row <= rows, "logits are asked of a missing row");
+  for (int row = 0; row < rows; ++row) {
+    require(tokens[row] >= 0 && tokens[row] < plan_.vocab_size,
+            "a token id is outside the vocabulary");
+  }
+  place_rows(parents, rows);
+  rows_ = rows;
+  first_logit_row_ = first_logit_row;
+
+  pool_.run([&](Worker& worker) {
+    const KvCache* cache = caches_.data();
+    const EsOperator* rotated = nullptr;
+    for (const EsOperator& op : plan_.operators) {
+      switch (op.kind) {
+        case ES_EMBED:
+          embed(worker, op, tokens);
+          break;
+        case ES_LINEAR:
+          linear(worker, op, linear_job(op));
+          break;
+        case ES_TREE_ATTENTION:
+          if (!rotated || rotated->frequencies != op.frequencies ||
+              rotated->head_dim != op.head_dim) {
+            compute_rotations(worker, op);
+            rotated = &op;
+          }
+          attention(worker, op, *cache++);
+          break;
+        case ES_HEAD:
+          head(worker, op, top_ids, top_probabilities);
+          break;
+      }
+    }
+  });
+}
+
+void CpuModel::place_rows(const int32_t* parents, int rows) {
+  longest_row_ = 0;
+  for (int row = 0; row < rows; ++row) {
+    const int parent = parents_[row] = parents ? parents[row] : row - 1;
+    require(row == 0 ? parent == -1 : parent >= 0 && parent < row,
+            "a tree has one root, and parents come before their children");
+    RowPlace& place = places_[row] = row == 0 ? RowPlace{length_, length_, {}} : places_[parent];
+    const int depth = place.length++ - length_;
+    if (depth == row) place.in_place = place.length;
+    if (depth < ES_MAX_TREE_ROWS) place.path[depth] = static_cast<uint8_t>(row);
+    longest_row_ = std::max(longest_row_, place.length);
+  }
+  require(longest_row_ <= context_, "a row lies beyond the context");
+}
+
+void CpuModel::embed(Worker& worker, const EsOperator& op, const int32_t* tokens) {
+  worker.parallel(rows_, [&](size_t row) {
+    kernels_.embed(plan_.matrix(op.weight), tokens[row],
+                   buffer(op.output) + row * plan_.row_stride);
+  });
+}
+
+LinearJob CpuModel::linear_job(const EsOperator& op) const {
+  LinearJob job{};
+  job.weight = plan_.matrix(op.weight);
+  job.rows = rows_;
+  job.input = buffer(op.input);
+  job.norm = plan_.floats(op.norm);
+  job.epsilon = op.epsilon;
+  job.activations = activations_.as<void>();
+  job.bias = plan_.floats(op.bias);
+  job.residual = op.residual < 0 ? nullptr : buffer(op.residual);
+  job.swiglu = op.swiglu;
+  job.output = op.kind == ES_HEAD ? logits_.as<float>() : buffer(op.output);
+  job.input_stride = job.residual_stride = plan_.row_stride;
+  job.output_stride = op.kind == ES_HEAD ? logit_stride() : plan_.row_stride;
+  return job;
+}
+
+void CpuModel::linear(Worker& worker, const EsOperator& op, const LinearJob& job) {
+  worker.parallel(job.rows, [&](int row) { kernels_.prepare_row(job, row); });
+  worker.parallel(count_of(Plan::output_width(op), kLanes),
+                  [&](int panel) { kernels_.multiply(job, panel); });
+}
+
+void CpuModel::compute_rotations(Worker& worker, const EsOperator& op) {
+  const float* frequencies = plan_.floats(op.frequencies);
+  const int half = op.head_dim / 2;
+  worker.parallel(rows_, [&](int row) {
+    float* rotation = rotations_.as<float>() + row * op.head_dim;
+    for (int i = 0; i < half; ++i) {
+      // The product is rounded to float, as it was in training.
+      const double angle = static_cast<float>(places_[row].length - 1) * frequencies[i];
+      rotation[i] = static_cast<float>(std::cos(angle));
+      rotation[half + i] = static_cast<float>(std::sin(angle));
+    }
+  });
+}
+
+void CpuModel::attention(Worker& worker, const EsOperator& op, const KvCache& cache) {
+  AttentionJob job{};
+  job.cache = cache;
+  job.heads = op.heads;
+  job.rows = rows_;
+  job.past = length_;
+  job.places = places_.data();
+  job.input = buffer(op.input);
+  job.query_norm = plan_.floats(op.query_norm);
+  job.key_norm = plan_.floats(op.key_norm);
+  job.epsilon = op.epsilon;
+  job.scale = op.scale;
+  job.rotations = rotations_.as<float>();
+  job.queries = queries_.as<float>();
+  job.output = buffer(op.output);
+  job.input_stride = job.output_stride = plan_.row_stride;
+
+  // A head's rows go to one thread, because neighbouring keys share cache lines.
+  worker.parallel(cache.heads, [&](int kv_head) {
+    for (int row = 0; row < rows_; ++row) kernels_.write_kv(job, kv_head, row);
+  });
+
+  const int queries = rows_ * job.group(), splits = count_of(longest_row_, kSplit);
+  const int blocks_per_head = count_of(queries, kQueryBlock);
+  const int blocks = cache.heads * blocks_per_head, block_size = std::min(queries, kQueryBlock);
+  const auto range_of = [&](int block) {
+    const int first = block % blocks_per_head * kQueryBlock;
+    return QueryRange{block / blocks_per_head, first, std::min(kQueryBlock, queries - first)};
+  };
+
+  // Both schedules fold the same partials in the same order.
+  if (splits == 1 || blocks >= enough_query_blocks()) {
+    worker.parallel(blocks, [&](int block) {
+      const QueryRange range = range_of(block);
+      PartialAttention totals[kQueryBlock], partials[kQueryBlock];
+      kernels_.attend_split(job, range, 0, totals);
+      for (int split = 1; split < splits; ++split) {
+        kernels_.attend_split(job, range, split, partials);
+        kernels_.merge_split(job, range, split, partials, totals);
+      }
+      kernels_.finish_attention(job, range, totals);
+    });
+    return;
+  }
+  const auto partials_of = [&](int block, int split) {
+    return partials_.as<PartialAttention>() + size_t(block * splits + split) * block_size;
+  };
+  worker.parallel(blocks * splits, [&](int task) {
+    const int block = task / splits, split = task % splits;
+    kernels_.attend_split(job, range_of(block), split, partials_of(block, split));
+  });
+  worker.parallel(blocks, [&](int block) {
+    PartialAttention* totals = partials_of(block, 0);
+    for (int split = 1; split < splits; ++split) {
+      kernels_.merge_split(job, range_of(block), split, partials_of(block, split), totals);
+    }
+    kernels_.finish_attention(job, range_of(block), totals);
+  });
+}
+
+void CpuModel::head(Worker& worker, const EsOperator& op, int32_t* top_ids,
+                    float* top_probabilities) {
+  LinearJob job = linear_job(op);
+  // At most 64 rows at a time. The short batch goes first, so that the last 64 keep their logits.
+  for (int first = first_logit_row_; first < rows_; first += job.rows) {
+    job.rows = (rows_ - first - 1) % ES_MAX_TREE_ROWS + 1;
+    job.input = buffer(op.input) + static_cast<size_t>(first) * plan_.row_stride;
+    linear(worker, op, job);
+    worker.parallel(job.rows, [&](size_t row) {
+      const size_t result = (first - first_logit_row_ + row) * ES_TOP_K;
+      kernels_.top_k(job.output + row * job.output_stride, plan_.vocab_size, top_ids + result,
+                     top_probabilities + result);
+    });
+  }
+}
+
+void CpuModel::keep(const int32_t* path, int count) {
+  require(count >= 0 && count <= rows_, "the path is not one of the last step");
+  for (int depth = 0; depth < count; ++depth) {
+    require(path[depth] >= 0 && path[depth] < rows_ &&
+                parents_[path[depth]] == (depth == 0 ? -1 : path[depth - 1]),
+            "the path is not one of the last step");
+  }
+  // A row never lies before its depth, so moving in order of depth overwrites nothing still needed.
+  if (count > 0 && path[count - 1] != count - 1) {
+    pool_.run([&](Worker& worker) {
+      worker.parallel(static_cast<int>(caches_.size()), [&](int layer) {
+        for (int kv_head = 0; kv_head < caches_[layer].heads; ++kv_head) {
+          for (int depth = 0; depth < count; ++depth) {
+            if (path[depth] == depth) continue;
+            kernels_.move_kv(caches_[layer], kv_head, length_ + path[depth], length_ + depth);
+          }
+        }
+      });
+    });
+  }
+  length_ += count;
+  rows_ = 0;
+}
+
+void CpuModel::rewind(int length) {
+  require(length >= 0 && length <= length_, "the cache cannot be rewound to a greater length");
+  length_ = length;
+  rows_ = 0;
+}
+
+const float* CpuModel::logits(int row) const {
+  const int first = std::max(first_logit_row_, rows_ - ES_MAX_TREE_ROWS);
+  require(row >= first && row < rows_, "the last step has no logits for that row");
+  return logits_.as<float>() + static_cast<size_t>(row - first) * logit_stride();
+}
+
+void CpuModel::stream_weights(int streams) {
+  require(streams >= 1, "at least one stream is needed");
+  constexpr int64_t kPiece = 1 << 20;
+  pool_.run([&](Worker& worker) {
+    const int pieces = static_cast<int>((plan_.weight_bytes + kPiece - 1) / kPiece);
+    worker.parallel(pieces, [&](int64_t piece) {
+      kernels_.stream(plan_.weights + piece * kPiece,
+                      std::min(kPiece, plan_.weight_bytes - piece * kPiece), streams);
+    });
+  });
+}
+
+}  // namespace edgespec

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <vector>
+
+#include "pages.h"
+#include "plan.h"
+#include "thread_pool.h"
+
+namespace edgespec {
+
+// Runs a plan: owns the KV cache and all working memory, and deals the kernels out to threads.
+class CpuModel {
+ public:
+  CpuModel(Plan plan, const KernelTable& kernels, int threads, int context);
+
+  void step(const int32_t* tokens, const int32_t* parents, int rows, int first_logit_row,
+            int32_t* top_ids, float* top_probabilities);
+  void keep(const int32_t* path, int count);
+  void rewind(int length);
+  const float* logits(int row) const;
+  void stream_weights(int streams);
+
+ private:
+  using Worker = ThreadPool::Worker;
+
+  void place_rows(const int32_t* parents, int rows);
+  void embed(Worker& worker, const EsOperator& op, const int32_t* tokens);
+  LinearJob linear_job(const EsOperator& op) const;
+  void linear(Worker& worker, const EsOperator& op, const LinearJob& job);
+  void compute_rotations(Worker& worker, const EsOperator& op);
+  void attention(Worker& worker, const EsOperator& op, const KvCache& cache);
+  void head(Worker& worker, const EsOperator& op, int32_t* top_ids, float* top_probabilities);
+
+  float* buffer(int index) const {
+    return buffers_.as<float>() + size_t{ES_MAX_CHUNK_ROWS} * plan_.row_stride * index;
+  }
+  int logit_stride() const { return round_up(plan_.vocab_size, 2 * kLanes) + kLanes; }
+
+  // With fewer blocks of queries than this, threads share out the splits of each.
+  int enough_query_blocks() const { return 4 * pool_.threads(); }
+
+  const Plan plan_;
+  const KernelTable& kernels_;
+  const int context_;
+  ThreadPool pool_;
+  Pages cache_memory_;  // [split][layer][head], so that a short context touches few pages
+  Pages buffers_, activations_, queries_, rotations_, partials_, logits_;
+  std::vector<KvCache> caches_;
+
+  int length_ = 0;
+
+  // The last step.
+  int rows_ = 0, first_logit_row_ = 0, longest_row_ = 0;
+  std::vector<int32_t> parents_;
+  std::vector<RowPlace> places_;
+};
+
+}  // namespace edgespec

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <vector>
+
+#include "kernel_table.h"
+
+namespace edgespec {
+
+// A list of operators that has been checked against the weights, with the sizes that follow.
+// Nothing in a plan that constructs can make a kernel leave its memory.
+class Plan {
+ public:
+  Plan(const EsOperator* operators, int count, const void* weights, int64_t weight_bytes,
+       int cache_bits);
+
+  Matrix matrix(const EsMatrix& weight) const {
+    return {weights + weight.offset, weight.bits, weight.group_size, weight.inputs};
+  }
+  const float* floats(int64_t offset) const {
+    return offset < 0 ? nullptr : reinterpret_cast<const float*>(weights + offset);
+  }
+  static int output_width(const EsOperator& op);
+
+  std::vector<EsOperator> operators;
+  const uint8_t* weights;
+  int64_t weight_bytes;
+  int cache_bits;
+
+  int buffers = 0;
+  int row_stride = 0;  // floats in a row of any buffer
+  int vocab_size = 0;
+  size_t activation_row_bytes = 0;
+  size_t cache_split_bytes = 0;  // all layers' keys and values for one split
+
+ private:
+  void add(const EsOperator& op, std::vector<int>& widths);
+  void add_attention(const EsOperator& op, int input_width);
+  void add_matrix(const EsOperator& op);
+  void check_span(int64_t offset, int64_t bytes) const;
+  void check_optional_floats(int64_t offset, int count) const;
+};
+
+}  // namespace edgespec

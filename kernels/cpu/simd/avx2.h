@@ -1,0 +1,51 @@
+// AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#define ES_VECTOR_BYTES 32
+#include "registers.h"
+
+namespace edgespec {
+namespace {
+
+// 16 registers: two per row, beside the weights, one activation and the constants.
+constexpr int kTileRows = 4;
+constexpr int kTileQueries = 6;
+constexpr bool kUnsignedDot = true;
+
+ES_INLINE FloatReg fused(FloatReg a, FloatReg b, FloatReg c) { return _mm256_fmadd_ps(a, b, c); }
+
+ES_INLINE FloatReg load_halves(const Half* source) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+}
+
+ES_INLINE void store_halves(Half* target, FloatReg x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(target),
+                   _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// Stops the compiler from regrouping a chain of sums, which would spill registers.
+ES_INLINE IntReg pinned(__m256i x) {
+  asm("" : "+x"(x));
+  return (IntReg)x;
+}
+
+ES_INLINE IntReg widen_nibble_sums(IntReg sums) {
+  return (IntReg)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+}
+
+// vpmaddubsw cannot saturate here: see quantise_block().
+ES_INLINE IntReg dot_bytes(IntReg sums, IntReg weights, IntReg x) {
+  const IntReg pairs = (IntReg)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
+  return pinned((__m256i)(sums + widen_nibble_sums(pairs)));
+}
+
+// A block's 16 products per lane stay below 16 * 15 * 127 < 2^15, so they are summed in 16 bits.
+ES_INLINE IntReg dot_nibbles(IntReg sums, IntReg weights, IntReg x) {
+  return pinned(
+      _mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)x)));
+}
+
+}  // namespace
+}  // namespace edgespec

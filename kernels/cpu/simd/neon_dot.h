@@ -1,0 +1,38 @@
+// NEON with the dot-product extension: Jetson Orin and Thor.
+#pragma once
+
+#include <arm_neon.h>
+
+#define ES_VECTOR_BYTES 16
+#include "registers.h"
+
+namespace edgespec {
+namespace {
+
+// 32 registers, four per row.
+constexpr int kTileRows = 4;
+constexpr int kTileQueries = 4;
+constexpr bool kUnsignedDot = false;  // Orin has sdot, but not usdot
+
+ES_INLINE FloatReg fused(FloatReg a, FloatReg b, FloatReg c) { return vfmaq_f32(c, a, b); }
+
+ES_INLINE FloatReg load_halves(const Half* source) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source)));
+}
+
+ES_INLINE void store_halves(Half* target, FloatReg x) {
+  vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+}
+
+ES_INLINE IntReg dot_bytes(IntReg sums, IntReg weights, IntReg x) {
+  return vdotq_s32(sums, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(x));
+}
+
+ES_INLINE IntReg dot_nibbles(IntReg sums, IntReg weights, IntReg x) {
+  return dot_bytes(sums, weights, x);
+}
+
+ES_INLINE IntReg widen_nibble_sums(IntReg sums) { return sums; }
+
+}  // namespace
+}  // namespace edgespec

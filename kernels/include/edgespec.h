@@ -1,0 +1,110 @@
+// The C interface of the native library. edgespec/native/ is its only caller.
+//
+// Functions that return int give 0 on success. On failure, es_last_error() says why.
+// A handle serves one thread at a time.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ES_API __attribute__((visibility("default")))
+
+enum { ES_MAX_TREE_ROWS = 64, ES_MAX_CHUNK_ROWS = 512, ES_TOP_K = 8 };
+enum { ES_OK = 0, ES_INVALID = 1, ES_OUT_OF_MEMORY = 2 };
+enum { ES_EMBED = 0, ES_LINEAR = 1, ES_TREE_ATTENTION = 2, ES_HEAD = 3 };
+
+ES_API const char* es_last_error(void);
+
+// ---- The plan: a model as a list of operators over numbered buffers -------------------------
+
+// Offsets count bytes from the start of the packed weights. -1 means absent.
+typedef struct {
+  int64_t offset;
+  int32_t bits;        // 4 and 8 are integers; 16 and 32 are floats
+  int32_t group_size;  // inputs that share a scale; 32 for floats
+  int32_t outputs;     // with SwiGLU, gate and up together
+  int32_t inputs;
+} EsMatrix;
+
+typedef struct {
+  int32_t kind;
+  int32_t input, output, residual;  // buffer numbers
+  EsMatrix weight;
+  int64_t norm, bias, query_norm, key_norm, frequencies;  // float32 vectors
+  float epsilon, scale;
+  int32_t swiglu, heads, kv_heads, head_dim;
+} EsOperator;
+
+// ---- The CPU backend ------------------------------------------------------------------------
+
+typedef struct EsCpuModel EsCpuModel;
+
+typedef struct {
+  char isa[16];
+  int32_t threads, context, cache_bits;
+} EsCpuOptions;
+
+// The instruction sets that this CPU can run, best first; null past the last.
+ES_API const char* es_cpu_isa(int32_t index);
+
+// `weights` must outlive the model.
+ES_API int es_cpu_create(const EsCpuOptions* options, const EsOperator* operators, int32_t count,
+                         const void* weights, int64_t weight_bytes, EsCpuModel** model);
+ES_API void es_cpu_destroy(EsCpuModel* model);
+
+// Runs `rows` rows after the cached context. parents[i] < i, and parents[0] is -1; null means a
+// chain. Each row from `first_logit_row` on writes ES_TOP_K ids and probabilities, best first.
+// If a row has a logit that is not finite, its probabilities are NaN.
+ES_API int es_cpu_step(EsCpuModel* model, const int32_t* tokens, const int32_t* parents,
+                       int32_t rows, int32_t first_logit_row, int32_t* top_ids,
+                       float* top_probabilities);
+
+// Appends one path of the last step, root first, to the cached context.
+ES_API int es_cpu_keep(EsCpuModel* model, const int32_t* path, int32_t count);
+ES_API int es_cpu_rewind(EsCpuModel* model, int32_t length);
+
+// The logits of a row of the last step, valid until the next. Only the last 64 rows keep theirs.
+ES_API int es_cpu_logits(const EsCpuModel* model, int32_t row, const float** logits);
+
+// Reads all weights once as `streams` sequences per thread and computes nothing: the speed limit
+// of a step.
+ES_API int es_cpu_stream_weights(EsCpuModel* model, int32_t streams);
+
+// ---- Sampling -------------------------------------------------------------------------------
+
+typedef struct {
+  uint64_t seed;
+  double temperature, top_p, min_p, repetition_penalty;
+  int32_t top_k;  // 0 keeps all
+} EsSampling;
+
+// Chooses the token at `position`. `penalised` holds distinct ids.
+ES_API int es_sample(const float* logits, int32_t vocab_size, const EsSampling* sampling,
+                     int32_t position, const int32_t* penalised, int32_t penalised_count,
+                     int32_t* token);
+
+// ---- RACER ----------------------------------------------------------------------------------
+
+typedef struct EsRacer EsRacer;
+
+ES_API int es_racer_create(int32_t vocab_size, int32_t ngram, int32_t max_nodes, EsRacer** racer);
+ES_API void es_racer_destroy(EsRacer* racer);
+
+// Starts a new history. What was learned from earlier ones stays.
+ES_API int es_racer_begin(EsRacer* racer, const int32_t* prompt, int32_t count);
+ES_API int es_racer_extend(EsRacer* racer, const int32_t* tokens, int32_t count);
+
+// Records the ES_TOP_K ids that the target ranked best after each token.
+ES_API int es_racer_observe(EsRacer* racer, const int32_t* tokens, const int32_t* top_ids,
+                            int32_t count);
+
+// Writes a tree of at most `budget` rows, rooted at the history's last token.
+ES_API int es_racer_draft(EsRacer* racer, int32_t budget, int32_t* tokens, int32_t* parents,
+                          int32_t* rows);
+
+#ifdef __cplusplus
+}
+#endif
