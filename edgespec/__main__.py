@@ -1,0 +1,3 @@
+from edgespec.cli.main import main
+
+main()

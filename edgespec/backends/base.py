@@ -1,0 +1,80 @@
+"""What decoding asks of a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.tree import Predictions, Tree
+
+# Attention sums runs of this many positions apart, so checks must cross a multiple of it.
+ATTENTION_SPLIT = 128
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Applied in this order: repetition penalty, temperature, top-k, top-p, min-p."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+
+
+class Backend(ABC):
+    """A model and its KV cache. A step computes rows after the cache; only `keep` adds to it.
+
+    A row's result depends on its token, its position and its ancestors, and on nothing else.
+    """
+
+    name: str
+    isa: str
+    threads: int
+    context: int
+    vocab_size: int
+    #: The chunk length at which prefill is fastest.
+    prefill_rows: int
+    #: Where measurements of this build, with these settings, may be cached.
+    measurements_path: Path | None = None
+
+    @abstractmethod
+    def prefill(self, tokens: Sequence[int], first_logit_row: int) -> Predictions:
+        """Runs a chain of up to 512 rows. Predicts for the rows from `first_logit_row` on."""
+
+    @abstractmethod
+    def verify(self, tree: Tree) -> Predictions:
+        """Runs a tree of up to 64 rows. Plain decoding is a tree of one."""
+
+    @abstractmethod
+    def choose(
+        self, row: int, sampling: Sampling, position: int, penalised: NDArray[np.int32]
+    ) -> int:
+        """The token at `position`, from the logits of a row of the last step."""
+
+    @abstractmethod
+    def logits(self, row: int) -> NDArray[np.float32]:
+        """Of one of the last step's last 64 rows."""
+
+    @abstractmethod
+    def keep(self, path: Sequence[int]) -> None:
+        """Appends these rows of the last step, root first, to the cache."""
+
+    @abstractmethod
+    def rewind(self, length: int) -> None:
+        """Forgets all but the first `length` tokens of the cache."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Frees the memory and the threads."""
+
+    def append(self, tokens: Sequence[int]) -> None:
+        """Adds any number of tokens to the cache, and predicts nothing."""
+        for start in range(0, len(tokens), self.prefill_rows):
+            chunk = tokens[start : start + self.prefill_rows]
+            self.prefill(chunk, len(chunk))
+            self.keep(range(len(chunk)))

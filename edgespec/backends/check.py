@@ -1,0 +1,61 @@
+"""The check that a build must pass before it enters the cache."""
+
+import itertools
+
+import numpy as np
+
+from edgespec.backends.base import ATTENTION_SPLIT, Backend
+from edgespec.bundle.known_answer import known_answer_error
+from edgespec.bundle.manifest import KnownAnswer
+from edgespec.errors import BackendError
+from edgespec.tree import Tree
+
+# The tree starts just before a split, and its kept path is never in the cache's own order.
+_CONTEXT = ATTENTION_SPLIT - 2
+_PARENTS = [-1, 0, 0, 1, 2, 2, 4, 5, 7]
+_SIDE_PATH = [0, 2, 5, 7, 8]
+
+CHECK_CONTEXT = _CONTEXT + len(_SIDE_PATH) + 1
+
+
+def check_build(backend: Backend, known: KnownAnswer, tolerance: float) -> None:
+    """Needs a context of CHECK_CONTEXT, and leaves the cache empty."""
+    backend.rewind(0)
+    rows = range(len(known.prompt) - len(known.ids), len(known.prompt))
+    backend.prefill(known.prompt, rows.start)
+    error = known_answer_error(known, np.stack([backend.logits(row) for row in rows]))
+    if not error <= tolerance:
+        raise _refusal(
+            backend, f"misses the bundle's known answer (error {error:.2g}, limit {tolerance:g})"
+        )
+    if not _tree_equals_plain(backend, known.prompt):
+        raise _refusal(backend, "computes other logits for a tree than for plain decoding")
+    backend.rewind(0)
+
+
+def _tree_equals_plain(backend: Backend, prompt: list[int]) -> bool:
+    text = itertools.cycle(prompt)
+    backend.append(list(itertools.islice(text, _CONTEXT)))
+    tree = Tree(list(itertools.islice(text, len(_PARENTS))), _PARENTS)
+    following = next(text)
+
+    backend.verify(tree)
+    speculative = [backend.logits(row) for row in _SIDE_PATH]
+    backend.keep(_SIDE_PATH)
+    backend.verify(Tree.chain([following]))
+    speculative.append(backend.logits(0))
+
+    backend.rewind(_CONTEXT)
+    plain = []
+    for token in [*(tree.tokens[row] for row in _SIDE_PATH), following]:
+        backend.verify(Tree.chain([token]))
+        plain.append(backend.logits(0))
+        backend.keep([0])
+    return np.array_equal(speculative, plain)
+
+
+def _refusal(backend: Backend, problem: str) -> BackendError:
+    return BackendError(
+        f"The {backend.name} build ({backend.isa}) {problem}, so it was discarded; "
+        "export the model again, and report a bug if that does not help."
+    )

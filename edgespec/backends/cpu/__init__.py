@@ -1,0 +1,1 @@
+"""Our SIMD kernels, as one native call per step."""

@@ -1,0 +1,86 @@
+"""Repacks a bundle's weights into panels. kernels/cpu/kernel_table.h describes the layout."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.bundle.tensors import Matrix, Tensor, WeightFile, unpack_nibbles
+from edgespec.native.binding import MatrixRecord
+
+Bytes = NDArray[np.uint8]
+
+LANES = 16
+_FLOAT_GROUP = 32
+_ALIGNMENT = 64
+_OUTPUTS_AT_A_TIME = 64 * LANES
+
+
+class CpuPacker:
+    def __init__(self, weights: WeightFile, file: BinaryIO) -> None:
+        self._weights = weights
+        self._file = file
+        self._offsets: dict[Hashable, int] = {}
+
+    def matrix(self, matrix: Matrix, swiglu: bool) -> MatrixRecord:
+        def panels(start: int, stop: int) -> Bytes:
+            return _panels(matrix, self._weights, start, stop)
+
+        offset = self._place((matrix, swiglu), _in_panel_order(panels, matrix.outputs, swiglu))
+        group_size = matrix.group_size if matrix.bits <= 8 else _FLOAT_GROUP
+        return MatrixRecord(offset, matrix.bits, group_size, matrix.outputs, matrix.inputs)
+
+    def bias(self, bias: Tensor, swiglu: bool) -> int:
+        def panels(start: int, stop: int) -> NDArray[Any]:
+            return _by_panel(self._weights.read(bias, start, stop))
+
+        return self._place((bias, swiglu), _in_panel_order(panels, bias.shape[0], swiglu))
+
+    def vector(self, vector: Tensor) -> int:
+        return self._place(vector, [self._weights.read(vector)])
+
+    def _place(self, key: Hashable, pieces: Iterable[NDArray[Any]]) -> int:
+        if key not in self._offsets:
+            self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+            self._offsets[key] = self._file.tell()
+            for piece in pieces:
+                self._file.write(np.ascontiguousarray(piece).data)
+        return self._offsets[key]
+
+
+def _in_panel_order(
+    panels: Callable[[int, int], NDArray[Any]], outputs: int, swiglu: bool
+) -> Iterable[NDArray[Any]]:
+    """Gate and up alternate, so that one task has both halves of its 16 outputs."""
+    width = outputs // 2 if swiglu else outputs
+    for start in range(0, width, _OUTPUTS_AT_A_TIME):
+        stop = min(start + _OUTPUTS_AT_A_TIME, width)
+        halves = [panels(base + start, base + stop) for base in range(0, outputs, width)]
+        yield np.stack(halves, axis=1)
+
+
+def _by_panel(rows: NDArray[Any]) -> NDArray[Any]:
+    """[outputs, ...] to [panels, LANES, ...], padded with zeros."""
+    if missing := -len(rows) % LANES:
+        rows = np.concatenate([rows, np.zeros((missing, *rows.shape[1:]), rows.dtype)])
+    return rows.reshape(-1, LANES, *rows.shape[1:])
+
+
+def _panels(matrix: Matrix, weights: WeightFile, start: int, stop: int) -> Bytes:
+    """[panels, groups, bytes]"""
+    values = weights.read(matrix.values, start, stop)
+    groups = matrix.groups
+    if matrix.bits == 8:
+        values = (values.view(np.uint8) ^ 0x80).view(np.int32)
+    elif matrix.bits == 4:
+        nibbles = unpack_nibbles(values).reshape(len(values), -1, 2, 4)
+        words = nibbles[:, :, 0] | nibbles[:, :, 1] << 4
+        values = words.reshape(len(values), -1).view(np.int32)
+    else:
+        groups = -(-matrix.inputs // _FLOAT_GROUP)
+        values = values[:, : groups * _FLOAT_GROUP]
+    parts = [*(weights.read(tensor, start, stop) for tensor in matrix.tensors[1:]), values]
+    lanes_last = [np.ascontiguousarray(_by_panel(part).swapaxes(1, 2)) for part in parts]
+    by_group = [part.view(np.uint8).reshape(len(part), groups, -1) for part in lanes_last]
+    return np.concatenate(by_group, axis=2)

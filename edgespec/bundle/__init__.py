@@ -1,0 +1,1 @@
+"""The bundle: its manifest, its graph of operators, and their NumPy definitions."""

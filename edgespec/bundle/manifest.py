@@ -1,0 +1,142 @@
+"""manifest.json: what a bundle is, and how to tell that it is whole."""
+
+import dataclasses
+import json
+import types
+import typing
+from dataclasses import dataclass
+from typing import Any
+
+from edgespec.bundle.tensors import WEIGHT_BITS
+
+FORMAT = "edgespec-bundle"
+FORMAT_VERSION = 1
+
+MANIFEST_FILE = "manifest.json"
+GRAPH_FILE = "model.onnx"
+WEIGHTS_FILE = "weights.bin"
+TOKENIZER_FILE = "tokenizer.json"
+TEMPLATE_FILE = "chat_template.jinja"
+REQUIRED_FILES = frozenset({GRAPH_FILE, WEIGHTS_FILE, TOKENIZER_FILE})
+BUNDLE_FILES = REQUIRED_FILES | {MANIFEST_FILE, TEMPLATE_FILE}
+
+
+class NewerFormatError(ValueError):
+    """Its argument is the manifest's format version."""
+
+
+@dataclass(frozen=True)
+class Source:
+    model: str
+    revision: str | None
+    family: str
+
+
+@dataclass(frozen=True)
+class Sizes:
+    parameters: int
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    max_context: int
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class KnownAnswer:
+    """For each of the prompt's last rows, some ids and the reference's logits for them."""
+
+    prompt: list[int]
+    ids: list[list[int]]
+    logits: list[list[float]]
+
+
+@dataclass(frozen=True)
+class Quality:
+    """The bundle's weights against transformers in float32, on a text that export carries."""
+
+    tokens: int
+    kl_divergence: float
+    top1_agreement: float
+    max_logit_error: float
+
+
+@dataclass(frozen=True)
+class Manifest:
+    exported_by: str
+    source: Source
+    weights: str
+    sizes: Sizes
+    end_ids: list[int]
+    special_tokens: dict[str, str]
+    sampling: SamplingDefaults
+    quality: Quality
+    known_answer: KnownAnswer
+    files: dict[str, FileRecord]
+
+    def to_json(self) -> str:
+        fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        return json.dumps(fields, indent=1, allow_nan=False) + "\n"
+
+    @staticmethod
+    def from_json(text: bytes) -> "Manifest":
+        """Raises ValueError, with the key at fault."""
+        fields = json.loads(text)
+        if not isinstance(fields, dict):
+            raise ValueError("it is not a JSON object")
+        version = _parse(int, fields.get("format_version"), "format_version")
+        if version > FORMAT_VERSION:
+            raise NewerFormatError(version)
+        if fields.get("format") != FORMAT or version < 1:
+            raise ValueError("it is not the manifest of an edgespec bundle")
+        manifest: Manifest = _parse(Manifest, fields, "")
+        manifest._check()
+        return manifest
+
+    def _check(self) -> None:
+        known = self.known_answer
+        widths = {len(row) for row in (*known.ids, *known.logits)}
+        ids = [*known.prompt, *(token for row in known.ids for token in row)]
+        conditions = {
+            "weights": self.weights in WEIGHT_BITS,
+            "sizes": min(dataclasses.astuple(self.sizes)) > 0,
+            "files": REQUIRED_FILES <= self.files.keys() <= BUNDLE_FILES,
+            "known_answer": 0 < len(known.ids) == len(known.logits) <= len(known.prompt)
+            and len(widths) == 1
+            and 0 not in widths
+            and all(0 <= token < self.sizes.vocab_size for token in ids),
+        }
+        for key, holds in conditions.items():
+            if not holds:
+                raise ValueError(f"'{key}' has an impossible value")
+
+
+def _parse(kind: Any, value: Any, key: str) -> Any:
+    """`value` as the annotated type `kind`."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else _parse(arguments[0], value, key)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        hints = typing.get_type_hints(kind).items()
+        return kind(**{n: _parse(t, value.get(n), f"{key}.{n}".lstrip(".")) for n, t in hints})
+    if origin is list and isinstance(value, list):
+        return [_parse(arguments[0], item, key) for item in value]
+    if origin is dict and isinstance(value, dict):
+        return {name: _parse(arguments[1], item, key) for name, item in value.items()}
+    if type(value) is kind or (kind is float and type(value) is int):
+        return value
+    raise ValueError(f"'{key}' is missing or has the wrong type")

@@ -1,0 +1,101 @@
+"""Opening a bundle, and checking that it is whole."""
+
+import hashlib
+from pathlib import Path
+
+from edgespec.bundle.manifest import (
+    FORMAT_VERSION,
+    GRAPH_FILE,
+    MANIFEST_FILE,
+    TEMPLATE_FILE,
+    TOKENIZER_FILE,
+    WEIGHTS_FILE,
+    Manifest,
+    NewerFormatError,
+)
+from edgespec.bundle.operators import Graph
+from edgespec.bundle.tensors import WeightFile
+from edgespec.errors import BundleError, first_line
+from edgespec.files import cache_home, read_cached_json, sha256_of, write_cached_json
+
+_REMEDY = "copy the bundle again, or export it again"
+
+
+class Bundle:
+    """A bundle whose files match its manifest."""
+
+    def __init__(self, path: Path, *, recheck: bool = False) -> None:
+        """The weights are hashed only if they are new or have changed, or with `recheck`."""
+        self.path = path
+        try:
+            text = (path / MANIFEST_FILE).read_bytes()
+            self.id = hashlib.sha256(text).hexdigest()[:20]
+            self.manifest = self._parse_manifest(text)
+            for name in self.manifest.files:
+                self._check_file(name, recheck)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise self._missing(Path(error.filename).name) from error
+        except OSError as error:
+            raise BundleError(
+                f"Cannot read {error.filename or path} ({error.strerror}); "
+                f"check its permissions, or {_REMEDY}."
+            ) from error
+        self.weights = WeightFile(path / WEIGHTS_FILE)
+
+    def read_graph(self) -> Graph:
+        # Only a build needs onnx, which takes a fifth of a second to import.
+        from edgespec.bundle.onnx_graph import read_graph
+
+        try:
+            graph = read_graph(self.path / GRAPH_FILE)
+        except (OSError, ValueError) as error:
+            raise self.damaged(GRAPH_FILE, first_line(error)) from error
+        if graph.vocab_size != self.manifest.sizes.vocab_size:
+            raise self.damaged(MANIFEST_FILE, "its vocab_size is not the graph's")
+        return graph
+
+    def read_tokenizer(self) -> str:
+        return (self.path / TOKENIZER_FILE).read_text("utf-8")
+
+    def read_chat_template(self) -> str | None:
+        if TEMPLATE_FILE not in self.manifest.files:
+            return None
+        return (self.path / TEMPLATE_FILE).read_text("utf-8")
+
+    def damaged(self, name: str, reason: str) -> BundleError:
+        return BundleError(f"{self.path / name} is damaged ({reason}); {_REMEDY}.")
+
+    def _missing(self, name: str) -> BundleError:
+        if self.path.is_dir() and (name != MANIFEST_FILE or (self.path / GRAPH_FILE).exists()):
+            return BundleError(f"{self.path / name} is missing; {_REMEDY}.")
+        problem = f"has no {MANIFEST_FILE}" if self.path.is_dir() else "is not a folder"
+        return BundleError(
+            f"{self.path} {problem if self.path.exists() else 'does not exist'}; "
+            "give the folder that `edgespec export MODEL -o BUNDLE` wrote."
+        )
+
+    def _parse_manifest(self, text: bytes) -> Manifest:
+        try:
+            return Manifest.from_json(text)
+        except NewerFormatError as error:
+            raise BundleError(
+                f"{self.path} has bundle format version {error}, but this edgespec reads up to "
+                f"version {FORMAT_VERSION}; upgrade edgespec, or export again with this release."
+            ) from error
+        except ValueError as error:
+            raise self.damaged(MANIFEST_FILE, first_line(error)) from error
+
+    def _check_file(self, name: str, recheck: bool) -> None:
+        path, record = self.path / name, self.manifest.files[name]
+        status = path.stat()
+        if status.st_size != record.bytes:
+            raise self.damaged(name, f"it has {status.st_size} bytes instead of {record.bytes}")
+        # No program can write to a file and keep its ctime.
+        stamp = [status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+        stamp_path = cache_home() / "verified" / f"{self.id}.json"
+        if name == WEIGHTS_FILE and not recheck and read_cached_json(stamp_path) == stamp:
+            return
+        if sha256_of(path) != record.sha256:
+            raise self.damaged(name, "its checksum does not match")
+        if name == WEIGHTS_FILE:
+            write_cached_json(stamp_path, stamp)

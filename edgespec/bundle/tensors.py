@@ -1,0 +1,121 @@
+"""Weights in the bundle's neutral order."""
+
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+WEIGHT_BITS = {"int8": 8, "int4": 4, "fp16": 16, "fp32": 32}
+GROUP_SIZES = (32, 64, 128)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A place in the weights file."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """[outputs, inputs] weights, with the inputs padded to whole groups.
+
+    int8: weight = scale * value. int4: weight = scale * nibble + offset, with eight nibbles to an
+    int32, lowest first. Each group of inputs has one fp16 scale and offset.
+    """
+
+    bits: int
+    group_size: int
+    inputs: int
+    values: Tensor
+    scales: Tensor | None = None
+    offsets: Tensor | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def groups(self) -> int:
+        return -(-self.inputs // self.group_size)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [t for t in (self.values, self.scales, self.offsets) if t is not None]
+
+    def is_well_formed(self) -> bool:
+        if self.bits not in WEIGHT_BITS.values() or self.group_size not in GROUP_SIZES:
+            return False
+        padded = self.groups * self.group_size
+        per_group = ("float16", (self.outputs, self.groups))
+        expected = {
+            4: [("int32", (self.outputs, padded // 8)), per_group, per_group],
+            8: [("int8", (self.outputs, padded)), per_group],
+            16: [("float16", (self.outputs, padded))],
+            32: [("float32", (self.outputs, padded))],
+        }[self.bits]
+        return self.inputs > 0 and [(t.dtype, t.shape) for t in self.tensors] == expected
+
+
+def pack_nibbles(nibbles: NDArray[np.uint8]) -> NDArray[np.int32]:
+    return np.ascontiguousarray(nibbles[:, 0::2] | nibbles[:, 1::2] << 4).view(np.int32)
+
+
+def unpack_nibbles(words: NDArray[np.int32]) -> NDArray[np.uint8]:
+    pairs = words.view(np.uint8)
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(words), -1)
+
+
+class WeightFile:
+    """Reads slices on demand. A mapping would count the whole file as this process's memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self, tensor: Tensor, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """Rows start ... stop - 1 of the first axis."""
+        rows, *rest = tensor.shape
+        stop = rows if stop is None else min(stop, rows)
+        offset = tensor.offset + start * (tensor.nbytes // rows)
+        flat = np.fromfile(self.path, tensor.dtype, (stop - start) * prod(rest), offset=offset)
+        return flat.reshape(stop - start, *rest)
+
+    def dequantise(self, matrix: Matrix, start: int = 0, stop: int | None = None) -> Floats:
+        values = self.read(matrix.values, start, stop)
+        if matrix.bits == 4:
+            values = unpack_nibbles(values)
+        groups = values.astype(np.float32, copy=False).reshape(len(values), matrix.groups, -1)
+        if matrix.scales is not None:
+            groups *= self.read(matrix.scales, start, stop).astype(np.float32)[..., None]
+        if matrix.offsets is not None:
+            groups += self.read(matrix.offsets, start, stop).astype(np.float32)[..., None]
+        return groups.reshape(len(values), -1)[:, : matrix.inputs]
+
+
+class WeightWriter:
+    """Appends tensors to a new weights file."""
+
+    ALIGNMENT = 64
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.write_bytes(b"")
+
+    def write(self, name: str, array: NDArray[Any]) -> Tensor:
+        with self.path.open("ab") as file:
+            file.write(bytes(-file.tell() % self.ALIGNMENT))
+            offset = file.tell()
+            file.write(np.ascontiguousarray(array).data)
+        return Tensor(name, array.dtype.name, array.shape, offset)

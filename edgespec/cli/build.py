@@ -1,0 +1,35 @@
+import contextlib
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edgespec.backends.select import open_backend, resolve_backend
+from edgespec.bundle.reader import Bundle
+from edgespec.cli.flags import BackendFlag, ContextFlag, ThreadsFlag
+from edgespec.cli.output import emit
+from edgespec.decoding.row_costs import row_costs
+from edgespec.loading import resolve_context, resolve_threads
+
+
+def build(
+    bundle: Annotated[
+        Path, typer.Argument(metavar="BUNDLE", help="A folder from `edgespec export`.")
+    ],
+    backend: BackendFlag = "auto",
+    threads: ThreadsFlag = None,
+    context: ContextFlag = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Build and measure again, even if cached.")
+    ] = False,
+) -> None:
+    """Check a bundle and prepare it for this device. `run` does so at first use."""
+    backend, threads = resolve_backend(backend), resolve_threads(threads)
+    opened = Bundle(bundle, recheck=True)
+    context = resolve_context(context, opened.manifest)
+    engine = open_backend(backend, opened, context=context, threads=threads, rebuild=force)
+    with contextlib.closing(engine):
+        costs = row_costs(engine)
+    emit(f"{bundle} is built for {engine.name} ({engine.isa}), and gives the known answer.")
+    listed = ", ".join(f"{rows}: {cost:.2f}" for rows, cost in costs.items())
+    emit(f"Relative cost of a step by its rows, with --threads {threads}: {listed}")

@@ -1,0 +1,17 @@
+"""Flags that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+BackendFlag = Annotated[str, typer.Option(metavar="auto|cpu", help="What runs the model.")]
+ThreadsFlag = Annotated[
+    int | None, typer.Option(metavar="N", help="CPU threads. Default: the cores available.")
+]
+ContextFlag = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N",
+        help="Tokens of prompt and answer together. Default: 4096, or the model's limit if lower.",
+    ),
+]

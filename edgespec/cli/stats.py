@@ -1,0 +1,55 @@
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+
+from edgespec.cli.output import emit, note
+from edgespec.device.records import Summary, read_records, records_path, summarise
+
+
+def stats(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Summarise the records of past runs."""
+    path = records_path()
+    records, unreadable = read_records(path)
+    if unreadable:
+        note(f"Skipped {unreadable} damaged or newer line{'s' * (unreadable > 1)} of {path}.")
+    summaries = summarise(records)
+    if as_json:
+        groups = [dataclasses.asdict(summary) for summary in summaries]
+        emit(json.dumps({"runs": len(records), "groups": groups}))
+    elif not summaries:
+        emit(f"No runs are recorded in {path} yet; `edgespec run` adds one per answer.")
+    for device in sorted({summary.device for summary in summaries}) if not as_json else []:
+        emit(f"{device}\n{_table([s for s in summaries if s.device == device])}")
+
+
+def _table(summaries: list[Summary]) -> str:
+    rows = [
+        ["model", "backend", "drafter", "runs", "tokens", "first token", "tokens/s", "per step"]
+    ]
+    rows += [
+        [
+            f"{s.model} {s.weights}",
+            f"{s.backend} {s.isa} x{s.threads}",
+            s.drafter,
+            str(s.runs),
+            str(s.new_tokens),
+            _figure(s.ttft_s, "{:.2f} s"),
+            _figure(s.decode_tokens_per_s, "{:.1f}"),
+            _figure(s.mean_accepted, "{:.2f}"),
+        ]
+        for s in summaries
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = "<<<>>>>>"
+    return "\n".join(
+        "  ".join(f"{cell:{a}{w}}" for cell, a, w in zip(row, aligns, widths, strict=True))
+        for row in rows
+    )
+
+
+def _figure(value: float | None, pattern: str) -> str:
+    return "-" if value is None else pattern.format(value)

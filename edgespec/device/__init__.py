@@ -1,0 +1,1 @@
+"""The machine that edgespec runs on, and the records of its runs."""

@@ -1,0 +1,1 @@
+"""Drafters: each guesses how the text goes on. They know nothing of backends."""

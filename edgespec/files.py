@@ -1,0 +1,169 @@
+"""Where edgespec keeps things, and how it writes them so that a power cut loses nothing."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from edgespec.errors import ResourceError
+
+logger = logging.getLogger(__name__)
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+def cache_home() -> Path:
+    return _xdg_home("XDG_CACHE_HOME", ".cache")
+
+
+def state_home() -> Path:
+    return _xdg_home("XDG_STATE_HOME", ".local/state")
+
+
+def _xdg_home(variable: str, default: str) -> Path:
+    home = Path(os.environ.get(variable, ""))
+    return (home if home.is_absolute() else Path.home() / default) / "edgespec"
+
+
+def is_hub_id(name: str) -> bool:
+    """`models/smol` is a path, not a Hub id, if there is a folder `models`."""
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None and not Path(name).parent.exists()
+
+
+def format_bytes(count: float) -> str:
+    if count >= 1e9:
+        return f"{count / 1e9:.2f} GB"
+    return f"{count / 1e6:.0f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def read_cached_json(path: Path) -> Any:
+    """None if the file is missing or damaged."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def write_cached_json(path: Path, value: object) -> None:
+    """For what can be computed again: a read-only cache costs time, but stops nothing."""
+    scratch = path.with_name(f".{path.name}.{os.getpid()}")
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch.write_text(json.dumps(value))
+        scratch.replace(path)
+
+
+def require_disk(folder: Path, needed: int, remedy: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise ResourceError(
+            f"The disk that holds {folder.parent} has {format_bytes(free)} free, "
+            f"but {format_bytes(needed)} are needed; free some space or {remedy}."
+        )
+
+
+@contextlib.contextmanager
+def replacing_folder(target: Path, remedy: str) -> Iterator[Path]:
+    """Yields an empty folder that takes the place of `target` if the block succeeds.
+
+    Writers of one target take turns, and each clears away what a killed one left.
+    """
+    staging = target.with_name(f".{target.name}.partial")
+    try:
+        with _locked_empty_folder(staging):
+            try:
+                yield staging
+                for path in [*staging.iterdir(), staging]:
+                    _sync(path)
+            except BaseException:
+                shutil.rmtree(staging, ignore_errors=True)
+                raise
+            _move_over(staging, target)
+            _sync(target.parent)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = "free some disk space" if full else "check its permissions"
+        raise ResourceError(
+            f"Cannot write {target} ({error.strerror or error}); {advice} or {remedy}."
+        ) from error
+
+
+@contextlib.contextmanager
+def _locked_empty_folder(folder: Path) -> Iterator[None]:
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                logger.info("Waiting for another process that is writing %s.", folder)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            # The holder before us may have moved the folder into place.
+            if folder.exists() and os.path.samestat(os.fstat(descriptor), folder.stat()):
+                for leftover in folder.iterdir():
+                    leftover.unlink()
+                yield
+                return
+        finally:
+            os.close(descriptor)
+
+
+def _move_over(source: Path, target: Path) -> None:
+    if not target.exists():
+        source.rename(target)
+        return
+    earlier = target.with_name(f".{target.name}.earlier")
+    shutil.rmtree(earlier, ignore_errors=True)
+    # Locked, so that a waiting writer does not take the old folder for an empty one of its own.
+    descriptor = os.open(target, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if _exchange(source, target):
+            source.rename(earlier)
+        else:
+            target.rename(earlier)
+            try:
+                source.rename(target)
+            except BaseException:
+                earlier.rename(target)
+                raise
+        shutil.rmtree(earlier, ignore_errors=True)
+    finally:
+        os.close(descriptor)
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swaps two folders in one step. Some file systems, such as NFS, cannot."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    return bool(renameat2(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE) == 0)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,132 @@
+"""From a bundle, a checkpoint or a Hub id to a model that is ready to answer."""
+
+import hashlib
+import importlib.util
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from edgespec.backends.base import Backend
+from edgespec.backends.select import open_backend, resolve_backend
+from edgespec.bundle.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
+from edgespec.bundle.reader import Bundle
+from edgespec.decoding.loop import Decoder
+from edgespec.decoding.row_costs import row_costs
+from edgespec.decoding.tree_size import MeasuredTreeSizer, TreeSizer
+from edgespec.device.host import default_threads
+from edgespec.drafters.base import Drafter
+from edgespec.drafters.plain import NoDrafter
+from edgespec.drafters.select import DEFAULT_DRAFTER, drafter_factory
+from edgespec.errors import ExportError, OptionError, check_integer, first_line
+from edgespec.files import cache_home, is_hub_id
+from edgespec.model import Model
+from edgespec.text.prompt import PromptEncoder
+from edgespec.text.tokenizer import Tokenizer
+from edgespec.tree import MAX_TREE_ROWS
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_CONTEXT = 4096
+
+_EXPORT_PACKAGES = ("torch", "transformers", "safetensors", "huggingface_hub")
+
+
+def load(
+    bundle: str | os.PathLike[str],
+    *,
+    backend: str = "auto",
+    threads: int | None = None,
+    context: int | None = None,
+    drafter: str | Drafter = DEFAULT_DRAFTER,
+    tree_size: int | str = "auto",
+    record: bool = True,
+) -> Model:
+    """Opens a bundle, and builds it for this device the first time.
+
+    A Hub id or a checkpoint's folder is exported into the cache first. With `record`, each answer
+    adds a line to the run records.
+    """
+    backend = resolve_backend(backend)
+    threads = resolve_threads(threads)
+    make_drafter = (lambda _: drafter) if isinstance(drafter, Drafter) else drafter_factory(drafter)
+    rows = None if tree_size == "auto" else check_integer("tree_size", tree_size, 1, MAX_TREE_ROWS)
+    if context is not None:
+        check_integer("context", context, 2)
+
+    opened = Bundle(_bundle_path(os.fspath(bundle)))
+    manifest = opened.manifest
+    context = resolve_context(context, manifest)
+    tokenizer = _open_tokenizer(opened)
+    encoder = PromptEncoder(tokenizer, opened.read_chat_template(), manifest.special_tokens)
+    engine = open_backend(backend, opened, context=context, threads=threads)
+    chosen = make_drafter(manifest.sizes.vocab_size)
+    decoder = Decoder(engine, chosen, _tree_sizer(rows, chosen, engine))
+    return Model(manifest, tokenizer, encoder, decoder, record=record)
+
+
+def resolve_threads(threads: int | None) -> int:
+    return default_threads() if threads is None else check_integer("threads", threads, 1, 256)
+
+
+def resolve_context(context: int | None, manifest: Manifest) -> int:
+    limit = manifest.sizes.max_context
+    if context is not None and context > limit:
+        raise OptionError(
+            f"A context of {context} tokens is more than this model's {limit}; lower --context."
+        )
+    return min(DEFAULT_CONTEXT, limit) if context is None else int(context)
+
+
+def export(
+    model: str, output: Path, weights: str, progress: Callable[[str, int, int], None]
+) -> Manifest:
+    """The one way into the exporter, which needs torch and takes seconds to import."""
+    if missing := [name for name in _EXPORT_PACKAGES if importlib.util.find_spec(name) is None]:
+        raise ExportError(
+            f"Exporting {model} needs {missing[0]}, which is not installed; run "
+            "`pip install '.[export]'` in edgespec's folder, or copy a bundle from a workstation."
+        )
+    from edgespec_export import export_bundle
+
+    return export_bundle(model, output, weights, progress)
+
+
+def _bundle_path(name: str) -> Path:
+    path = Path(name).expanduser()
+    if is_hub_id(name):
+        label = name.replace("/", "--")
+    elif os.access(path / "config.json", os.F_OK) and not (path / MANIFEST_FILE).exists():
+        label = f"{path.resolve().name}-{_fingerprint(path)}"
+    else:
+        return path
+    cached = cache_home() / "bundles" / label
+    if not (cached / MANIFEST_FILE).exists():
+        export(name, cached, "int8", _log_stage)
+        logger.info("Exported %s to %s.", name, cached)
+    return cached
+
+
+def _fingerprint(folder: Path) -> str:
+    """Changes when a checkpoint does."""
+    files = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file()]
+    facts = [folder.resolve(), *((name, s.st_size, s.st_mtime_ns) for name, s in files)]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def _log_stage(stage: str, done: int, total: int) -> None:
+    if done == 0:
+        logger.info("%s ...", stage)
+
+
+def _open_tokenizer(bundle: Bundle) -> Tokenizer:
+    try:
+        return Tokenizer(bundle.read_tokenizer(), bundle.manifest.end_ids)
+    except Exception as error:  # the library raises no narrower type
+        raise bundle.damaged(TOKENIZER_FILE, first_line(error)) from error
+
+
+def _tree_sizer(rows: int | None, drafter: Drafter, backend: Backend) -> TreeSizer:
+    if isinstance(drafter, NoDrafter):
+        return TreeSizer(1)
+    return MeasuredTreeSizer(row_costs(backend)) if rows is None else TreeSizer(rows)

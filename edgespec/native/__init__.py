@@ -1,0 +1,1 @@
+"""The native library, which is installed into this package, and its one caller."""

@@ -1,0 +1,244 @@
+"""The ctypes binding of kernels/include/edgespec.h. Types and shapes are checked here."""
+
+import ctypes
+import functools
+import itertools
+import weakref
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import edgespec.native
+from edgespec.errors import BackendError, ResourceError
+from edgespec.tree import MAX_TREE_ROWS, TOP_K, Predictions, Tree
+
+EMBED, LINEAR, TREE_ATTENTION, HEAD = range(4)
+ABSENT = -1
+_OUT_OF_MEMORY = 2
+
+
+def _fields(ctype: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, ctype) for name in names.split()]
+
+
+class MatrixRecord(ctypes.Structure):
+    _fields_ = (("offset", c_int64), *_fields(c_int32, "bits group_size outputs inputs"))
+
+
+class OperatorRecord(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int32, "kind input output residual"),
+        ("weight", MatrixRecord),
+        *_fields(c_int64, "norm bias query_norm key_norm frequencies"),
+        *_fields(c_float, "epsilon scale"),
+        *_fields(c_int32, "swiglu heads kv_heads head_dim"),
+    )
+
+
+class _CpuOptions(ctypes.Structure):
+    _fields_ = (("isa", ctypes.c_char * 16), *_fields(c_int32, "threads context cache_bits"))
+
+
+class SamplingRecord(ctypes.Structure):
+    _fields_ = (
+        ("seed", c_uint64),
+        *_fields(c_double, "temperature top_p min_p repetition_penalty"),
+        ("top_k", c_int32),
+    )
+
+
+_POINTER, _INT = c_void_p, c_int32
+_CHECKED_FUNCTIONS = {
+    "es_cpu_create": [POINTER(_CpuOptions), c_char_p, _INT, _POINTER, c_int64, _POINTER],
+    "es_cpu_step": [_POINTER, _POINTER, _POINTER, _INT, _INT, _POINTER, _POINTER],
+    "es_cpu_keep": [_POINTER, _POINTER, _INT],
+    "es_cpu_rewind": [_POINTER, _INT],
+    "es_cpu_logits": [_POINTER, _INT, _POINTER],
+    "es_cpu_stream_weights": [_POINTER, _INT],
+    "es_sample": [_POINTER, _INT, POINTER(SamplingRecord), _INT, _POINTER, _INT, _POINTER],
+    "es_racer_create": [_INT, _INT, _INT, _POINTER],
+    "es_racer_begin": [_POINTER, _POINTER, _INT],
+    "es_racer_extend": [_POINTER, _POINTER, _INT],
+    "es_racer_observe": [_POINTER, _POINTER, _POINTER, _INT],
+    "es_racer_draft": [_POINTER, _INT, _POINTER, _POINTER, _POINTER],
+}
+
+
+def library_path() -> Path:
+    # An editable install spreads the package over two folders.
+    for folder in edgespec.native.__path__:
+        if (path := Path(folder, "libedgespec.so")).exists():
+            return path
+    raise BackendError("The native library is not built; run `pip install .` in edgespec's folder.")
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(library_path()))
+    except OSError as error:
+        raise BackendError(
+            f"The native library does not load ({error}); install edgespec again on this machine."
+        ) from error
+
+    def check(status: int, *_: object) -> int:
+        if status == 0:
+            return 0
+        reason = library.es_last_error().decode()
+        if status == _OUT_OF_MEMORY:
+            raise ResourceError(f"Memory ran out ({reason}); lower --context or --threads.")
+        raise ValueError(reason)
+
+    for name, arguments in _CHECKED_FUNCTIONS.items():
+        function = getattr(library, name)
+        function.argtypes, function.errcheck = arguments, check
+    library.es_last_error.restype = library.es_cpu_isa.restype = c_char_p
+    for destroy in (library.es_cpu_destroy, library.es_racer_destroy):
+        destroy.argtypes, destroy.restype = [_POINTER], None
+    return library
+
+
+def _ints(values: Sequence[int]) -> Any:
+    """ctypes would wrap larger numbers silently."""
+    if len(values) and not -(2**31) <= min(values) <= max(values) < 2**31:
+        raise ValueError("a number does not fit 32 bits")
+    return (c_int32 * len(values))(*values)
+
+
+def _address(array: NDArray[Any], dtype: type, shape: tuple[int, ...]) -> int:
+    if array.dtype != dtype or array.shape != shape or not array.flags.c_contiguous:
+        raise ValueError(f"expected a contiguous {dtype.__name__} array of shape {shape}")
+    return int(array.ctypes.data)
+
+
+def supported_isas() -> list[str]:
+    """The instruction sets that this CPU can run, best first."""
+    names = map(_library().es_cpu_isa, itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names)]
+
+
+def sample(
+    logits: NDArray[np.float32],
+    sampling: SamplingRecord,
+    position: int,
+    penalised: NDArray[np.int32],
+) -> int:
+    token = c_int32()
+    _library().es_sample(
+        _address(logits, np.float32, (logits.size,)),
+        logits.size,
+        sampling,
+        position,
+        _address(penalised, np.int32, (penalised.size,)),
+        penalised.size,
+        byref(token),
+    )
+    return token.value
+
+
+class CpuModel:
+    """A plan, its packed weights, and a KV cache."""
+
+    def __init__(
+        self,
+        plan: bytes,
+        weights: NDArray[np.uint8],
+        *,
+        isa: str,
+        threads: int,
+        context: int,
+        cache_bits: int,
+    ) -> None:
+        count, rest = divmod(len(plan), ctypes.sizeof(OperatorRecord))
+        if rest:
+            raise ValueError("the plan is cut short")
+        self._handle: c_void_p | None = c_void_p()
+        self._library = _library()
+        self._library.es_cpu_create(
+            _CpuOptions(isa.encode(), *_ints([threads, context, cache_bits])),
+            plan,
+            count,
+            _address(weights, np.uint8, (weights.size,)),
+            weights.size,
+            byref(self._handle),
+        )
+        self._weights: NDArray[np.uint8] | None = weights
+        self._destroy = weakref.finalize(self, self._library.es_cpu_destroy, self._handle)
+        # A daemon thread may still be inside a step at exit.
+        self._destroy.atexit = False
+        head = OperatorRecord.from_buffer_copy(plan[-ctypes.sizeof(OperatorRecord) :])
+        self.vocab_size: int = head.weight.outputs
+
+    def close(self) -> None:
+        self._handle = None
+        self._destroy()
+        self._weights = None
+
+    def step(
+        self, tokens: Sequence[int], parents: Sequence[int] | None, first_logit_row: int
+    ) -> Predictions:
+        if parents is not None and len(parents) != len(tokens):
+            raise ValueError("every row needs one parent")
+        if not 0 <= first_logit_row <= len(tokens):
+            raise ValueError("logits are asked of a missing row")
+        shape = (len(tokens) - first_logit_row, TOP_K)
+        ids, probabilities = np.empty(shape, np.int32), np.empty(shape, np.float32)
+        self._library.es_cpu_step(
+            self._open_handle(),
+            _ints(tokens),
+            None if parents is None else _ints(parents),
+            len(tokens),
+            first_logit_row,
+            ids.ctypes.data,
+            probabilities.ctypes.data,
+        )
+        return Predictions(ids, probabilities)
+
+    def keep(self, path: Sequence[int]) -> None:
+        self._library.es_cpu_keep(self._open_handle(), _ints(path), len(path))
+
+    def rewind(self, length: int) -> None:
+        self._library.es_cpu_rewind(self._open_handle(), length)
+
+    def logits(self, row: int) -> NDArray[np.float32]:
+        address = c_void_p()
+        self._library.es_cpu_logits(self._open_handle(), row, byref(address))
+        logits = np.empty(self.vocab_size, np.float32)
+        ctypes.memmove(logits.ctypes.data, address, logits.nbytes)
+        return logits
+
+    def stream_weights(self, streams: int) -> None:
+        self._library.es_cpu_stream_weights(self._open_handle(), streams)
+
+    def _open_handle(self) -> c_void_p:
+        if self._handle is None:
+            raise BackendError("This model is closed; load it again.")
+        return self._handle
+
+
+class Racer:
+    def __init__(self, vocab_size: int, ngram: int, max_nodes: int) -> None:
+        self._handle = c_void_p()
+        self._library = _library()
+        self._library.es_racer_create(*_ints([vocab_size, ngram, max_nodes]), byref(self._handle))
+        weakref.finalize(self, self._library.es_racer_destroy, self._handle).atexit = False
+        self._tokens, self._parents = (c_int32 * MAX_TREE_ROWS)(), (c_int32 * MAX_TREE_ROWS)()
+
+    def begin(self, prompt: Sequence[int]) -> None:
+        self._library.es_racer_begin(self._handle, _ints(prompt), len(prompt))
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self._library.es_racer_extend(self._handle, _ints(tokens), len(tokens))
+
+    def observe(self, tokens: Sequence[int], top_ids: NDArray[np.int32]) -> None:
+        address = _address(top_ids, np.int32, (len(tokens), TOP_K))
+        self._library.es_racer_observe(self._handle, _ints(tokens), address, len(tokens))
+
+    def draft(self, budget: int) -> Tree:
+        rows = c_int32()
+        self._library.es_racer_draft(self._handle, budget, self._tokens, self._parents, byref(rows))
+        return Tree(self._tokens[: rows.value], self._parents[: rows.value])

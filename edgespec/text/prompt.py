@@ -1,0 +1,123 @@
+"""From a string or a list of messages to token ids."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from edgespec.errors import OptionError, PromptError
+from edgespec.text.template import ChatTemplate
+from edgespec.text.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+Prompt = str | Sequence[Message]
+
+
+class PromptEncoder:
+    def __init__(
+        self, tokenizer: Tokenizer, template: str | None, special_tokens: Mapping[str, str]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._template_source = template
+        self._special_tokens = special_tokens
+
+    def encode(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
+        if raw:
+            return self._encode_raw(prompt, system)
+        messages = _messages_of(prompt, system)
+        template = self._template
+        return self._tokenizer.encode_rendered(
+            lambda protect: template.render(_map_strings(messages, protect))
+        )
+
+    def _encode_raw(self, prompt: Prompt, system: str | None) -> list[int]:
+        if system is not None or not isinstance(prompt, str):
+            raise OptionError(
+                "A raw prompt is one string, with no system message or roles; "
+                "leave out --raw, or put everything into the prompt."
+            )
+        if not prompt:
+            raise _empty_prompt()
+        return self._tokenizer.encode(_checked_text(prompt))
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        if self._template_source is None:
+            raise PromptError(
+                "This model has no chat template; use --raw (raw=True) to continue plain text."
+            )
+        return ChatTemplate(self._template_source, self._special_tokens)
+
+
+def _messages_of(prompt: Prompt, system: str | None) -> list[dict[str, Any]]:
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+        raise PromptError(
+            f"The prompt is of type {type(prompt).__name__}; give a string or a list of messages."
+        )
+    messages = [_normalised(message, index) for index, message in enumerate(prompt)]
+    if not any(message["content"].strip() or message.get("tool_calls") for message in messages):
+        raise _empty_prompt()
+    if system is not None:
+        if messages[0]["role"] == "system":
+            raise OptionError("There are two system messages; give `system` or the message.")
+        messages.insert(0, _normalised({"role": "system", "content": system}, 0))
+    checked: list[dict[str, Any]] = _map_strings(messages, _checked_text)
+    return checked
+
+
+def _normalised(message: object, index: int) -> dict[str, Any]:
+    """Templates expect string contents and tool arguments as objects; clients send other forms."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise PromptError(
+            f'Message {index} has no role; write it as {{"role": "user", "content": "..."}}.'
+        )
+    normalised = {key: value for key, value in message.items() if value is not None}
+    content = normalised.get("content", "")
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise PromptError(f"The content of message {index} is not text; give a string.")
+    if isinstance(calls := normalised.get("tool_calls"), list):
+        normalised["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    return normalised | {"content": content}
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+
+
+def _with_parsed_arguments(call: object) -> object:
+    if not isinstance(call, Mapping):
+        return call
+    if "function" in call:
+        return {**call, "function": _with_parsed_arguments(call["function"])}
+    if isinstance(call.get("arguments"), str):
+        # A model's malformed call still belongs to the history, so it is passed on as it is.
+        with contextlib.suppress(ValueError):
+            return {**call, "arguments": json.loads(call["arguments"] or "{}")}
+    return call
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change) for item in value]
+    return value
+
+
+def _checked_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError("The prompt is not valid Unicode; give it as UTF-8 text.") from error
+    return text
+
+
+def _empty_prompt() -> PromptError:
+    return PromptError("The prompt is empty; give some text for the model to answer.")

@@ -1,0 +1,60 @@
+"""Turns tokens into text as they arrive. The pieces add up to the whole decoded at once."""
+
+from collections.abc import Sequence
+
+from edgespec.text.tokenizer import Tokenizer
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
+
+class TextStream:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._stop = stop
+        # A token's text depends on those before it, so each is decoded behind some settled ones.
+        self._context: list[int] = []
+        self._context_length = 0
+        self._unsettled: list[int] = []
+        self._unsettled_text = ""
+        self._held = ""  # settled, but perhaps the start of a stop string
+        self.stopped = False
+
+    def add(self, token: int) -> str:
+        """The text that is certain now. After a stop string, `stopped` is true."""
+        if self._tokenizer.is_silent(token):
+            return ""
+        self._unsettled.append(token)
+        decoded = self._tokenizer.decode(self._context + self._unsettled)
+        self._unsettled_text = decoded[self._context_length :]
+
+        text = self._held + self._unsettled_text.rstrip(_INCOMPLETE)
+        if found := [index for index in map(text.find, self._stop) if index >= 0]:
+            self.stopped = True
+            self._held = self._unsettled_text = ""
+            return text[: min(found)]
+
+        # One bad byte turns a whole run of fallback bytes into replacement characters.
+        if decoded.endswith(_INCOMPLETE) or self._tokenizer.is_byte(token):
+            return ""
+        self._settle()
+        certain = len(text) - self._possible_stop_length(text)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def finish(self) -> str:
+        """What was held back."""
+        rest = self._held + self._unsettled_text
+        self._held = self._unsettled_text = ""
+        return rest
+
+    def _settle(self) -> None:
+        self._context, self._unsettled, self._unsettled_text = self._unsettled, [], ""
+        self._context_length = len(self._tokenizer.decode(self._context))
+
+    def _possible_stop_length(self, text: str) -> int:
+        """The length of the longest end of `text` with which a stop string starts."""
+        longest = min(len(text), max(map(len, self._stop), default=0))
+        for length in range(longest, 0, -1):
+            if any(stop.startswith(text[-length:]) for stop in self._stop):
+                return length
+        return 0

@@ -1,0 +1,103 @@
+"""The bundle's tokenizer, on versions 0.x and 1.x of the tokenizers library."""
+
+import functools
+import json
+import re
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tokenizers
+
+_BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+
+
+class Tokenizer:
+    def __init__(self, definition: str, end_ids: Iterable[int] = ()) -> None:
+        self._definition = definition
+        self._plain = _compile(definition)
+        added = getattr(self._plain, "added_tokens", None)
+        if added is None:
+            added = self._plain.get_added_tokens_decoder()
+        self._silent_ids = {index for index, token in added.items() if token.special}
+        control = self._silent_ids | (set(end_ids) & added.keys())
+        self._control_ids: dict[str, int] = {added[index].content: index for index in control}
+        self._spellings = _any_of(self._control_ids)
+
+    def encode(self, text: str) -> list[int]:
+        """For raw prompts: control tokens are recognised, and BOS is added unless it is there."""
+        ids: list[int] = self._plain.encode(text, add_special_tokens=True).ids
+        bare = self._plain.encode(text, add_special_tokens=False).ids
+        return ids[1:] if bare and ids[:2] == [bare[0]] * 2 and ids[1:] == bare else ids
+
+    def encode_rendered(self, render: Callable[[Callable[[str], str]], str]) -> list[int]:
+        """Encodes what `render(protect)` returns. Strings that went through `protect` stay text."""
+        secret = secrets.token_hex(8)
+        typed: dict[str, str] = {}
+
+        def hide(spelling: re.Match[str]) -> str:
+            placeholder = f"{secret}x{self._control_ids[spelling[0]]}x"
+            typed[placeholder] = spelling[0]
+            return placeholder
+
+        text = render(lambda string: self._spellings.sub(hide, string))
+        if not typed:
+            ids: list[int] = self._plain.encode(text, add_special_tokens=False).ids
+            return ids
+        # Encoding piece by piece would change what SentencePiece does at each boundary. So the
+        # whole goes through a tokenizer that knows the control tokens by secret names only.
+        aliased, aliases = self._aliased
+        text = self._spellings.sub(lambda spelling: aliases[spelling[0]], text)
+        text = _any_of(typed).sub(lambda placeholder: typed[placeholder[0]], text)
+        return self._translate(aliased, aliases, aliased.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._plain.decode(list(ids), skip_special_tokens=True)
+        return text
+
+    def is_silent(self, token: int) -> bool:
+        """Whether `decode` leaves it out."""
+        return token in self._silent_ids or self._plain.id_to_token(token) is None
+
+    def is_byte(self, token: int) -> bool:
+        """Whether it is one of SentencePiece's fallback bytes."""
+        return _BYTE_PIECE.fullmatch(self._plain.id_to_token(token) or "") is not None
+
+    @functools.cached_property
+    def _aliased(self) -> tuple[Any, dict[str, str]]:
+        secret = secrets.token_hex(8)
+        aliases = {name: f"<{secret}y{index}>" for name, index in self._control_ids.items()}
+        definition = json.loads(self._definition)
+        definition["post_processor"] = None
+        for token in definition["added_tokens"]:
+            token["content"] = aliases.get(token["content"], token["content"])
+        return _compile(json.dumps(definition)), aliases
+
+    def _translate(self, aliased: Any, aliases: dict[str, str], ids: list[int]) -> list[int]:
+        """Ids of the aliased tokenizer as ours. Renaming may have renumbered the added tokens."""
+        real_names = {alias: name for name, alias in aliases.items()}
+        translated: list[int] = []
+        for token in ids:
+            piece = aliased.id_to_token(token)
+            # A vocabulary may hold a control token as an ordinary piece too: spell that one out.
+            typed = piece in aliases and piece != self._unknown_piece
+            pieces = list(piece) if typed else [real_names.get(piece, piece)]
+            translated += [i for i in map(self._plain.token_to_id, pieces) if i is not None]
+        return translated
+
+    @functools.cached_property
+    def _unknown_piece(self) -> str | None:
+        model = json.loads(self._definition)["model"]
+        index = model.get("unk_id")
+        piece: str | None = model.get("unk_token") if index is None else model["vocab"][index][0]
+        return piece
+
+
+def _compile(definition: str) -> Any:
+    tokenizer = tokenizers.Tokenizer.from_str(definition)
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(strings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

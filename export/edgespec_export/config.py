@@ -1,0 +1,132 @@
+"""config.json. A field that changes the arithmetic is implemented, or refused by name."""
+
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from edgespec.errors import ExportError, first_line
+from edgespec_export.families import FAMILIES
+from edgespec_export.refusals import refusal
+from edgespec_export.source import read_json
+
+logger = logging.getLogger("edgespec.export")
+
+# Fields that forks and neighbouring families use, with the values at which they change nothing.
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "hidden_activation": ("silu", "swish"),
+    "is_causal": (True,),
+    **dict.fromkeys(
+        (
+            "partial_rotary_factor",
+            "rotary_pct",
+            "embedding_multiplier",
+            "residual_multiplier",
+            "logits_scaling",
+            "logit_scale",
+            "scale_emb",
+        ),
+        (1,),
+    ),
+    **dict.fromkeys(
+        (
+            "quantization_config",
+            "quantization",
+            "compression_config",
+            "rope_interleaved",
+            "rope_traditional",
+            "use_mrope",
+            "no_rope_layers",
+            "alibi",
+            "attention_multiplier",
+            "attention_chunk_size",
+            "attn_logit_softcapping",
+            "final_logit_softcapping",
+            "query_pre_attn_scalar",
+            "dual_chunk_attention_config",
+            "clip_qkv",
+            "use_qk_norm",
+            "use_bidirectional_attention",
+            "use_parallel_residual",
+            "scale_depth",
+            "num_experts",
+            "num_local_experts",
+            "add_cross_attention",
+            "is_encoder_decoder",
+        ),
+        (False, {}),
+    ),
+}
+_NOT_ARITHMETIC = re.compile(
+    r"_.*|.*_token_id|.*_version|.*dropout.*|unsloth.*|transformers\.js_config|auto_map"
+    r"|is_llama_config|max_sequence_length|torch_dtype|pretraining_tp"
+)
+# Read by us whether or not the family's own config has them.
+_IMPLEMENTED = {"rope_theta", "rope_scaling", "head_dim", "sliding_window", "layer_types"}
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+    "sliding_window",
+)
+
+
+def read_config(folder: Path) -> Any:
+    """transformers' config object, which knows old spellings and each family's defaults."""
+    fields = read_json(folder / "config.json")
+    family = _family_of(fields)
+    for name in _SIZES:
+        value = fields.get(name)
+        unused = name == "sliding_window" and fields.get("use_sliding_window") is False
+        if value is not None and not unused and (type(value) is not int or value < 1):
+            raise refusal(name, value, "it must be a whole number above 0")
+    for name, neutral in _NEUTRAL_VALUES.items():
+        if fields.get(name) is not None and fields[name] not in neutral:
+            raise refusal(name, fields[name])
+
+    config_class = transformers.CONFIG_MAPPING[family]
+    _check_unknown(fields, set(config_class().to_dict()))
+    try:
+        return config_class.from_dict({k: v for k, v in fields.items() if k != "auto_map"})
+    except Exception as error:  # its validators raise several types
+        reason = first_line(error.__cause__ or error)
+        raise ExportError(f"config.json is not valid ({reason}); correct that field.") from error
+
+
+def _family_of(fields: Mapping[str, Any]) -> str:
+    family, classes = fields.get("model_type"), fields.get("architectures")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise ExportError(
+            f"The architecture (model_type) {family!r} is not supported; "
+            f"choose a model of one of these: {', '.join(FAMILIES)}."
+        )
+    if classes and f"{family}forcausallm" not in str(classes).lower():
+        raise refusal("architectures", classes)
+    return family
+
+
+def _check_unknown(fields: Mapping[str, Any], known: set[str]) -> None:
+    known = known | _IMPLEMENTED | _NEUTRAL_VALUES.keys()
+    unknown = [
+        name
+        for name, value in fields.items()
+        if name not in known and value is not None and not _NOT_ARITHMETIC.fullmatch(name)
+    ]
+    if unknown and "AutoModel" in str(fields.get("auto_map")):
+        raise refusal(
+            unknown[0], fields[unknown[0]], "only the checkpoint's own code, never run, knows it"
+        )
+    if unknown:
+        logger.warning(
+            "config.json has fields that neither transformers nor edgespec uses: %s.",
+            ", ".join(unknown),
+        )

@@ -1,0 +1,164 @@
+"""The steps of an export. The bundle appears only when it is whole and has been checked."""
+
+import importlib.metadata
+import importlib.resources
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+
+from edgespec.bundle import manifest as names
+from edgespec.bundle.known_answer import record_known_answer
+from edgespec.bundle.manifest import FileRecord, Manifest, Sizes, Source
+from edgespec.bundle.onnx_graph import read_graph, write_graph
+from edgespec.bundle.operators import Graph
+from edgespec.bundle.reference import run_graph
+from edgespec.bundle.tensors import WeightFile, WeightWriter
+from edgespec.device.host import require_memory
+from edgespec.errors import ExportError
+from edgespec.files import replacing_folder, require_disk, sha256_of
+from edgespec.tree import MAX_CHUNK_ROWS, TOP_K
+from edgespec_export.checkpoint import read_tensors
+from edgespec_export.config import read_config
+from edgespec_export.families import FAMILIES
+from edgespec_export.generation import read_generation_settings
+from edgespec_export.original import OriginalModel, quiet_transformers
+from edgespec_export.quality import check_quality, compare
+from edgespec_export.refusals import refusal
+from edgespec_export.source import ModelSource
+from edgespec_export.tokenizer import SourceTokenizer, read_tokenizer
+from edgespec_export.weights import WeightExport, WeightSurvey
+
+Progress = Callable[[str, int, int], None]
+
+_OTHER_OUTPUT = "choose another --output"
+_CALIBRATION_TOKENS = 2048
+
+
+@quiet_transformers()
+def export_bundle(
+    model: str, output: Path, weights: str = "int8", progress: Progress = lambda *_: None
+) -> Manifest:
+    """`progress` gets a stage's name, the work done and its total, which is 0 if unknown."""
+    output = output.expanduser().resolve()
+    _check_replaceable(output)
+    progress(f"Reading {model}", 0, 0)
+    source = ModelSource(model)
+    config = read_config(source.folder)
+    decoder = FAMILIES[config.model_type](config)
+    tokenizer = read_tokenizer(source.folder, config)
+    sampling, end_ids = read_generation_settings(source.folder, config, tokenizer.original)
+    # Rows that only pad the vocabulary are left out, so that they can never be chosen.
+    vocab_size = min(config.vocab_size, tokenizer.size)
+    if vocab_size < TOP_K:
+        raise refusal("vocab_size", vocab_size, f"at least {TOP_K} tokens are needed")
+
+    source.fetch_weights()
+    tensors = read_tensors(source.folder)
+    survey = WeightSurvey(tensors, weights)
+    decoder.operators(survey, vocab_size)
+    survey.check_all_used()
+    largest = max(tensor.numel() for tensor in tensors.values())
+    require_memory(
+        sum(tensor.nbytes for tensor in tensors.values()) + 4 * largest,
+        "The checkpoint's weights",
+        "export on a larger machine",
+    )
+
+    def text(name: str, most: int) -> list[int]:
+        return _encode_text(name, tokenizer, vocab_size, min(most, decoder.max_context))
+
+    with replacing_folder(output, _OTHER_OUTPUT) as folder:
+        require_disk(folder, survey.bytes + len(tokenizer.definition), _OTHER_OUTPUT)
+        progress("Running the original in transformers", 0, 0)
+        original = OriginalModel(source.folder, config, {t.dtype for t in tensors.values()})
+        tokens = text("comparison", MAX_CHUNK_ROWS)
+        expected = original.logits(tokens)[:, :vocab_size]
+        importance = {}
+        if weights == "int4":
+            progress("Calibrating", 0, 0)
+            importance = original.input_importance(text("calibration", _CALIBRATION_TOKENS))
+        del original
+
+        written = _counter(progress, f"Writing {weights} weights", survey.parameters)
+        writer = WeightWriter(folder / names.WEIGHTS_FILE)
+        sink = WeightExport(tensors, weights, importance, writer, written)
+        cache_bits = 32 if weights == "fp32" else 16
+        graph = Graph(tuple(decoder.operators(sink, vocab_size)), cache_bits)
+        write_graph(graph, folder / names.GRAPH_FILE)
+        (folder / names.TOKENIZER_FILE).write_text(tokenizer.definition, "utf-8")
+        if tokenizer.chat_template is not None:
+            (folder / names.TEMPLATE_FILE).write_text(tokenizer.chat_template, "utf-8")
+
+        progress("Comparing the bundle with the original", 0, 0)
+        logits = run_graph(read_graph(folder / names.GRAPH_FILE), WeightFile(writer.path), tokens)
+        quality = compare(expected, logits)
+        check_quality(quality, weights)
+        manifest = Manifest(
+            exported_by=f"edgespec {importlib.metadata.version('edgespec')}",
+            source=Source(source.name, source.revision, config.model_type),
+            weights=weights,
+            sizes=Sizes(
+                parameters=survey.parameters,
+                vocab_size=vocab_size,
+                hidden_size=config.hidden_size,
+                layers=config.num_hidden_layers,
+                max_context=decoder.max_context,
+            ),
+            end_ids=end_ids,
+            special_tokens=tokenizer.special_tokens,
+            sampling=sampling,
+            quality=quality,
+            known_answer=record_known_answer(tokens, logits),
+            files={
+                path.name: FileRecord(path.stat().st_size, sha256_of(path))
+                for path in sorted(folder.iterdir())
+            },
+        )
+        (folder / names.MANIFEST_FILE).write_text(manifest.to_json())
+        _check_replaceable(output)
+    return manifest
+
+
+def _check_replaceable(output: Path) -> None:
+    """Only an earlier bundle, even a damaged one, is replaced. Other files are never deleted."""
+    if not output.exists():
+        return
+    if not output.is_dir():
+        raise ExportError(f"{output} is a file, but a bundle is a folder; {_OTHER_OUTPUT}.")
+    found = {path.name for path in output.iterdir()}
+    foreign = found - names.BUNDLE_FILES if _was_exported(output) else found
+    if foreign:
+        raise ExportError(
+            f"{output} holds {min(foreign)}, which is no part of a bundle and would be lost; "
+            f"move it away or {_OTHER_OUTPUT}."
+        )
+
+
+def _was_exported(folder: Path) -> bool:
+    for name in (names.MANIFEST_FILE, names.GRAPH_FILE):
+        if (folder / name).is_file():
+            with (folder / name).open("rb") as file:
+                if b"edgespec" in file.read(64):
+                    return True
+    return False
+
+
+def _encode_text(name: str, tokenizer: SourceTokenizer, vocab_size: int, most: int) -> list[int]:
+    text = importlib.resources.files(__package__).joinpath(f"texts/{name}.txt").read_text("utf-8")
+    tokens = [token for token in tokenizer.original.encode(text) if token < vocab_size]
+    # A toy tokenizer may know none of these words.
+    if len(set(tokens)) < TOP_K:
+        tokens = list(itertools.islice(itertools.cycle(range(vocab_size)), most))
+    return tokens[:most]
+
+
+def _counter(progress: Progress, stage: str, total: int) -> Callable[[int], None]:
+    done = 0
+    progress(stage, done, total)
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        progress(stage, done, total)
+
+    return advance

@@ -1,0 +1,158 @@
+"""The pre-norm decoder with grouped-query attention and SwiGLU that all dense families share."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from edgespec.bundle.operators import MAX_HEAD_DIM, Embed, Head, Linear, Operator, TreeAttention
+from edgespec.bundle.tensors import Floats, Matrix, Tensor
+from edgespec_export.refusals import refusal
+from edgespec_export.rope import rope_frequencies
+from edgespec_export.weights import Part, WeightSink
+
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class DenseDecoder:
+    config: Any
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+    def __post_init__(self) -> None:
+        c = self.config
+        if c.num_attention_heads % c.num_key_value_heads:
+            reason = f"that does not divide the {c.num_attention_heads} heads"
+            raise refusal("num_key_value_heads", c.num_key_value_heads, reason)
+        if self.head_dim % 2 or not 0 < self.head_dim <= MAX_HEAD_DIM:
+            raise refusal("head_dim", self.head_dim, f"it must be even and at most {MAX_HEAD_DIM}")
+        if not set(getattr(c, "layer_types", None) or []) <= {
+            "full_attention",
+            "sliding_attention",
+        }:
+            raise refusal("layer_types", c.layer_types)
+        self.rope_frequencies()
+
+    @property
+    def head_dim(self) -> int:
+        c = self.config
+        return int(getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads)
+
+    @property
+    def max_context(self) -> int:
+        """A sliding window changes nothing until a text is longer, so no longer one is allowed."""
+        c = self.config
+        slides = "sliding_attention" in (getattr(c, "layer_types", None) or ["sliding_attention"])
+        window = getattr(c, "sliding_window", None) if slides else None
+        return int(min(c.max_position_embeddings, window or math.inf))
+
+    def rope_frequencies(self) -> Floats:
+        return rope_frequencies(self.config.rope_parameters, self.head_dim)
+
+    def operators(self, weights: WeightSink, vocab_size: int) -> list[Operator]:
+        """`vocab_size` leaves out the rows that only pad the model's vocabulary."""
+        c = self.config
+        tied = c.tie_word_embeddings and weights.merge_if_equal(_EMBEDDING, _HEAD)
+
+        def table(name: str, source: str) -> Matrix:
+            part = Part(source, c.vocab_size, "vocab_size", used_rows=vocab_size)
+            return weights.matrix(name, [part], c.hidden_size, "hidden_size", is_table=True)
+
+        embedding = table("embedding", _EMBEDDING)
+        frequencies = weights.constant("rope.frequencies", self.rope_frequencies())
+        operators: list[Operator] = [Embed("embedded", embedding)]
+        stream = "embedded"
+        for layer in range(c.num_hidden_layers):
+            operators += self._attention(weights, layer, stream, frequencies)
+            operators += self._mlp(weights, layer)
+            stream = f"{layer}.down"
+        norm = weights.vector(
+            "head.norm", [Part("model.norm.weight", c.hidden_size, "hidden_size")]
+        )
+        head = embedding if tied else table("head", _HEAD)
+        return [*operators, Head(stream, head, norm, c.rms_norm_eps)]
+
+    def _attention(
+        self, weights: WeightSink, layer: int, stream: str, frequencies: Tensor
+    ) -> list[Operator]:
+        c, dim = self.config, self.head_dim
+        heads, kv_heads = c.num_attention_heads, c.num_key_value_heads
+        prefix = f"model.layers.{layer}.self_attn"
+        qkv = [
+            Part(f"{prefix}.q_proj", heads * dim, "num_attention_heads and head_dim"),
+            Part(f"{prefix}.k_proj", kv_heads * dim, "num_key_value_heads and head_dim"),
+            Part(f"{prefix}.v_proj", kv_heads * dim, "num_key_value_heads and head_dim"),
+        ]
+        query_norm, key_norm = (
+            weights.vector(f"{layer}.{name}", [Part(f"{prefix}.{name}.weight", dim, "head_dim")])
+            if self.qk_norm
+            else None
+            for name in ("q_norm", "k_norm")
+        )
+        out = [Part(f"{prefix}.o_proj", c.hidden_size, "hidden_size")]
+        return [
+            self._expanding(weights, layer, "qkv", stream, qkv, self.qkv_bias),
+            TreeAttention(
+                f"{layer}.qkv",
+                f"{layer}.attended",
+                heads,
+                kv_heads,
+                dim,
+                scale=dim**-0.5,
+                frequencies=frequencies,
+                query_norm=query_norm,
+                key_norm=key_norm,
+                epsilon=c.rms_norm_eps,
+            ),
+            Linear(
+                f"{layer}.attended",
+                f"{layer}.out",
+                weights.matrix(f"{layer}.out", _suffixed(out, "weight"), heads * dim, "head_dim"),
+                bias=_bias(weights, f"{layer}.out", out, self.output_bias),
+                residual=stream,
+            ),
+        ]
+
+    def _mlp(self, weights: WeightSink, layer: int) -> list[Operator]:
+        c, prefix = self.config, f"model.layers.{layer}.mlp"
+        inner, stream, name = c.intermediate_size, f"{layer}.out", f"{layer}.down"
+        gate_up = [Part(f"{prefix}.{p}_proj", inner, "intermediate_size") for p in ("gate", "up")]
+        down = [Part(f"{prefix}.down_proj", c.hidden_size, "hidden_size")]
+        return [
+            self._expanding(weights, layer, "gate_up", stream, gate_up, self.mlp_bias),
+            Linear(
+                f"{layer}.gate_up",
+                name,
+                weights.matrix(name, _suffixed(down, "weight"), inner, "intermediate_size"),
+                bias=_bias(weights, name, down, self.mlp_bias),
+                residual=stream,
+            ),
+        ]
+
+    def _expanding(
+        self, weights: WeightSink, layer: int, kind: str, stream: str, parts: list[Part], bias: bool
+    ) -> Linear:
+        """Several projections of the normalised stream, as one matrix."""
+        name, hidden = f"{layer}.{kind}", self.config.hidden_size
+        norm = "input_layernorm" if kind == "qkv" else "post_attention_layernorm"
+        gain = Part(f"model.layers.{layer}.{norm}.weight", hidden, "hidden_size")
+        return Linear(
+            stream,
+            name,
+            weights.matrix(name, _suffixed(parts, "weight"), hidden, "hidden_size"),
+            norm=weights.vector(f"{name}.norm", [gain]),
+            epsilon=self.config.rms_norm_eps,
+            bias=_bias(weights, name, parts, bias),
+            swiglu=kind == "gate_up",
+        )
+
+
+def _suffixed(modules: list[Part], suffix: str) -> list[Part]:
+    return [Part(f"{part.name}.{suffix}", part.rows, part.rows_field) for part in modules]
+
+
+def _bias(weights: WeightSink, name: str, modules: list[Part], present: bool) -> Tensor | None:
+    return weights.vector(f"{name}.bias", _suffixed(modules, "bias")) if present else None

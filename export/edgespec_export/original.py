@@ -1,0 +1,92 @@
+"""The checkpoint in transformers: the independent answer, and the source of calibration."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from edgespec.bundle.tensors import Floats
+from edgespec.errors import ExportError, first_line
+
+
+class OriginalModel:
+    """Computes in float32, but widens one module at a time, which halves the memory needed."""
+
+    def __init__(self, folder: Path, config: Any, stored_types: set[torch.dtype]) -> None:
+        exact_type = next(iter(stored_types)) if len(stored_types) == 1 else torch.float32
+        try:
+            self._model = transformers.AutoModelForCausalLM.from_pretrained(
+                folder,
+                config=config,
+                dtype=exact_type,
+                attn_implementation="sdpa",
+                generation_config=transformers.GenerationConfig(),
+                local_files_only=True,
+                trust_remote_code=False,
+                weights_only=True,
+            )
+        except MemoryError:
+            raise
+        except Exception as error:  # transformers raises no common type
+            raise ExportError(
+                f"transformers cannot load {folder} to check the result ({first_line(error)}); "
+                "download or save the checkpoint again."
+            ) from error
+        for module in self._model.modules():
+            _widen_while_running(module)
+
+    def logits(self, tokens: Sequence[int]) -> Floats:
+        with torch.no_grad():
+            output = self._model(torch.tensor([tokens]), use_cache=False)
+        logits: Floats = output.logits[0].numpy()
+        return logits
+
+    def input_importance(self, tokens: Sequence[int]) -> dict[str, torch.Tensor]:
+        """The mean square of each input of each weight matrix, by tensor name."""
+        importance = {}
+
+        def record(name: str, _: object, inputs: tuple[torch.Tensor, ...]) -> None:
+            # The first position, which attention uses as a sink, would drown all others.
+            importance[f"{name}.weight"] = inputs[0][0, 1:].square().mean(0)
+
+        with contextlib.ExitStack() as hooks, torch.no_grad():
+            for name, module in self._model.named_modules():
+                if isinstance(module, torch.nn.Linear):
+                    hook = module.register_forward_pre_hook(functools.partial(record, name))
+                    hooks.enter_context(hook)
+            self._model(torch.tensor([tokens]), use_cache=False, logits_to_keep=1)
+        return importance
+
+
+def _widen_while_running(module: Any) -> None:
+    stored = [(parameter, parameter.data) for parameter in module.parameters(recurse=False)]
+
+    def widen(*_: object) -> None:
+        for parameter, data in stored:
+            parameter.data = data.float()
+
+    def restore(*_: object) -> None:
+        for parameter, data in stored:
+            parameter.data = data
+
+    module.register_forward_pre_hook(widen)
+    module.register_forward_hook(restore)
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its bars and advice would bury ours."""
+    logging = transformers.utils.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

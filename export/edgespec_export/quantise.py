@@ -1,0 +1,97 @@
+"""Float weights to the bundle's formats. docs/quantisation.md has the measurements behind them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from edgespec.bundle.tensors import pack_nibbles
+
+# Levels across a group's range. More than 15 clips its extremes, for finer steps between them.
+_INT4_LEVELS = (14.6, 15.0, 15.4, 15.8, 16.3)
+# Inputs that the calibration text left idle still count for this share of the mean.
+_IMPORTANCE_FLOOR = 0.05
+_SMALLEST_HALF = 2.0**-24
+
+
+@dataclass(frozen=True)
+class Scheme:
+    bits: int
+    group_size: int
+
+    def bytes_for(self, outputs: int, inputs: int) -> int:
+        header = {4: 4, 8: 2}.get(self.bits, 0)
+        return outputs * -(-inputs // self.group_size) * (self.group_size * self.bits // 8 + header)
+
+
+INT8 = Scheme(8, 32)
+INT4 = Scheme(4, 64)
+
+
+def scheme_for(weights: str, *, is_table: bool) -> Scheme:
+    """Under int4 the embedding and the head stay int8: at four bits they alone cost 0.05 nats."""
+    if weights == "int4" and not is_table:
+        return INT4
+    return {"fp32": Scheme(32, 32), "fp16": Scheme(16, 32)}.get(weights, INT8)
+
+
+def quantise(
+    rows: torch.Tensor, scheme: Scheme, importance: torch.Tensor | None = None
+) -> list[NDArray[Any]]:
+    """Values, then scales and offsets if the scheme has them.
+
+    `importance` is the mean square of each input. Only int4 uses it.
+    """
+    inputs = rows.shape[1]
+    padding = (0, -inputs % scheme.group_size)
+    padded = torch.nn.functional.pad(rows.float(), padding)
+    if scheme.bits >= 16:
+        return [(padded.half() if scheme.bits == 16 else padded).numpy()]
+    groups = padded.reshape(len(rows), -1, scheme.group_size)
+    if scheme.bits == 8:
+        scales = _to_scale(groups.abs().amax(-1, keepdim=True) / 127)
+        values = (groups / scales).round_().clamp_(-127, 127).to(torch.int8)
+        return [values.flatten(1).numpy(), scales[..., 0].half().numpy()]
+
+    weights = torch.ones(inputs) if importance is None else importance / importance.mean()
+    weights = torch.nn.functional.pad(weights.nan_to_num(1) + _IMPORTANCE_FLOOR, padding)
+    weights = weights.reshape(-1, scheme.group_size)
+    scales, offsets = _fit_int4(groups, weights / weights.sum(-1, keepdim=True))
+    nibbles = _nibbles(groups, scales, offsets).flatten(1).to(torch.uint8)
+    nibbles[:, inputs:] = 0
+    halves = [part[..., 0].half().numpy() for part in (scales, offsets)]
+    return [pack_nibbles(np.ascontiguousarray(nibbles.numpy())), *halves]
+
+
+def _to_scale(exact: torch.Tensor) -> torch.Tensor:
+    """Rounded to fp16. Subnormals are coarse, so those round up, or weights would be clipped."""
+    subnormal = (exact / _SMALLEST_HALF).ceil_().clamp_(min=1) * _SMALLEST_HALF
+    return torch.where(exact < 2.0**-14, subnormal, exact.half().float())
+
+
+def _nibbles(groups: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    return ((groups - offsets) / scales).round_().clamp_(0, 15)
+
+
+def _fit_int4(groups: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Tries several grids, refits each by weighted least squares, and keeps each group's best."""
+
+    def mean(x: torch.Tensor) -> torch.Tensor:
+        return (x * weights).sum(-1, keepdim=True)
+
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    mean_weight = mean(groups)
+    fits = []
+    for levels in _INT4_LEVELS:
+        step = ((high - low) / levels).clamp_(min=_SMALLEST_HALF)
+        nibbles = _nibbles(groups, step, (high + low) / 2 - 7.5 * step)
+        mean_nibble = mean(nibbles)
+        centred = nibbles - mean_nibble
+        scales = _to_scale(mean(centred * (groups - mean_weight)) / (mean(centred**2) + 1e-12))
+        offsets = (mean_weight - scales * mean_nibble).half().float()
+        fits.append((mean((nibbles * scales + offsets - groups).square_()), scales, offsets))
+    errors, scales, offsets = (torch.stack(part) for part in zip(*fits, strict=True))
+    best = errors.nan_to_num(torch.inf).argmin(0, keepdim=True)
+    return scales.gather(0, best)[0], offsets.gather(0, best)[0]

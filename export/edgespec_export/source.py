@@ -1,0 +1,86 @@
+"""Where a checkpoint is: a folder, or a Hub repository. Code is never downloaded."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import GatedRepoError
+
+from edgespec.errors import ExportError, ResourceError, first_line
+from edgespec.files import is_hub_id
+from edgespec_export.refusals import damaged_file, missing_file
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+]
+# Many repositories hold the weights twice, so the second kind is fetched only if need be.
+_WEIGHT_FILES = [
+    ["model*.safetensors", "model.safetensors.index.json"],
+    ["pytorch_model*.bin", "pytorch_model.bin.index.json"],
+]
+
+
+class ModelSource:
+    def __init__(self, model: str) -> None:
+        self.on_hub = is_hub_id(model)
+        self.revision: str | None = None
+        if self.on_hub:
+            self.name = model
+            self.folder = self._download(_SMALL_FILES)
+            self.revision = self.folder.name
+        else:
+            self.folder = Path(model).expanduser()
+            self.name = self.folder.resolve().name
+            if not self.folder.is_dir():
+                raise ExportError(
+                    f"{model} is neither a folder nor a Hub id; give the folder that holds "
+                    "config.json, or an id such as HuggingFaceTB/SmolLM2-360M-Instruct."
+                )
+
+    def fetch_weights(self) -> None:
+        """Apart from the rest, so that an unsupported model is refused before gigabytes arrive."""
+        for patterns in _WEIGHT_FILES if self.on_hub else []:
+            if any(self._download(patterns).glob(patterns[0])):
+                return
+
+    def _download(self, patterns: list[str]) -> Path:
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=patterns
+                )
+            )
+        except GatedRepoError as error:
+            raise ExportError(
+                f"{self.name} is gated; accept its licence on the Hub and run `hf auth login`."
+            ) from error
+        except Exception as error:  # the client passes on those of its HTTP library too
+            if isinstance(error, OSError) and error.errno is not None and error.filename:
+                raise ResourceError(
+                    f"Cannot store {self.name} ({error.strerror}); "
+                    "free some disk space, or set HF_HOME to another folder."
+                ) from error
+            raise ExportError(
+                f"{self.name} is not a folder and cannot be downloaded ({first_line(error)}); "
+                "check the name and the network, and run `hf auth login` if it is private."
+            ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError as error:
+        raise missing_file(path) from error
+    except (OSError, ValueError) as error:
+        raise damaged_file(path, first_line(error)) from error
+    if not isinstance(value, dict):
+        raise damaged_file(path, "it is not a JSON object")
+    return value

@@ -1,0 +1,54 @@
+"""The checkpoint's tokenizer and chat template, exactly as transformers would use them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from edgespec.errors import ExportError, first_line
+from edgespec_export.source import read_json
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class SourceTokenizer:
+    original: Any
+    definition: str
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    #: One more than the highest id.
+    size: int
+
+
+def read_tokenizer(folder: Path, config: Any) -> SourceTokenizer:
+    # Without these files transformers would make up an empty tokenizer.
+    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+        raise ExportError(
+            f"{folder} has no tokenizer.json or tokenizer.model; save the tokenizer into it."
+        )
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        if (folder / name).exists():
+            read_json(folder / name)
+    try:
+        original = transformers.AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=False, local_files_only=True
+        )
+        definition = json.loads(original.backend_tokenizer.to_str())
+    except Exception as error:  # transformers raises no common type
+        raise ExportError(
+            f"The tokenizer in {folder} cannot be loaded ({first_line(error)}); "
+            "download or save the checkpoint again, with a tokenizer.json."
+        ) from error
+    # A prompt is never cut or padded.
+    definition |= {"truncation": None, "padding": None}
+    template = original.chat_template
+    return SourceTokenizer(
+        original,
+        json.dumps(definition, ensure_ascii=False),
+        (template.get("default") if isinstance(template, dict) else template) or None,
+        {k: v for k, v in original.special_tokens_map.items() if isinstance(v, str)},
+        size=max(original.get_vocab().values()) + 1,
+    )
