@@ -37,7 +37,7 @@ endfunction()
 
 add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx2_flags -mavx2 -mfma -mf16c -mprfchw)
   add_instruction_set(avx2 ${avx2_flags})
   if(EDGESPEC_EMULATE_AVX512)
     add_compile_definitions(ES_AVX512_STAND_IN="${PROJECT_SOURCE_DIR}/tests/avx512_stand_in.h")

@@ -21,21 +21,37 @@ constexpr int kQueryBlock = 24;  // queries that share one pass over a split
 ES_INLINE constexpr int count_of(int size, int unit) { return (size + unit - 1) / unit; }
 ES_INLINE constexpr int round_up(int size, int unit) { return count_of(size, unit) * unit; }
 
-// Weights are stored as panels of 16 outputs. A panel is a sequence of groups along the inputs:
-//   int8    16 fp16 scales, then [group / 4][16][4] bytes, each a weight + 128
-//   int4    16 fp16 scales, 16 fp16 offsets, then [group / 8][16][4] bytes, in which the low
-//           nibbles hold inputs 0 to 3 and the high nibbles inputs 4 to 7
-//   floats  [32][16]
+// Weights are stored in panels of 16 outputs. A block is a panel's weights for 32 inputs:
+//   int8    [8][16 outputs][4 inputs], each byte a weight + 128
+//   int4    [4][16 outputs][4 bytes], with inputs 0 to 3 in the low nibbles and 4 to 7 in the high
+//   floats  [32][16 outputs]
+// Each quarter of a block lies in a stripe of its own, [panel][block][quarter], so that a thread
+// reads four sequences at once: one does not keep its core's hardware prefetcher busy. After the
+// stripes come the headers, [panel][group]: 16 fp16 scales, and for int4 16 fp16 offsets.
 // With SwiGLU, the panels of gate and up alternate. edgespec/backends/cpu/packing.py writes this.
+constexpr int kStripes = 4;
+
 struct Matrix {
   const uint8_t* data;
-  int bits, group_size, inputs;
+  int bits, group_size, inputs, panels;
 
-  ES_INLINE int groups() const { return count_of(inputs, group_size); }
+  // The group size is a power of two, and a division would show in every tile.
+  ES_INLINE int groups() const { return (inputs + group_size - 1) >> __builtin_ctz(group_size); }
   ES_INLINE int blocks() const { return groups() * (group_size / kBlock); }
-  ES_INLINE int header_bytes() const { return bits == 8 ? 32 : bits == 4 ? 64 : 0; }
-  ES_INLINE int group_bytes() const { return header_bytes() + group_size * kLanes * bits / 8; }
-  ES_INLINE size_t panel_bytes() const { return static_cast<size_t>(groups()) * group_bytes(); }
+  ES_INLINE size_t header_bytes() const { return bits == 8 ? 32 : bits == 4 ? 64 : 0; }
+  ES_INLINE size_t quarter_bytes() const { return kBlock * kLanes * bits / 8 / kStripes; }
+  ES_INLINE size_t stripe_bytes() const { return quarter_bytes() * panels * blocks(); }
+  ES_INLINE size_t bytes() const {
+    return kStripes * stripe_bytes() + header_bytes() * panels * groups();
+  }
+
+  // In the first stripe.
+  ES_INLINE const uint8_t* block(size_t panel, int index) const {
+    return data + (panel * blocks() + index) * quarter_bytes();
+  }
+  ES_INLINE const uint8_t* header(size_t panel, int group) const {
+    return data + kStripes * stripe_bytes() + (panel * groups() + group) * header_bytes();
+  }
 };
 
 // Activations are stored as [tile of rows][block][row in tile], in one of these forms.

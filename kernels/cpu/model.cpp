@@ -96,14 +96,13 @@ void CpuModel::place_rows(const int32_t* parents, int rows) {
 
 void CpuModel::embed(Worker& worker, const EsOperator& op, const int32_t* tokens) {
   worker.parallel(rows_, [&](size_t row) {
-    kernels_.embed(plan_.matrix(op.weight), tokens[row],
-                   buffer(op.output) + row * plan_.row_stride);
+    kernels_.embed(plan_.matrix(op), tokens[row], buffer(op.output) + row * plan_.row_stride);
   });
 }
 
 LinearJob CpuModel::linear_job(const EsOperator& op) const {
   LinearJob job{};
-  job.weight = plan_.matrix(op.weight);
+  job.weight = plan_.matrix(op);
   job.rows = rows_;
   job.input = buffer(op.input);
   job.norm = plan_.floats(op.norm);

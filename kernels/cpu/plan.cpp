@@ -10,6 +10,12 @@ namespace {
 constexpr int kMaxBuffers = 64;
 constexpr int kMaxWidth = 1 << 24;
 
+Matrix shape_of(const EsOperator& op) {
+  const int halves = op.swiglu ? 2 : 1;
+  return {nullptr, op.weight.bits, op.weight.group_size, op.weight.inputs,
+          count_of(op.weight.outputs / halves, kLanes) * halves};
+}
+
 }  // namespace
 
 Plan::Plan(const EsOperator* list, int count, const void* data, int64_t bytes, int kv_bits)
@@ -21,6 +27,12 @@ Plan::Plan(const EsOperator* list, int count, const void* data, int64_t bytes, i
   vocab_size = operators.back().weight.outputs;
   std::vector<int> widths(kMaxBuffers, 0);
   for (const EsOperator& op : operators) add(op, widths);
+}
+
+Matrix Plan::matrix(const EsOperator& op) const {
+  Matrix matrix = shape_of(op);
+  matrix.data = weights + op.weight.offset;
+  return matrix;
 }
 
 int Plan::output_width(const EsOperator& op) {
@@ -80,11 +92,10 @@ void Plan::add_matrix(const EsOperator& op) {
   require(weight.inputs >= 1 && weight.inputs <= kMaxWidth && output_width(op) >= 1 &&
               weight.outputs <= kMaxWidth,
           "a matrix has an impossible shape");
-  const Matrix shape{nullptr, weight.bits, group, weight.inputs};
-  const int panels = count_of(output_width(op), kLanes) * (op.swiglu ? 2 : 1);
-  check_span(weight.offset, panels * static_cast<int64_t>(shape.panel_bytes()));
+  const Matrix shape = shape_of(op);
+  check_span(weight.offset, static_cast<int64_t>(shape.bytes()));
   check_optional_floats(op.norm, weight.inputs);
-  check_optional_floats(op.bias, panels * kLanes);
+  check_optional_floats(op.bias, shape.panels * kLanes);
   const size_t block_bytes = weight.bits <= 8 ? sizeof(QuantisedBlock) : sizeof(FloatBlock);
   activation_row_bytes = std::max(activation_row_bytes, shape.blocks() * block_bytes);
 }

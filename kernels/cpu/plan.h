@@ -13,9 +13,7 @@ class Plan {
   Plan(const EsOperator* operators, int count, const void* weights, int64_t weight_bytes,
        int cache_bits);
 
-  Matrix matrix(const EsMatrix& weight) const {
-    return {weights + weight.offset, weight.bits, weight.group_size, weight.inputs};
-  }
+  Matrix matrix(const EsOperator& op) const;
   const float* floats(int64_t offset) const {
     return offset < 0 ? nullptr : reinterpret_cast<const float*>(weights + offset);
   }

@@ -70,7 +70,7 @@ def open_cpu_backend(bundle: Bundle, *, context: int, threads: int, rebuild: boo
 
 def _build(bundle: Bundle, slot: BuildSlot, *, isa: str, threads: int, context: int) -> CpuBackend:
     manifest, graph = bundle.manifest, bundle.read_graph()
-    weight_bytes, token_bytes = manifest.files[WEIGHTS_FILE].bytes, _cache_bytes_per_token(graph)
+    weight_bytes, token_bytes = manifest.files[WEIGHTS_FILE].bytes, cache_bytes_per_token(graph)
     _require_memory(weight_bytes, token_bytes, context)
     with slot.writing(weight_bytes) as folder:
         with (folder / _PACKED_FILE).open("wb") as file:
@@ -104,7 +104,7 @@ def _checksum(of_weights: int, plan: bytes, details: dict[str, int]) -> int:
     return zlib.crc32(plan + repr(details).encode(), of_weights)
 
 
-def _cache_bytes_per_token(graph: Graph) -> int:
+def cache_bytes_per_token(graph: Graph) -> int:
     """A key, a value padded to whole slices, and a float scale for each."""
     return sum(
         op.kv_heads * ((2 * op.head_dim + -op.head_dim % LANES) * graph.cache_bits // 8 + 8)

@@ -1,5 +1,6 @@
 """Repacks a bundle's weights into panels. kernels/cpu/kernel_table.h describes the layout."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, BinaryIO
 
@@ -9,10 +10,9 @@ from numpy.typing import NDArray
 from edgespec.bundle.tensors import Matrix, Tensor, WeightFile, unpack_nibbles
 from edgespec.native.binding import MatrixRecord
 
-Bytes = NDArray[np.uint8]
-
 LANES = 16
-_FLOAT_GROUP = 32
+_STRIPES = 4
+_BLOCK = 32
 _ALIGNMENT = 64
 _OUTPUTS_AT_A_TIME = 64 * LANES
 
@@ -24,11 +24,8 @@ class CpuPacker:
         self._offsets: dict[Hashable, int] = {}
 
     def matrix(self, matrix: Matrix, swiglu: bool) -> MatrixRecord:
-        def panels(start: int, stop: int) -> Bytes:
-            return _panels(matrix, self._weights, start, stop)
-
-        offset = self._place((matrix, swiglu), _in_panel_order(panels, matrix.outputs, swiglu))
-        group_size = matrix.group_size if matrix.bits <= 8 else _FLOAT_GROUP
+        offset = self._place((matrix, swiglu), _packed(matrix, self._weights, swiglu))
+        group_size = matrix.group_size if matrix.bits <= 8 else _BLOCK
         return MatrixRecord(offset, matrix.bits, group_size, matrix.outputs, matrix.inputs)
 
     def bias(self, bias: Tensor, swiglu: bool) -> int:
@@ -45,7 +42,7 @@ class CpuPacker:
             self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
             self._offsets[key] = self._file.tell()
             for piece in pieces:
-                self._file.write(np.ascontiguousarray(piece).data)
+                self._file.write(piece.tobytes())
         return self._offsets[key]
 
 
@@ -67,10 +64,19 @@ def _by_panel(rows: NDArray[Any]) -> NDArray[Any]:
     return rows.reshape(-1, LANES, *rows.shape[1:])
 
 
-def _panels(matrix: Matrix, weights: WeightFile, start: int, stop: int) -> Bytes:
-    """[panels, groups, bytes]"""
+def _packed(matrix: Matrix, weights: WeightFile, swiglu: bool) -> Iterable[NDArray[Any]]:
+    blocks = functools.partial(_blocks, matrix, weights)
+    held = list(_in_panel_order(blocks, matrix.outputs, swiglu))
+    for stripe in range(_STRIPES):
+        yield from (np.ascontiguousarray(piece[..., stripe, :]) for piece in held)
+    if matrix.scales is not None:
+        headers = functools.partial(_headers, matrix, weights)
+        yield from _in_panel_order(headers, matrix.outputs, swiglu)
+
+
+def _blocks(matrix: Matrix, weights: WeightFile, start: int, stop: int) -> NDArray[Any]:
+    """[panels, blocks, stripes, a quarter of a block]"""
     values = weights.read(matrix.values, start, stop)
-    groups = matrix.groups
     if matrix.bits == 8:
         values = (values.view(np.uint8) ^ 0x80).view(np.int32)
     elif matrix.bits == 4:
@@ -78,9 +84,13 @@ def _panels(matrix: Matrix, weights: WeightFile, start: int, stop: int) -> Bytes
         words = nibbles[:, :, 0] | nibbles[:, :, 1] << 4
         values = words.reshape(len(values), -1).view(np.int32)
     else:
-        groups = -(-matrix.inputs // _FLOAT_GROUP)
-        values = values[:, : groups * _FLOAT_GROUP]
-    parts = [*(weights.read(tensor, start, stop) for tensor in matrix.tensors[1:]), values]
-    lanes_last = [np.ascontiguousarray(_by_panel(part).swapaxes(1, 2)) for part in parts]
-    by_group = [part.view(np.uint8).reshape(len(part), groups, -1) for part in lanes_last]
-    return np.concatenate(by_group, axis=2)
+        values = values[:, : matrix.inputs + -matrix.inputs % _BLOCK]
+    lanes_last = _by_panel(values).swapaxes(1, 2)
+    quarter = _BLOCK // _STRIPES * LANES * matrix.bits // 8 // values.itemsize
+    return lanes_last.reshape(len(lanes_last), -1, _STRIPES, quarter)
+
+
+def _headers(matrix: Matrix, weights: WeightFile, start: int, stop: int) -> NDArray[Any]:
+    """[panels, groups, scales then offsets, LANES]"""
+    rows = np.stack([weights.read(tensor, start, stop) for tensor in matrix.tensors[1:]], axis=-1)
+    return _by_panel(rows).transpose(0, 2, 3, 1)

@@ -14,52 +14,71 @@ ES_INLINE Block* tile_of(const LinearJob& job, int row) {
   return static_cast<Block*>(job.activations) + first_row * job.weight.blocks();
 }
 
-// For int8 weights, the scale also keeps the sum of each two neighbours within 128. Two products
-// with unsigned bytes then fit 16 bits, so AVX2 needs three instructions per load and not four.
-// All instruction sets follow the rule, so that they agree bit for bit.
-ES_INLINE void quantise_block(const Lanes& low, const Lanes& high, int bits, QuantisedBlock& out) {
-  Lanes bounds = max(abs(low), abs(high));
-  if (bits == 8) {
-    bounds = max(bounds, max(abs(low + swap_neighbours(low)), abs(high + swap_neighbours(high))));
+// Writes inputs start ... start + count - 1 of a row, normalised, with zeros past its end.
+ES_INLINE void normalise(const LinearJob& job, const float* x, float factor, int start, int count,
+                         float* output) {
+  const float* norm = job.norm;
+  const int present = larger(0, smaller(count, job.weight.inputs - start));
+  for (int i = 0; i < present; ++i) {
+    output[i] = norm ? x[start + i] * factor * norm[start + i] : x[start + i];
   }
-  const float bound = max_of(bounds);
-  const Lanes inverse = splat(bound > 1e-30f ? 127 / bound : 0);
-  const Lanes shifted[] = {fma(low, inverse, splat(kRounder)), fma(high, inverse, splat(kRounder))};
-  ES_UNROLL for (int half = 0; half < 2; ++half) {
-    ES_EACH_PART(p) {
-      write(out.values + half * kLanes + p * kRegLanes,
-            __builtin_convertvector((IntReg)shifted[half].part[p], NarrowedReg));
-    }
+  for (int i = present; i < count; ++i) output[i] = 0;
+}
+
+// The magnitude that becomes 127.
+//
+// For int8 weights it also covers the sum of each two neighbours, so that their integers add up to
+// 128 at most. Two products with unsigned bytes then fit 16 bits, and AVX2 needs three instructions
+// per load instead of four. All instruction sets follow the rule, so that they agree bit for bit.
+ES_INLINE float block_bound(const float* x, int bits) {
+  const Lanes low = load(x), high = load(x + kLanes);
+  const Lanes singles = max(abs(low), abs(high));
+  if (bits != 8) return max_of(singles);
+  const Lanes pairs = max(abs(low + swap_neighbours(low)), abs(high + swap_neighbours(high)));
+  return max_of(max(singles, pairs));
+}
+
+ES_INLINE void quantise_block(const float* x, float bound, float inverse, int bits,
+                              QuantisedBlock& block) {
+  const Lanes low = fma(load(x), splat(inverse), splat(kRounder));
+  const Lanes high = fma(load(x + kLanes), splat(inverse), splat(kRounder));
+  ES_EACH_PART(p) {
+    store_low_bytes(block.values + p * kRegLanes, (IntReg)low.part[p]);
+    store_low_bytes(block.values + kLanes + p * kRegLanes, (IntReg)high.part[p]);
   }
-  const float sum = sum_of((shifted[0] - splat(kRounder)) + (shifted[1] - splat(kRounder)));
-  // Integers cannot hold NaN, so the scale carries it on.
-  out.scale = bound * (1.f / 127) + sum * 0;
   if (bits == 8) {
-    out.bias = kUnsignedDot && sum == sum ? -128 * static_cast<int32_t>(sum) : 0;
+    const float sum = sum_of((low - splat(kRounder)) + (high - splat(kRounder)));
+    block.bias = kUnsignedDot && sum == sum ? -128 * static_cast<int32_t>(sum) : 0;
+    // Integers cannot hold NaN, so the scale carries it on.
+    block.scale = sum == sum ? bound * (1.f / 127) : sum;
   } else {
-    out.total = sum_of(low + high);
+    block.total = sum_of(load(x) + load(x + kLanes));
+    block.scale = bound * (1.f / 127);
   }
 }
 
 void prepare_row(const LinearJob& job, int row) {
-  const int inputs = job.weight.inputs, bits = job.weight.bits, blocks = job.weight.blocks();
+  const int bits = job.weight.bits, blocks = job.weight.blocks();
   const float* x = job.input + static_cast<size_t>(row) * job.input_stride;
-  const float* norm = job.norm;
-  const Lanes factor = splat(norm ? inverse_rms(x, inputs, job.epsilon) : 1);
-  const auto normalised = [&](int i) __attribute__((always_inline)) {
-    if (i >= inputs) return splat(0);
-    const Lanes value = load_first(x + i, inputs - i);
-    return norm ? value * factor * load_first(norm + i, inputs - i) : value;
-  };
+  const float factor = job.norm ? inverse_rms(x, job.weight.inputs, job.epsilon) : 1;
+  if (bits > 8) {
+    FloatBlock* floats = tile_of<FloatBlock>(job, row) + row % kTileRows;
+    for (int block = 0; block < blocks; ++block) {
+      normalise(job, x, factor, block * kBlock, kBlock, floats[block * kTileRows].values);
+    }
+    return;
+  }
+  // In passes over 16 blocks, because one block alone is a long chain of dependent instructions.
   QuantisedBlock* quantised = tile_of<QuantisedBlock>(job, row) + row % kTileRows;
-  FloatBlock* floats = tile_of<FloatBlock>(job, row) + row % kTileRows;
-  for (int block = 0; block < blocks; ++block) {
-    const Lanes low = normalised(block * kBlock), high = normalised(block * kBlock + kLanes);
-    if (bits <= 8) {
-      quantise_block(low, high, bits, quantised[block * kTileRows]);
-    } else {
-      store(floats[block * kTileRows].values, low);
-      store(floats[block * kTileRows].values + kLanes, high);
+  for (int first = 0; first < blocks; first += kLanes) {
+    const int count = smaller(kLanes, blocks - first);
+    alignas(64) float values[kLanes * kBlock], bounds[kLanes] = {}, inverses[kLanes];
+    normalise(job, x, factor, first * kBlock, count * kBlock, values);
+    for (int i = 0; i < count; ++i) bounds[i] = block_bound(values + i * kBlock, bits);
+    store(inverses, splat(127) / max(splat(1e-30f), load(bounds)));
+    for (int i = 0; i < count; ++i) {
+      quantise_block(values + i * kBlock, bounds[i], inverses[i], bits,
+                     quantised[(first + i) * kTileRows]);
     }
   }
 }

@@ -11,6 +11,8 @@
 namespace edgespec {
 namespace {
 
+constexpr int kKvPrefetchDistance = 2048;
+
 // sums[q] += factors[q][i] * matrix[i] for i in [begin, end), for `queries` <= Queries queries that
 // share each load. Both products of attention have this form.
 template <class T, int Queries = kTileQueries>
@@ -24,7 +26,7 @@ ES_INLINE void accumulate(int queries, const float* factors, int factor_stride, 
   Lanes totals[Queries];
   ES_UNROLL for (int q = 0; q < Queries; ++q) totals[q] = sums[q];
   for (int i = begin; i < end; ++i) {
-    __builtin_prefetch(reinterpret_cast<const char*>(matrix + i * kLanes) + kPrefetchDistance);
+    prefetch<1>(matrix + i * kLanes, kKvPrefetchDistance);
     const Lanes row = load(matrix + i * kLanes);
     ES_UNROLL for (int q = 0; q < Queries; ++q) {
       totals[q] = fma(row, splat(factors[q * factor_stride + i]), totals[q]);

@@ -13,25 +13,26 @@ ES_INLINE float half_in_lane(const uint8_t* halves, int lane) {
 }
 
 void embed(const Matrix& table, int token, float* output) {
-  const int lane = token % kLanes;
-  const uint8_t* group = table.data + token / kLanes * table.panel_bytes();
-  for (int start = 0; start < table.inputs; start += table.group_size) {
-    const uint8_t* body = group + table.header_bytes();
-    const float scale = table.bits <= 8 ? half_in_lane(group, lane) : 1;
-    const float offset = table.bits == 4 ? half_in_lane(group + 32, lane) : 0;
-    for (int k = 0; k < smaller(table.group_size, table.inputs - start); ++k) {
+  constexpr int kQuarter = kBlock / kStripes;
+  const int panel = token / kLanes, lane = token % kLanes;
+  for (int start = 0; start < table.inputs; start += kQuarter) {
+    const uint8_t* header = table.header(panel, start / table.group_size);
+    const uint8_t* quarter =
+        table.block(panel, start / kBlock) + start % kBlock / kQuarter * table.stripe_bytes();
+    const float scale = table.bits <= 8 ? half_in_lane(header, lane) : 1;
+    const float offset = table.bits == 4 ? half_in_lane(header + 32, lane) : 0;
+    for (int k = 0; k < smaller(kQuarter, table.inputs - start); ++k) {
       float& value = output[start + k];
       if (table.bits == 4) {
-        value = scale * (body[k / 8 * 64 + lane * 4 + k % 4] >> (k & 4) & 15) + offset;
+        value = scale * (quarter[lane * 4 + k % 4] >> (k & 4) & 15) + offset;
       } else if (table.bits == 8) {
-        value = scale * (body[k / 4 * 64 + lane * 4 + k % 4] - 128);
+        value = scale * (quarter[k / 4 * 64 + lane * 4 + k % 4] - 128);
       } else if (table.bits == 16) {
-        value = half_in_lane(body + k * 32, lane);
+        value = half_in_lane(quarter + k * 32, lane);
       } else {
-        value = read<float>(body + k * 64 + lane * 4);
+        value = read<float>(quarter + k * 64 + lane * 4);
       }
     }
-    group += table.group_bytes();
   }
 }
 

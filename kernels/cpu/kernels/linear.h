@@ -18,20 +18,31 @@ ES_INLINE Lanes to_floats(const IntReg (&sums)[kParts]) {
   return x;
 }
 
+// Where a block's weights are.
+struct BlockWeights {
+  const uint8_t* header;
+  const uint8_t* first_quarter;
+  size_t stripe_bytes;
+
+  ES_INLINE const uint8_t* quarter(int index) const { return first_quarter + index * stripe_bytes; }
+  ES_INLINE Lanes header_row(int index) const {
+    return load(reinterpret_cast<const Half*>(header) + index * kLanes);
+  }
+};
+
 // A format adds the product of one block of 32 inputs to each row's total.
 struct Int8Format {
   using Block = QuantisedBlock;
-  static constexpr int kBlockBytes = kBlock * kLanes;
+  static constexpr int kHeaderBytes = 32, kQuarterBytes = 128;
 
   template <int Rows>
-  static ES_INLINE void add_block(const Half* header, const uint8_t* weights, const Block* x,
-                                  Lanes* totals) {
+  static ES_INLINE void add_block(const BlockWeights& weights, const Block* x, Lanes* totals) {
     IntReg sums[Rows][kParts];
     ES_EACH_ROW(r) ES_EACH_PART(p) sums[r][p] = kUnsignedDot ? splat_word(&x[r].bias) : IntReg{};
     ES_UNROLL for (int k = 0; k < kBlock; k += 4) {
       IntReg w[kParts];
       ES_EACH_PART(p) {
-        w[p] = read<IntReg>(weights + k * kLanes + p * ES_VECTOR_BYTES);
+        w[p] = read<IntReg>(weights.quarter(k / 8) + k % 8 * kLanes + p * ES_VECTOR_BYTES);
         if (!kUnsignedDot) w[p] ^= static_cast<int32_t>(0x80808080);
       }
       ES_EACH_ROW(r) {
@@ -39,23 +50,22 @@ struct Int8Format {
         ES_EACH_PART(p) sums[r][p] = dot_bytes(sums[r][p], w[p], four);
       }
     }
-    const Lanes scales = load(header);
+    const Lanes scales = weights.header_row(0);
     ES_EACH_ROW(r) totals[r] = fma(to_floats(sums[r]), scales * splat(x[r].scale), totals[r]);
   }
 };
 
 struct Int4Format {
   using Block = QuantisedBlock;
-  static constexpr int kBlockBytes = kBlock * kLanes / 2;
+  static constexpr int kHeaderBytes = 64, kQuarterBytes = 64;
 
   template <int Rows>
-  static ES_INLINE void add_block(const Half* header, const uint8_t* weights, const Block* x,
-                                  Lanes* totals) {
+  static ES_INLINE void add_block(const BlockWeights& weights, const Block* x, Lanes* totals) {
     IntReg sums[Rows][kParts] = {};
     ES_UNROLL for (int k = 0; k < kBlock; k += 4) {
       IntReg w[kParts];
       ES_EACH_PART(p) {
-        const auto pairs = read<UnsignedReg>(weights + k / 8 * 64 + p * ES_VECTOR_BYTES);
+        const auto pairs = read<UnsignedReg>(weights.quarter(k / 8) + p * ES_VECTOR_BYTES);
         w[p] = (IntReg)(pairs >> k % 8 & 0x0f0f0f0f);
       }
       ES_EACH_ROW(r) {
@@ -63,7 +73,7 @@ struct Int4Format {
         ES_EACH_PART(p) sums[r][p] = dot_nibbles(sums[r][p], w[p], four);
       }
     }
-    const Lanes scales = load(header), offsets = load(header + kLanes);
+    const Lanes scales = weights.header_row(0), offsets = weights.header_row(1);
     ES_EACH_ROW(r) {
       ES_EACH_PART(p) sums[r][p] = widen_nibble_sums(sums[r][p]);
       totals[r] = fma(to_floats(sums[r]), scales * splat(x[r].scale),
@@ -75,64 +85,89 @@ struct Int4Format {
 template <class Weight>
 struct FloatFormat {
   using Block = FloatBlock;
-  static constexpr int kBlockBytes = kBlock * kLanes * sizeof(Weight);
+  static constexpr int kHeaderBytes = 0, kQuarterBytes = 128 * sizeof(Weight);
 
   template <int Rows>
-  static ES_INLINE void add_block(const Half*, const uint8_t* weights, const Block* x,
-                                  Lanes* totals) {
+  static ES_INLINE void add_block(const BlockWeights& weights, const Block* x, Lanes* totals) {
     Lanes sums[Rows];
     ES_EACH_ROW(r) sums[r] = splat(0);
-    _Pragma("GCC unroll 4") for (int k = 0; k < kBlock; ++k) {
-      const Lanes w = load(reinterpret_cast<const Weight*>(weights) + k * kLanes);
-      ES_EACH_ROW(r) sums[r] = fma(w, splat(x[r].values[k]), sums[r]);
+    _Pragma("GCC unroll 1") for (int stripe = 0; stripe < kStripes; ++stripe) {
+      ES_UNROLL for (int k = 0; k < 8; ++k) {
+        const Lanes w = load(reinterpret_cast<const Weight*>(weights.quarter(stripe)) + k * kLanes);
+        ES_EACH_ROW(r) sums[r] = fma(w, splat(x[r].values[stripe * 8 + k]), sums[r]);
+      }
     }
     ES_EACH_ROW(r) totals[r] = totals[r] + sums[r];
   }
 };
 
+// Only a task's first tile reads new memory. With several tiles, the next task is prefetched at an
+// even pace through all of them, so that the bus stays busy while they compute.
+template <class Format>
+class Prefetcher {
+ public:
+  ES_INLINE Prefetcher(const Matrix& matrix, int panel, int tiles)
+      : block_(matrix.block(panel, 0)),
+        header_(matrix.header(panel, 0)),
+        header_step_(Format::kHeaderBytes * kBlock / matrix.group_size),
+        tiles_(tiles) {}
+
+  // Once per block of arithmetic.
+  ES_INLINE void step(size_t stripe_bytes) {
+    if (--countdown_ > 0) return;
+    countdown_ = tiles_;
+    ES_UNROLL for (int stripe = 0; stripe < kStripes; ++stripe) {
+      prefetch<Format::kQuarterBytes>(block_, stripe * stripe_bytes + kPrefetchDistance);
+    }
+    prefetch<Format::kHeaderBytes>(header_, kPrefetchDistance / 2);
+    block_ += Format::kQuarterBytes;
+    header_ += header_step_;
+  }
+
+ private:
+  const uint8_t *block_, *header_;
+  int header_step_, tiles_, countdown_ = 1;
+};
+
 // One panel times one tile of `rows` <= Rows rows.
 template <class Format, int Rows = kTileRows>
-__attribute__((noinline)) void multiply_tile(const Matrix& matrix, const uint8_t* weights,
+__attribute__((noinline)) void multiply_tile(const Matrix& matrix, int panel,
                                              const typename Format::Block* x, int rows,
-                                             Prefetcher& shared_prefetcher, Lanes* results) {
+                                             Prefetcher<Format>& task_prefetcher, Lanes* results) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) {
-      return multiply_tile<Format, Rows - 1>(matrix, weights, x, rows, shared_prefetcher, results);
-    }
+    if (rows < Rows)
+      return multiply_tile<Format, Rows - 1>(matrix, panel, x, rows, task_prefetcher, results);
   }
-  const int header_bytes = matrix.header_bytes(), blocks_per_group = matrix.group_size / kBlock;
-  Prefetcher prefetcher = shared_prefetcher;
+  const int blocks = matrix.blocks(), last_in_group = matrix.group_size / kBlock - 1;
+  BlockWeights weights{matrix.header(panel, 0), matrix.block(panel, 0), matrix.stripe_bytes()};
+  Prefetcher<Format> prefetcher = task_prefetcher;  // a copy stays in registers
   Lanes totals[Rows];
   ES_EACH_ROW(r) totals[r] = splat(0);
-  for (int group = matrix.groups(); group > 0; --group) {
-    const Half* header = reinterpret_cast<const Half*>(weights);
-    weights += header_bytes;
-    for (int block = 0; block < blocks_per_group; ++block) {
-      prefetcher.step();
-      Format::template add_block<Rows>(header, weights, x, totals);
-      weights += Format::kBlockBytes;
-      x += kTileRows;
-    }
+  for (int block = 0; block < blocks; ++block, x += kTileRows) {
+    prefetcher.step(weights.stripe_bytes);
+    Format::template add_block<Rows>(weights, x, totals);
+    weights.first_quarter += Format::kQuarterBytes;
+    if ((block & last_in_group) == last_in_group) weights.header += Format::kHeaderBytes;
   }
   ES_EACH_ROW(r) results[r] = totals[r];
-  shared_prefetcher = prefetcher;
+  task_prefetcher = prefetcher;
 }
 
 template <class Format>
 void multiply_panel(const LinearJob& job, int output_panel) {
   const int panels = job.swiglu ? 2 : 1, tiles = count_of(job.rows, kTileRows);
-  const size_t panel_bytes = job.weight.panel_bytes(), task_bytes = panels * panel_bytes;
-  const uint8_t* weights = job.weight.data + output_panel * task_bytes;
-  // Only the first tile reads new memory. With several, each fetches its share of the next task, so
-  // that the bus stays busy while they compute.
-  Prefetcher prefetcher(weights + kPrefetchDistance + (tiles > 1 ? task_bytes : 0), task_bytes,
-                        tiles * panels * job.weight.blocks());
-
+  Prefetcher<Format> prefetcher(job.weight, (output_panel + (tiles > 1)) * panels, tiles);
   for (int first = 0; first < job.rows; first += kTileRows) {
     const int rows = smaller(kTileRows, job.rows - first);
+    const size_t column = output_panel * kLanes;
+    // Another core probably has these lines, and they can travel while the tile is computed.
+    for (size_t row = first; row < static_cast<size_t>(first + rows); ++row) {
+      __builtin_prefetch(job.output + row * job.output_stride + column, 1);
+      if (job.residual) __builtin_prefetch(job.residual + row * job.residual_stride + column);
+    }
     Lanes results[2][kTileRows];
     for (int panel = 0; panel < panels; ++panel) {
-      multiply_tile<Format>(job.weight, weights + panel * panel_bytes,
+      multiply_tile<Format>(job.weight, output_panel * panels + panel,
                             tile_of<typename Format::Block>(job, first), rows, prefetcher,
                             results[panel]);
       if (!job.bias) continue;
@@ -140,7 +175,7 @@ void multiply_panel(const LinearJob& job, int output_panel) {
       for (int r = 0; r < rows; ++r) results[panel][r] = results[panel][r] + bias;
     }
     for (int r = 0; r < rows; ++r) {
-      const size_t row = first + r, column = output_panel * kLanes;
+      const size_t row = first + r;
       Lanes y = results[0][r];
       if (job.swiglu) y = y / (splat(1) + exp(splat(0) - y)) * results[1][r];
       if (job.residual) y = y + load(job.residual + row * job.residual_stride + column);

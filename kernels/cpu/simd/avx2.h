@@ -13,6 +13,8 @@ namespace {
 constexpr int kTileRows = 4;
 constexpr int kTileQueries = 6;
 constexpr bool kUnsignedDot = true;
+// Bytes ahead in each stripe. On Zen 3, 768 costs one row 7% more.
+constexpr int kPrefetchDistance = 256;
 
 ES_INLINE FloatReg fused(FloatReg a, FloatReg b, FloatReg c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -25,6 +27,13 @@ ES_INLINE void store_halves(Half* target, FloatReg x) {
                    _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+ES_INLINE void store_low_bytes(int8_t* target, IntReg x) {
+  const __m256i fours = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  _mm_storel_epi64(
+      reinterpret_cast<__m128i*>(target),
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1)));
+}
+
 // Stops the compiler from regrouping a chain of sums, which would spill registers.
 ES_INLINE IntReg pinned(__m256i x) {
   asm("" : "+x"(x));
@@ -35,7 +44,7 @@ ES_INLINE IntReg widen_nibble_sums(IntReg sums) {
   return (IntReg)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }
 
-// vpmaddubsw cannot saturate here: see quantise_block().
+// vpmaddubsw cannot saturate here: see block_bound().
 ES_INLINE IntReg dot_bytes(IntReg sums, IntReg weights, IntReg x) {
   const IntReg pairs = (IntReg)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
   return pinned((__m256i)(sums + widen_nibble_sums(pairs)));

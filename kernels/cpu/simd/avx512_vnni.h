@@ -16,6 +16,7 @@ namespace {
 // 32 registers: an integer and a float sum per row. Eight chains also hide vpdpbusd's latency.
 constexpr int kTileRows = 8;
 constexpr int kTileQueries = 12;
+constexpr int kPrefetchDistance = 512;
 constexpr bool kUnsignedDot = true;
 
 ES_INLINE FloatReg fused(FloatReg a, FloatReg b, FloatReg c) { return _mm512_fmadd_ps(a, b, c); }
@@ -29,6 +30,11 @@ ES_INLINE FloatReg load_halves(const Half* source) {
 ES_INLINE void store_halves(Half* target, FloatReg x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(target),
                       _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+ES_INLINE void store_low_bytes(int8_t* target, IntReg x) {
+  typedef int8_t Bytes __attribute__((vector_size(16), aligned(1), may_alias));
+  *reinterpret_cast<Bytes*>(target) = __builtin_convertvector(x, Bytes);
 }
 
 ES_INLINE IntReg dot_bytes(IntReg sums, IntReg weights, IntReg x) {

@@ -62,12 +62,19 @@ ES_INLINE void store(Half* target, const Lanes& x) {
   ES_EACH_PART(p) store_halves(target + p * kRegLanes, x.part[p]);
 }
 
+// Out of line, because tails are rare and this would crowd the loops that may meet one.
+__attribute__((noinline)) void pad(const float* source, int count, float filler, float* padded) {
+  for (int i = 0; i < kLanes; ++i) padded[i] = i < count ? source[i] : filler;
+}
+
 // The first `count` values, then `filler`.
 ES_INLINE Lanes load_first(const float* source, int count, float filler = 0) {
-  if (count >= kLanes) return load(source);
   float padded[kLanes];
-  for (int i = 0; i < kLanes; ++i) padded[i] = i < count ? source[i] : filler;
-  return load(padded);
+  if (__builtin_expect(count < kLanes, false)) {
+    pad(source, count, filler, padded);
+    source = padded;
+  }
+  return load(source);
 }
 
 ES_INLINE void store_first(float* target, int count, const Lanes& x) {
@@ -108,12 +115,19 @@ ES_INLINE Lanes swap_neighbours(const Lanes& a) {
   return each([](FloatReg x) { return (FloatReg)((PairReg)x << 32 | (PairReg)x >> 32); }, a);
 }
 
+// Halves are combined with each other until one lane is left, on every register width.
 template <class Combine>
 ES_INLINE float reduce(const Lanes& x, Combine combine) {
+  FloatReg all = x.part[0];
+  if constexpr (kParts == 2) all = combine(all, x.part[1]);
+  if constexpr (kParts == 4) all = combine(combine(all, x.part[2]), combine(x.part[1], x.part[3]));
   typedef float Quad __attribute__((vector_size(16)));
-  const auto quad = [&](int i) { return read<Quad>(reinterpret_cast<const char*>(&x) + 16 * i); };
-  const Quad q = combine(combine(quad(0), quad(2)), combine(quad(1), quad(3)));
-  return combine(combine(q[0], q[2]), combine(q[1], q[3]));
+  const auto quad = [&](int i) { return Quad{all[i], all[i + 1], all[i + 2], all[i + 3]}; };
+  Quad q = quad(0);
+  if constexpr (kRegLanes == 8) q = combine(q, quad(4));
+  if constexpr (kRegLanes == 16) q = combine(combine(q, quad(8)), combine(quad(4), quad(12)));
+  q = combine(q, Quad{q[2], q[3], q[0], q[1]});
+  return combine(q, Quad{q[1], q[0], q[3], q[2]})[0];
 }
 
 ES_INLINE float sum_of(const Lanes& x) {

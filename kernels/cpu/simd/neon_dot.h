@@ -12,6 +12,7 @@ namespace {
 // 32 registers, four per row.
 constexpr int kTileRows = 4;
 constexpr int kTileQueries = 4;
+constexpr int kPrefetchDistance = 512;
 constexpr bool kUnsignedDot = false;  // Orin has sdot, but not usdot
 
 ES_INLINE FloatReg fused(FloatReg a, FloatReg b, FloatReg c) { return vfmaq_f32(c, a, b); }
@@ -22,6 +23,13 @@ ES_INLINE FloatReg load_halves(const Half* source) {
 
 ES_INLINE void store_halves(Half* target, FloatReg x) {
   vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+}
+
+ES_INLINE void store_low_bytes(int8_t* target, IntReg x) {
+  const int16x4_t shorts = vmovn_s32(x);
+  const int32_t four =
+      vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);
+  __builtin_memcpy(target, &four, sizeof four);
 }
 
 ES_INLINE IntReg dot_bytes(IntReg sums, IntReg weights, IntReg x) {

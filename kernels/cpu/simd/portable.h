@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kTileRows = 2;
 constexpr int kTileQueries = 2;
+constexpr int kPrefetchDistance = 512;
 constexpr bool kUnsignedDot = true;
 
 typedef int16_t ShortReg __attribute__((vector_size(ES_VECTOR_BYTES)));
@@ -49,7 +50,11 @@ ES_INLINE void store_halves(Half* target, FloatReg x) {
   }
 }
 
-// Sums of two neighbouring products. They fit 16 bits: see quantise_block().
+ES_INLINE void store_low_bytes(int8_t* target, IntReg x) {
+  for (int i = 0; i < kRegLanes; ++i) target[i] = static_cast<int8_t>(x[i]);
+}
+
+// Sums of two neighbouring products. They fit 16 bits: see block_bound().
 ES_INLINE IntReg dot_nibbles(IntReg sums, IntReg weights, IntReg x) {
   const ShortReg even_x = (ShortReg)((UnsignedShortReg)x << 8) >> 8, odd_x = (ShortReg)x >> 8;
   const ShortReg even = (ShortReg)weights & 0xff, odd = (ShortReg)((UnsignedShortReg)weights >> 8);

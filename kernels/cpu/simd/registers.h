@@ -16,7 +16,6 @@ typedef float FloatReg __attribute__((vector_size(ES_VECTOR_BYTES)));
 typedef int32_t IntReg __attribute__((vector_size(ES_VECTOR_BYTES)));
 typedef uint32_t UnsignedReg __attribute__((vector_size(ES_VECTOR_BYTES)));
 typedef uint64_t PairReg __attribute__((vector_size(ES_VECTOR_BYTES)));
-typedef int8_t NarrowedReg __attribute__((vector_size(ES_VECTOR_BYTES / 4)));
 
 constexpr int kRegLanes = ES_VECTOR_BYTES / 4;
 

@@ -1,0 +1,193 @@
+"""The speed and memory of the cpu backend. Whatever is compared takes turns within one run."""
+
+import argparse
+import contextlib
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest import mock
+
+import numpy as np
+
+import edgespec
+from benchmarks.questions import NEW_TOKENS, WARM_UP, add_questions_flag, read_questions
+from edgespec.backends.cpu.backend import CpuBackend
+from edgespec.backends.cpu.build import cache_bytes_per_token, open_cpu_backend
+from edgespec.bundle.reader import Bundle
+from edgespec.decoding.row_costs import bushy_tree
+from edgespec.device.host import device_name
+from edgespec.native import binding
+
+Key = TypeVar("Key", bound=Hashable)
+
+_CONTEXT = 256
+_ROUNDS = 60
+_STREAMS = (1, 2, 4)
+_STARTS = 7
+
+
+def take_turns(jobs: dict[Key, Callable[[], object]], rounds: int) -> dict[Key, list[float]]:
+    seconds: dict[Key, list[float]] = {key: [] for key in jobs}
+    for _ in range(rounds):
+        for key, job in jobs.items():
+            start = time.perf_counter()
+            job()
+            seconds[key].append(time.perf_counter() - start)
+    return seconds
+
+
+def report_rows(backend: CpuBackend) -> None:
+    tokens = np.random.default_rng(0).integers(backend.vocab_size, size=_CONTEXT)
+    backend.append(tokens.tolist())
+    jobs: dict[int, Callable[[], object]] = {
+        rows: functools.partial(backend.verify, bushy_tree(rows)) for rows in (1, 2, 4, 8, 16)
+    }
+    seconds = take_turns(jobs, _ROUNDS)
+    print(f"1 row at {_CONTEXT} tokens of context: {statistics.median(seconds[1]) * 1e3:.2f} ms")
+    for rows in list(jobs)[1:]:
+        low, middle, high = np.percentile(np.divide(seconds[rows], seconds[1]), [25, 50, 75])
+        print(f"{rows} rows / 1 row: {middle:.2f} (quartiles {low:.2f} to {high:.2f})")
+
+
+def streaming_bandwidth(backend: CpuBackend) -> float:
+    """Bytes per second when the same threads only read the same weights, in their fastest way."""
+    jobs: dict[int, Callable[[], object]] = {
+        streams: functools.partial(backend.stream_weights, streams) for streams in _STREAMS
+    }
+    return backend.weight_bytes / min(map(statistics.median, take_turns(jobs, 5).values()))
+
+
+@contextlib.contextmanager
+def timing_the_model() -> Iterator[list[float]]:
+    """Collects the time in verify and keep. All else in a step is drafting and Python."""
+    seconds: list[float] = []
+    library = binding._library()
+
+    def timed(function: Any, applies: Callable[..., bool]) -> Any:
+        def call(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            function(*arguments)
+            if applies(*arguments):
+                seconds.append(time.perf_counter() - start)
+
+        return call
+
+    # A prefill has no parents, and keeps its rows as they lie.
+    step = timed(library.es_cpu_step, lambda handle, tokens, parents, *_: parents is not None)
+    keep = timed(library.es_cpu_keep, lambda handle, path, count: path[count - 1] != count - 1)
+    with mock.patch.multiple(library, es_cpu_step=step, es_cpu_keep=keep):
+        yield seconds
+
+
+def report_decoding(bundle: Path, backend: CpuBackend, questions: list[str]) -> None:
+    load = functools.partial(
+        edgespec.load, bundle, backend="cpu", threads=backend.threads, record=False
+    )
+    with load(drafter="none") as model:
+        model.generate(WARM_UP, max_tokens=32)
+    models = {name: load(drafter=name) for name in ("none", "racer")}
+    results: dict[str, list[edgespec.Result]] = {name: [] for name in models}
+    native_s = dict.fromkeys(models, 0.0)
+    bandwidths = []
+    for index, question in enumerate(questions):
+        for name in sorted(models, reverse=bool(index % 2)):
+            with timing_the_model() as seconds:
+                result = models[name].generate(question, max_tokens=NEW_TOKENS, temperature=0)
+            results[name].append(result)
+            native_s[name] += sum(seconds)
+        bandwidths.append(streaming_bandwidth(backend))
+
+    speeds = {}
+    for name, answers in results.items():
+        timed = [(r, r.decode_tokens_per_s) for r in answers if r.decode_tokens_per_s]
+        tokens = sum(r.mean_accepted * r.steps for r, _ in timed)
+        total_s = sum(r.mean_accepted * r.steps / speed for r, speed in timed)
+        computed = sum(r.prompt_tokens - r.cached_tokens for r in answers)
+        speeds[name] = tokens / total_s
+        print(
+            f"drafter {name}: decode {speeds[name]:.1f} tokens/s, "
+            f"{tokens / sum(r.steps for r in answers):.2f} per step, "
+            f"drafting and Python {1 - native_s[name] / total_s:.1%} of a step, "
+            f"prefill {computed / sum(r.ttft_s or 0 for r in answers):.0f} tokens/s"
+        )
+    same = sum(a.token_ids == b.token_ids for a, b in zip(*results.values(), strict=True))
+    print(f"RACER / plain: {speeds['racer'] / speeds['none']:.2f}")
+    print(f"identical answers: {same} of {len(questions)}")
+    read, limit = speeds["none"] * backend.weight_bytes, statistics.median(bandwidths)
+    print(f"plain decoding reads {read / 1e9:.1f} GB/s of {limit / 1e9:.1f}: {read / limit:.2f}")
+
+
+def run_command(bundle: Path, threads: int, prompt: str, *flags: str) -> tuple[float, int]:
+    """The seconds until `edgespec run` prints text, and its peak memory in bytes."""
+    command = [sys.executable, "-m", "edgespec", "run", str(bundle), prompt, *flags]
+    with tempfile.TemporaryDirectory() as state:
+        start = time.perf_counter()
+        with subprocess.Popen(
+            [*command, "--threads", str(threads), "--temperature", "0"],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"XDG_STATE_HOME": state},
+        ) as process:
+            assert process.stdout is not None
+            process.stdout.read(1)
+            first_text_s = time.perf_counter() - start
+            process.stdout.read()
+            _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("`edgespec run` failed; run it by hand to see why.")
+    return first_text_s, usage.ru_maxrss * 1024
+
+
+def report_command(bundle: Bundle, threads: int) -> None:
+    # The first start may build.
+    starts = [
+        run_command(bundle.path, threads, WARM_UP, "--max-tokens=2") for _ in range(_STARTS + 1)
+    ]
+    seconds = [first_text_s for first_text_s, _ in starts[1:]]
+    print(
+        f"command to first token: {statistics.median(seconds):.2f} s (slowest {max(seconds):.2f})"
+    )
+    context = min(4096, bundle.manifest.sizes.max_context)
+    # About one token per word, so that nearly all of the KV cache is touched.
+    _, peak = run_command(bundle.path, threads, " one" * (context - 100), "--raw")
+    weights = bundle.manifest.files["weights.bin"].bytes
+    cache = context * cache_bytes_per_token(bundle.read_graph())
+    print(
+        f"peak memory with a full context: {peak / 1e6:.0f} MB = weights {weights / 1e6:.0f} "
+        f"+ KV cache {cache / 1e6:.0f} + {(peak - weights - cache) / 1e6:.0f}"
+    )
+
+
+def main() -> None:
+    parts = ["command", "rows", "decoding"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--only", choices=parts, nargs="+", default=parts)
+    add_questions_flag(parser)
+    arguments = parser.parse_args()
+
+    bundle = Bundle(arguments.bundle)
+    print(f"{bundle.manifest.source.model}, {bundle.manifest.weights}, on {device_name()}")
+    # First, because a child's peak memory starts at that of its parent.
+    if "command" in arguments.only:
+        report_command(bundle, arguments.threads)
+    backend = open_cpu_backend(
+        bundle, context=2 * _CONTEXT, threads=arguments.threads, rebuild=False
+    )
+    print(f"{backend.isa} kernels, {backend.threads} threads")
+    if "rows" in arguments.only:
+        report_rows(backend)
+    if "decoding" in arguments.only:
+        report_decoding(bundle.path, backend, read_questions(arguments.spec_bench))
+
+
+if __name__ == "__main__":
+    main()
