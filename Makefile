@@ -1,0 +1,51 @@
+# Each target sets up what it needs, in .venv/ and build/.
+
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE_SOURCES := $(shell find kernels -name '*.h' -o -name '*.cpp')
+DEMO_BUNDLE := build/SmolLM2-135M-Instruct
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install demo test lint format lock
+
+install: .venv/.edgespec
+
+demo: install $(DEMO_BUNDLE)/manifest.json
+	$(BIN)/python -m benchmarks.demo $(DEMO_BUNDLE)
+
+test: lint
+	scripts/install-emulators.sh
+	$(BIN)/pytest -q
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+lock:
+	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/pip install -q torch==2.13.0 '.[export,dev]'
+	{ echo '# The development environment, for Python 3.11 or later. Written by `make lock`.'; \
+	  build/lock/bin/pip freeze --exclude edgespec | sed 's/+cpu$$//'; } > requirements.lock
+
+.venv/.locked: requirements.lock
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo "The pinned environment needs Python 3.11 or later; try: make PYTHON=python3.11"; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements.lock
+	@touch $@
+
+.venv/.edgespec: .venv/.locked pyproject.toml kernels/CMakeLists.txt $(NATIVE_SOURCES)
+	$(BIN)/pip install -q --no-deps --no-build-isolation --config-settings build-dir=build/native -e .
+	@touch $@
+
+$(DEMO_BUNDLE)/manifest.json: | .venv/.edgespec
+	$(BIN)/edgespec export HuggingFaceTB/SmolLM2-135M-Instruct -o $(DEMO_BUNDLE)
