@@ -46,14 +46,15 @@ ES_INLINE void quantise_block(const float* x, float bound, float inverse, int bi
     store_low_bytes(block.values + p * kRegLanes, (IntReg)low.part[p]);
     store_low_bytes(block.values + kLanes + p * kRegLanes, (IntReg)high.part[p]);
   }
+  const float sum = sum_of((low - splat(kRounder)) + (high - splat(kRounder)));
+  // Integers cannot hold NaN, so the scale carries it on.
+  const bool is_number = sum == sum;
+  block.scale = is_number ? bound * (1.f / 127) : sum;
   if (bits == 8) {
-    const float sum = sum_of((low - splat(kRounder)) + (high - splat(kRounder)));
-    block.bias = kUnsignedDot && sum == sum ? -128 * static_cast<int32_t>(sum) : 0;
-    // Integers cannot hold NaN, so the scale carries it on.
-    block.scale = sum == sum ? bound * (1.f / 127) : sum;
+    block.bias = kUnsignedDot && is_number ? -128 * static_cast<int32_t>(sum) : 0;
   } else {
-    block.total = sum_of(load(x) + load(x + kLanes));
-    block.scale = bound * (1.f / 127);
+    // Of the rounded values, so that the offset cancels their error where it cancels the nibbles.
+    block.total = sum * block.scale;
   }
 }
 
