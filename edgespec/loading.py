@@ -50,7 +50,7 @@ def load(
     backend = resolve_backend(backend)
     threads = resolve_threads(threads)
     make_drafter = (lambda _: drafter) if isinstance(drafter, Drafter) else drafter_factory(drafter)
-    rows = None if tree_size == "auto" else check_integer("tree_size", tree_size, 1, MAX_TREE_ROWS)
+    rows = _fixed_tree_size(tree_size)
     if context is not None:
         check_integer("context", context, 2)
 
@@ -124,6 +124,16 @@ def _open_tokenizer(bundle: Bundle) -> Tokenizer:
         return Tokenizer(bundle.read_tokenizer(), bundle.manifest.end_ids)
     except Exception as error:  # the library raises no narrower type
         raise bundle.damaged(TOKENIZER_FILE, first_line(error)) from error
+
+
+def _fixed_tree_size(tree_size: int | str) -> int | None:
+    if tree_size == "auto":
+        return None
+    if isinstance(tree_size, str):
+        raise OptionError(
+            f"tree_size (--tree-size) is {tree_size!r}; give auto, or 1 to {MAX_TREE_ROWS} rows."
+        )
+    return check_integer("tree_size", tree_size, 1, MAX_TREE_ROWS)
 
 
 def _tree_sizer(rows: int | None, drafter: Drafter, backend: Backend) -> TreeSizer:

@@ -109,7 +109,7 @@ class Manifest:
 
     def _check(self) -> None:
         known = self.known_answer
-        widths = {len(row) for row in (*known.ids, *known.logits)}
+        widths = {*map(len, known.ids), *map(len, known.logits)}
         ids = [*known.prompt, *(token for row in known.ids for token in row)]
         conditions = {
             "weights": self.weights in WEIGHT_BITS,

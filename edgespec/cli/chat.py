@@ -23,9 +23,7 @@ def chat(answer: Callable[[Prompt], Result], *, raw: bool) -> None:
             except KeyboardInterrupt:
                 emit("")
             except PromptError as error:
-                if not messages:
-                    raise
-                note(f"{error} Type /new to start over.")
+                note(f"{error} Type /new to start over." if messages else str(error))
             else:
                 messages = [*asked, {"role": "assistant", "content": result.text}]
 

@@ -1,6 +1,7 @@
 """What a step of n rows costs on this device, relative to a step of one."""
 
 import time
+from typing import TypeGuard
 
 from edgespec.backends.base import Backend
 from edgespec.files import read_cached_json, write_cached_json
@@ -56,7 +57,7 @@ def time_step(backend: Backend, tree: Tree) -> float:
     return time.perf_counter() - start
 
 
-def _is_valid(stored: object) -> bool:
+def _is_valid(stored: object) -> TypeGuard[list[float]]:
     return (
         isinstance(stored, list)
         and len(stored) >= 2

@@ -14,7 +14,7 @@ def typical_gain(rows: int) -> float:
 
     A fit to SmolLM2-360M-Instruct's answers to benchmarks/prompts.txt.
     """
-    return 0.27 * math.log2(rows)
+    return 0.145 * math.log2(rows)
 
 
 class TreeSizer:

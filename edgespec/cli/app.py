@@ -1,0 +1,49 @@
+"""The commands, and the parsing of their arguments."""
+
+import importlib.metadata
+from typing import Annotated, Any
+
+import typer
+
+from edgespec.cli.build import build
+from edgespec.cli.export import export
+from edgespec.cli.output import emit
+from edgespec.cli.run import run
+from edgespec.cli.stats import stats
+from edgespec.errors import OptionError
+
+# typer does not export this, and only some of its versions take it from click.
+_UsageError: Any = typer.BadParameter.__base__
+
+app = typer.Typer(
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (export, build, run, stats):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        emit(f"edgespec {importlib.metadata.version('edgespec')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _edgespec(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Fast, exact speculative decoding of language models."""
+
+
+def run_command(arguments: list[str]) -> int:
+    """Returns the exit status."""
+    try:
+        return app(arguments or ["--help"], prog_name="edgespec", standalone_mode=False) or 0
+    except _UsageError as error:
+        name = error.ctx.command_path if error.ctx else "edgespec"
+        raise OptionError(f"{error.format_message().rstrip('.')}; see `{name} --help`.") from error

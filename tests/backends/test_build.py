@@ -1,0 +1,117 @@
+"""The build cache and the known-answer check."""
+
+import concurrent.futures
+import shutil
+
+import numpy as np
+import pytest
+
+import edgespec
+from edgespec.backends import select
+from edgespec.backends.cpu import build, packing
+from edgespec.backends.cpu.backend import CpuBackend
+from edgespec.device import host
+from edgespec.files import cache_home
+from tests.support import commands
+
+pytestmark = pytest.mark.usefixtures("fresh_home")
+
+
+def answer(bundle, **options):
+    with edgespec.load(bundle, **options) as model:
+        return model.generate("Hello", max_tokens=12).token_ids
+
+
+def build_folders():
+    return list(cache_home().glob("builds/*/*"))
+
+
+def test_a_build_is_made_once_and_leaves_the_bundle_alone(bundle, monkeypatch):
+    before = {path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]}
+    first = answer(bundle)
+    monkeypatch.setattr(build, "_build", lambda *_, **__: pytest.fail("built again"))
+    assert answer(bundle, context=100, threads=1) == first
+    assert {path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]} == before
+
+
+@pytest.mark.parametrize("name", ["packed.bin", "plan.bin", "build.json"])
+@pytest.mark.parametrize("damage", ["flip", "cut", "empty", "delete"])
+def test_a_damaged_build_is_rebuilt(bundle, name, damage, caplog):
+    expected = answer(bundle)
+    path = build_folders()[0] / name
+    data = bytearray(path.read_bytes())
+    data[-5] ^= 1
+    path.write_bytes({"flip": data, "cut": data[: len(data) // 2]}.get(damage, b""))
+    if damage == "delete":
+        path.unlink()
+    assert answer(bundle) == expected
+    assert "damaged; rebuilding" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["", "[1.0]", '{"a": 1}', "[1.0, -2.0]", "[1.0, NaN]"])
+def test_damaged_measurements_are_taken_again(bundle, text):
+    expected = answer(bundle)
+    (path,) = build_folders()[0].glob("measured-*")
+    path.write_text(text)
+    assert answer(bundle) == expected
+    assert path.read_text() != text
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"), [("device_name", "device"), ("sha256_of", "native library")]
+)
+def test_a_stale_build_is_replaced(bundle, function, reason, monkeypatch, caplog):
+    expected = answer(bundle)
+    monkeypatch.setattr(build, function, lambda *_: "another")
+    assert answer(bundle) == expected
+    assert f"stale (its {reason} changed)" in caplog.text
+    assert len(build_folders()) == 1
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4", "fp16", "fp32"])
+def test_a_build_that_computes_nonsense_is_refused(bundles, weights, monkeypatch):
+    blocks = packing._blocks
+    monkeypatch.setattr(packing, "_blocks", lambda *a: np.roll(blocks(*a), 1, axis=2))
+    with pytest.raises(edgespec.BackendError, match="misses the bundle's known answer"):
+        edgespec.load(bundles[weights])
+    assert build_folders() == []
+
+
+def test_a_build_that_keeps_the_wrong_rows_is_refused(bundle, monkeypatch):
+    keep = CpuBackend.keep
+
+    def keep_another_branch(self, path):
+        keep(self, [0, 2, 4, 6] if list(path)[:3] == [0, 2, 5] else path)
+
+    monkeypatch.setattr(CpuBackend, "keep", keep_another_branch)
+    with pytest.raises(edgespec.BackendError, match="other logits for a tree"):
+        edgespec.load(bundle)
+
+
+def test_processes_that_build_at_once_all_succeed(bundle):
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        runs = [pool.submit(commands.edgespec, "build", bundle, "--force") for _ in range(4)]
+    assert [run.result().returncode for run in runs] == [0] * 4
+    assert len(build_folders()) == 1
+
+
+def test_too_little_memory(bundle, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 3_000_000)
+    with pytest.raises(edgespec.ResourceError, match=r"only 3 MB is available.*lower --context"):
+        edgespec.load(bundle)
+
+
+def test_too_little_disk(bundle, monkeypatch):
+    usage = shutil.disk_usage(bundle)._replace(free=2000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(edgespec.ResourceError, match=r"2 kB free.*XDG_CACHE_HOME"):
+        edgespec.load(bundle)
+    assert build_folders() == []
+
+
+def test_the_cpu_is_never_chosen_silently_over_a_gpu(bundle, monkeypatch, caplog):
+    monkeypatch.setattr(select, "has_nvidia_gpu", lambda: True)
+    edgespec.load(bundle, backend="cpu")
+    assert "GPU" not in caplog.text
+    assert edgespec.load(bundle).backend == "cpu"
+    assert "has an NVIDIA GPU" in caplog.text

@@ -1,0 +1,176 @@
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+import edgespec as api
+from edgespec.cli.run import decode_input
+from edgespec.device.records import read_records, records_path
+from tests.support.commands import EDGESPEC, assert_one_sentence, edgespec
+
+pytestmark = pytest.mark.usefixtures("fresh_home")
+
+JSON_KEYS = {
+    "text",
+    "token_ids",
+    "finish_reason",
+    "prompt_tokens",
+    "new_tokens",
+    "steps",
+    "mean_accepted",
+    "ttft_s",
+    "decode_tokens_per_s",
+    "backend",
+    "drafter",
+}
+
+
+def test_export_build_run_and_stats(checkpoint, tmp_path):
+    bundle = tmp_path / "my bundle"
+    exported = edgespec("export", checkpoint, "-o", bundle, "--weights", "int4")
+    assert "Writing int4 weights" in exported.stderr
+    assert all(word in exported.stdout for word in ("kB", "KL divergence", "top-1 agreement"))
+    assert "gives the known answer" in edgespec("build", bundle).stdout
+    assert "No runs" in edgespec("stats").stdout
+
+    result = json.loads(edgespec("run", bundle, "Hello", "--max-tokens", 30, "--json").stdout)
+    assert result.keys() >= JSON_KEYS
+    assert (result["backend"], result["drafter"], result["new_tokens"]) == ("cpu", "racer", 30)
+    streamed = edgespec("run", bundle, "--max-tokens", 30, "--drafter", "none", stdin=b"Hello\n")
+    assert streamed.stdout == result["text"] + "\n"
+    assert all(words in streamed.stderr for words in ("tokens/s", "on cpu"))
+
+    summary = json.loads(edgespec("stats", "--json").stdout)
+    assert [(g["drafter"], g["new_tokens"]) for g in summary["groups"]] == [
+        ("none", 30),
+        ("racer", 30),
+    ]
+    assert "tiny int4" in edgespec("stats").stdout
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 2, "seed": 1, "top_k": 3},
+        {"temperature": 2, "seed": 2, "top_p": 0.5},
+        {"temperature": 2, "seed": 3, "min_p": 0.5},
+        {"repetition_penalty": 3},
+        {"system": "Be brief."},
+        {"stop": "e"},
+        {"raw": True},
+    ],
+    ids=str,
+)
+def test_flags_are_the_keywords_of_the_api(bundle, options):
+    flags = [f"--{k.replace('_', '-')}={v}".removesuffix("=True") for k, v in options.items()]
+    result = json.loads(edgespec("run", bundle, "Hi", "--json", "--max-tokens=40", *flags).stdout)
+    model = api.load(bundle)
+    assert result["token_ids"] == model.generate("Hi", max_tokens=40, **options).token_ids
+    others = dict(list(options.items())[:-1])
+    assert result["token_ids"] != model.generate("Hi", max_tokens=40, **others).token_ids
+
+
+def test_a_checkpoint_is_exported_into_the_cache_once(checkpoint, bundle):
+    first, second = (edgespec("run", checkpoint, "Hi", "--max-tokens=9") for _ in range(2))
+    assert first.stdout == second.stdout == edgespec("run", bundle, "Hi", "--max-tokens=9").stdout
+    assert "Writing int8" in first.stderr
+    assert "Writing int8" not in second.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([""], ["empty"]),
+        ([], ["empty"]),
+        (["Hi " * 900], ["tokens", "700", "--context"]),
+        (["Hi", "--context=5000"], ["5000", "700"]),
+        (["Hi", "--context=0"], ["--context"]),
+        (["Hi", "--threads=0"], ["--threads"]),
+        (["Hi", "--tree-size=65"], ["--tree-size", "64"]),
+        (["Hi", "--tree-size=big"], ["--tree-size", "auto"]),
+        (["Hi", "--temperature=-1"], ["--temperature"]),
+        (["Hi", "--temperature=warm"], ["--temperature", "--help"]),
+        (["Hi", "--colour"], ["--colour", "--help"]),
+        (["Hi", "--drafter=eagle"], ["eagle", "racer"]),
+        (["Hi", "--backend=tensorrt"], ["tensorrt", "--backend cpu"]),
+        (["Hi", "--backend=tpu"], ["tpu"]),
+        (["Hi", "--raw", "--system=x"], ["--raw"]),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_mistakes_get_one_sentence(bundle, arguments, words):
+    assert_one_sentence(edgespec("run", bundle, *arguments), *words)
+
+
+def test_wrong_paths_and_settings_get_one_sentence(bundle, checkpoint, tmp_path):
+    assert_one_sentence(edgespec("run", tmp_path / "none", "Hi"), "does not exist")
+    assert_one_sentence(edgespec("run", bundle / "manifest.json", "Hi"), "not a folder")
+    assert_one_sentence(edgespec("build", checkpoint), "no manifest.json", "edgespec export")
+    assert_one_sentence(edgespec("export", checkpoint, "-o", "x", "--weights=int3"), "int3")
+    assert_one_sentence(edgespec("run", bundle, stdin=b"caf\xe9"), "UTF-8")
+    for variable, value, word in [
+        ("EDGESPEC_CPU_ISA", "mmx", "portable"),
+        ("XDG_CACHE_HOME", str(bundle / "manifest.json"), "XDG_CACHE_HOME"),
+    ]:
+        assert_one_sentence(edgespec("run", bundle, "Hi", env=os.environ | {variable: value}), word)
+
+
+def test_a_hub_id_that_cannot_be_fetched(tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    done = edgespec("export", "nobody/nothing", "-o", tmp_path / "b", env=offline)
+    assert_one_sentence(done, "nobody/nothing", "cannot be downloaded")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_input_saved_on_windows(encoding, newline):
+    assert decode_input(f"Grüße{newline}世界{newline}".encode(encoding)) == "Grüße\n世界"
+
+
+def test_a_terminal_that_cannot_show_the_text(bundle):
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert edgespec("run", bundle, "Hi", "--max-tokens=50", env=ascii_only).returncode == 0
+
+
+def start_long_answer(bundle):
+    prompt = "Write a very long story about a robot."
+    command = [*EDGESPEC, "run", bundle, prompt, "--drafter=none"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    assert process.stdout.read(1)
+    return process
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGPIPE])
+def test_ctrl_c_and_a_closed_pipe_end_cleanly(smol_fp32, number):
+    with start_long_answer(smol_fp32) as process:
+        if number == signal.SIGINT:
+            process.send_signal(number)
+        else:
+            process.stdout.close()
+        errors = process.stderr.read().decode()
+    assert process.returncode == 128 + number
+    assert not any(word in errors for word in ("Traceback", "Error", "Exception"))
+    assert [record.finish_reason for record in read_records(records_path())[0]] == ["cancelled"]
+
+
+def test_a_chat_on_a_terminal_reuses_earlier_turns(bundle):
+    keyboard, terminal = pty.openpty()
+    command = [*EDGESPEC, "run", bundle, "--json", "--max-tokens=5"]
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE) as process:
+        too_long = b"q " * 900
+        os.write(keyboard, too_long + b"\nHello\n\nMore\n" + too_long + b"\n/new\nHello\n\x04")
+        first, second, again = map(json.loads, process.stdout)
+    assert process.returncode == 0
+    assert second["cached_tokens"] >= first["prompt_tokens"]
+    assert again["token_ids"] == first["token_ids"]
+
+
+def test_a_bundle_can_be_moved(bundle, tmp_path):
+    moved = shutil.copytree(bundle, tmp_path / "elsewhere")
+    here, there = (edgespec("run", path, "Hi", "--max-tokens=9") for path in (bundle, moved))
+    assert here.stdout == there.stdout
+    assert "Building" not in there.stderr

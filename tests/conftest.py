@@ -1,0 +1,59 @@
+import os
+
+import pytest
+
+from edgespec_export import export_bundle
+from tests.support import checkpoints, targets
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_folders(tmp_path_factory):
+    """Tests never touch the user's cache or records, but do share their downloaded models."""
+    from huggingface_hub import constants
+
+    os.environ["HF_HOME"] = constants.HF_HOME
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    os.environ.pop("EDGESPEC_CPU_ISA", None)
+
+
+@pytest.fixture
+def fresh_home(tmp_path, monkeypatch):
+    """An empty cache and no records."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return tmp_path
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny random Llama."""
+    return checkpoints.save(tmp_path_factory.mktemp("checkpoints") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def bundles(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundles")
+    for weights in ("int8", "int4", "fp16", "fp32"):
+        export_bundle(str(checkpoint), folder / weights, weights)
+    return {path.name: path for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="session")
+def bundle(bundles):
+    return bundles["int8"]
+
+
+@pytest.fixture(scope="session")
+def smol_fp32(tmp_path_factory):
+    path = tmp_path_factory.mktemp("smol") / "fp32"
+    export_bundle(SMOL, path, "fp32")
+    return path
+
+
+@pytest.fixture(params=targets.NAMES)
+def isa(request, monkeypatch, tmp_path):
+    """Runs the test on each instruction set, emulated where this CPU lacks it."""
+    return targets.activate(request.param, monkeypatch, tmp_path)

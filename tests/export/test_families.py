@@ -1,0 +1,185 @@
+"""With fp32 weights, a bundle computes what transformers does."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import edgespec
+from edgespec.bundle.reader import Bundle
+from edgespec.bundle.reference import run_graph
+from edgespec_export import export_bundle
+from tests.conftest import SMOL
+from tests.support import checkpoints
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "llama": ("llama", {}),
+    "llama-tied-with-biases": (
+        "llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "llama-3": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}, "head_dim": 32}),
+    "llama-linear-rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
+    ),
+    "mistral": ("mistral", {"head_dim": 16, "sliding_window": None, "rms_norm_eps": 0.01}),
+    "mistral-with-window": ("mistral", {"sliding_window": 300}),
+    "qwen2": ("qwen2", {"num_key_value_heads": 6}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
+}
+TOKENS = np.random.default_rng(0).integers(checkpoints.VOCAB_SIZE, size=300).tolist()
+
+
+def logits_of(bundle, tokens=TOKENS):
+    backend = edgespec.load(bundle, drafter="none")._decoder.backend
+    rows = []
+    for start in range(0, len(tokens), 60):
+        chunk = tokens[start : start + 60]
+        backend.prefill(chunk, 0)
+        rows += [backend.logits(row) for row in range(len(chunk))]
+        backend.keep(range(len(chunk)))
+    return np.stack(rows)
+
+
+def original_logits(model, tokens=TOKENS):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def assert_exports_as(folder, model, tmp_path):
+    export_bundle(str(folder), tmp_path / "bundle", "fp32")
+    expected = original_logits(model)
+    assert np.abs(logits_of(tmp_path / "bundle") - expected).max() < 1e-3
+    bundle = Bundle(tmp_path / "bundle")
+    assert np.abs(run_graph(bundle.read_graph(), bundle.weights, TOKENS) - expected).max() < 1e-3
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(variant, tmp_path):
+    family, fields = VARIANTS[variant]
+    model = checkpoints.random_model(family, **fields)
+    assert_exports_as(checkpoints.save(tmp_path / "model", model), model, tmp_path)
+
+
+def test_a_sliding_window_limits_the_context(tmp_path):
+    model = checkpoints.random_model("mistral", sliding_window=40)
+    export_bundle(str(checkpoints.save(tmp_path / "model", model)), tmp_path / "bundle", "fp32")
+    assert edgespec.load(tmp_path / "bundle").context == 40
+    with pytest.raises(edgespec.OptionError, match="41 tokens is more than this model's 40"):
+        edgespec.load(tmp_path / "bundle", context=41)
+
+
+@pytest.mark.parametrize("type_key", ["rope_type", "type"])
+def test_old_config_spellings(type_key, tmp_path):
+    model = checkpoints.random_model("llama", **VARIANTS["llama-3"][1], num_key_value_heads=6)
+    folder = checkpoints.save(tmp_path / "model", model)
+    checkpoints.edit_json(
+        folder / "config.json",
+        remove=["rope_parameters", "dtype", "num_key_value_heads", "mlp_bias", "attention_bias"],
+        rope_theta=500,
+        rope_scaling={type_key if key == "rope_type" else key: v for key, v in LLAMA3.items()},
+        torch_dtype="bfloat16",
+    )
+    assert_exports_as(folder, model, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sharded_safetensors_of_narrow_floats(dtype, tmp_path):
+    model = checkpoints.random_model()
+    frequencies = model.model.rotary_emb.inv_freq.clone()
+    folder = checkpoints.save(tmp_path / "model", model.to(dtype), max_shard_size="60kB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    model.float().model.rotary_emb.inv_freq = frequencies
+    assert_exports_as(folder, model, tmp_path)
+
+
+@pytest.mark.parametrize("form", ["single", "legacy", "sharded"])
+def test_bin_files_with_a_sentencepiece_tokenizer(form, tmp_path):
+    model = checkpoints.random_model(tie_word_embeddings=True)
+    folder = checkpoints.save(tmp_path / "model", model, checkpoints.save_sentencepiece_tokenizer)
+    (folder / "model.safetensors").unlink()
+    tensors = model.state_dict() | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6)}
+    files = {
+        name: f"pytorch_model-{index % 2}.bin" if form == "sharded" else "pytorch_model.bin"
+        for index, name in enumerate(tensors)
+    }
+    for file in set(files.values()):
+        shard = {name: tensor for name, tensor in tensors.items() if files[name] == file}
+        torch.save(shard, folder / file, _use_new_zipfile_serialization=form != "legacy")
+    if form == "sharded":
+        (folder / "pytorch_model.bin.index.json").write_text("{}")
+        checkpoints.edit_json(
+            folder / "pytorch_model.bin.index.json", metadata={}, weight_map=files
+        )
+    assert_exports_as(folder, model, tmp_path)
+    assert edgespec.load(tmp_path / "bundle").generate("Hi", max_tokens=3).prompt_tokens > 8
+
+
+def test_activations_beyond_the_fp16_range(tmp_path):
+    model = checkpoints.random_model()
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight *= 2e4
+        model.model.layers[0].mlp.down_proj.weight *= 1e2
+    hidden = model(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states[1]
+    assert hidden.abs().max() > 1e6
+    folder, expected = checkpoints.save(tmp_path / "model", model), original_logits(model)
+    for weights, tolerance in [("fp16", 0.005), ("int8", 0.1)]:
+        export_bundle(str(folder), tmp_path / weights, weights)
+        assert (logits_of(tmp_path / weights) - expected).std() < tolerance * expected.std()
+
+
+def test_the_reported_cost_of_quantisation(checkpoint, bundles):
+    quality = {name: Bundle(path).manifest.quality for name, path in bundles.items()}
+    kl = [quality[name].kl_divergence for name in ("fp32", "fp16", "int8", "int4")]
+    assert kl == sorted(kl)
+    assert quality["fp32"].top1_agreement == 1 > quality["int4"].top1_agreement
+
+    # The same figure, from the native kernels and other tokens.
+    original = original_logits(transformers.AutoModelForCausalLM.from_pretrained(checkpoint))
+    p, q = (torch.tensor(x).log_softmax(-1) for x in (original, logits_of(bundles["int4"])))
+    assert float((p.exp() * (p - q)).sum(-1).mean()) == pytest.approx(kl[-1], rel=0.3)
+
+
+def test_sampling_defaults_and_end_ids_come_from_the_generation_config(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    settings = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "repetition_penalty": 1.1}
+    path = folder / "generation_config.json"
+    checkpoints.edit_json(path, do_sample=True, eos_token_id=[0, 9], **settings)
+    assert export_bundle(str(folder), tmp_path / "bundle").end_ids == [0, 2, 9]
+    model = edgespec.load(tmp_path / "bundle")
+    by_default, stated = (model.generate("Hi", seed=1, max_tokens=30, **s) for s in ({}, settings))
+    assert by_default.text == stated.text != model.generate("Hi", temperature=0, max_tokens=30).text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options"),
+    [
+        ("Explain what a servo motor does.", {}),
+        ("What is the capital of France?", {}),
+        ("Count from one to twenty in German: eins, zwei", {"repetition_penalty": 1.3}),
+    ],
+)
+def test_greedy_text_equals_transformers_on_a_real_model(smol_fp32, prompt, options):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    original = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    messages = [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    output = original.generate(**inputs, max_new_tokens=100, do_sample=False, **options)
+    expected = output[0, inputs["input_ids"].shape[1] :].tolist()
+    for drafter in ("none", "racer"):
+        with edgespec.load(smol_fp32, drafter=drafter, tree_size=8) as model:
+            result = model.generate(prompt, max_tokens=100, **options)
+        assert result.text == tokenizer.decode(expected, skip_special_tokens=True)
+        assert result.token_ids + [2] * (result.finish_reason == "stop") == expected

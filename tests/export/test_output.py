@@ -1,0 +1,76 @@
+"""An export leaves no half bundle, and destroys nothing."""
+
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from edgespec import ExportError, files
+from edgespec.bundle.reader import Bundle
+from edgespec_export import export_bundle
+from tests.support import commands
+
+# The real command, which sends itself a signal once the weights are written.
+SIGNALLED = """
+import os, sys
+from edgespec.cli.main import main
+from edgespec_export import export
+number = int(sys.argv.pop())
+export.write_graph = lambda *_: os.kill(os.getpid(), number)
+main()
+"""
+
+
+def listing(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_export_keeps_the_earlier_bundle(checkpoint, bundle, number, tmp_path):
+    output = shutil.copytree(bundle, tmp_path / "bundle")
+    arguments = ["export", checkpoint, "-o", output, "--weights", "fp16", str(int(number))]
+    done = subprocess.run([sys.executable, "-c", SIGNALLED, *arguments], capture_output=True)
+    assert b"Traceback" not in done.stderr
+    assert Bundle(output, recheck=True).manifest.weights == "int8"
+    if number != signal.SIGKILL:
+        assert (done.returncode, listing(tmp_path)) == (128 + number, ["bundle"])
+
+    export_bundle(str(checkpoint), output, "fp16")
+    assert Bundle(output, recheck=True).manifest.weights == "fp16"
+    assert listing(tmp_path) == ["bundle"]
+
+
+def test_a_disk_that_fills_up_midway(checkpoint, tmp_path):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    done = commands.edgespec("export", checkpoint, "-o", tmp_path / "b", preexec_fn=limit_file_size)
+    commands.assert_one_sentence(done, "Cannot write", "free some disk space")
+    assert listing(tmp_path) == []
+
+
+def test_replacing_without_an_atomic_exchange(checkpoint, bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_exchange", lambda *_: False)
+    output = shutil.copytree(bundle, tmp_path / "bundle")
+    (output / "manifest.json").unlink()
+    export_bundle(str(checkpoint), output, "fp16")
+    assert (Bundle(output).manifest.weights, listing(tmp_path)) == ("fp16", ["bundle"])
+
+
+def test_other_files_are_never_replaced(checkpoint, bundle, tmp_path):
+    annotated = shutil.copytree(bundle, tmp_path / "annotated")
+    (annotated / "notes.txt").write_text("mine")
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/manifest.json").write_text('{"name": "a web app"}')
+    for output in (annotated, annotated / "notes.txt", tmp_path / "site", checkpoint):
+        with pytest.raises(ExportError, match="choose another --output"):
+            export_bundle(str(checkpoint), output)
+    assert (annotated / "notes.txt").read_text() == "mine"
+
+
+def test_the_same_checkpoint_gives_the_same_files(checkpoint, bundles, tmp_path):
+    again = export_bundle(str(checkpoint), tmp_path / "new/folders/bundle", "int4")
+    assert again.files == Bundle(bundles["int4"]).manifest.files

@@ -1,0 +1,121 @@
+"""Instruction sets to test on. Those that this CPU lacks run in kernels/tests/serve_model.cpp."""
+
+import functools
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from edgespec.native import binding
+from edgespec.tree import TOP_K, Predictions
+
+REPOSITORY = Path(__file__).parents[2]
+NAMES = ["avx512-vnni", "avx2", "neon-dot", "portable", "portable-on-arm"]
+
+_ARM_COMPILER = "aarch64-linux-gnu-g++"
+_ARM = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64")
+_HOST_ISAS = binding.supported_isas()
+_STEP, _KEEP, _REWIND, _LOGITS = range(4)
+
+
+@functools.cache
+def build(name, program, *options):
+    """Builds a program of kernels/tests, with warnings as errors."""
+    folder = REPOSITORY / "build" / f"test-{name}"
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    flags = ["-DEDGESPEC_TEST_PROGRAMS=ON", "-DEDGESPEC_WERROR=ON", *options]
+    for command in (
+        ["cmake", "-S", REPOSITORY / "kernels", "-B", folder, "-G", "Ninja", *flags],
+        ["cmake", "--build", folder, "--target", program],
+    ):
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | {"PATH": path}
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+    return folder / program
+
+
+def arm_command(cpu):
+    if not (shutil.which(_ARM_COMPILER) and shutil.which("qemu-aarch64")):
+        pytest.skip("needs the packages g++-aarch64-linux-gnu and qemu-user")
+    program = build("arm", "serve_model", *_ARM, f"-DCMAKE_CXX_COMPILER={_ARM_COMPILER}")
+    return ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", program]
+
+
+def _command(name):
+    if name == "neon-dot":
+        return arm_command("cortex-a76")
+    if name == "portable-on-arm":
+        return arm_command("cortex-a72")
+    if name != "avx512-vnni" or "avx2" not in _HOST_ISAS:
+        pytest.skip(f"{name} cannot be run or emulated on this {platform.machine()} CPU")
+    if not Path("/usr/include/simde/x86/avx512/dpbusd.h").exists():
+        pytest.skip("needs AVX-512 VNNI, or the package libsimde-dev")
+    return [build("avx512", "serve_model", "-DEDGESPEC_EMULATE_AVX512=ON")]
+
+
+def activate(name, monkeypatch, tmp_path):
+    """Makes the cpu backend use that target, and returns the name of its instruction set."""
+    isa = name.removesuffix("-on-arm")
+    monkeypatch.setenv("EDGESPEC_CPU_ISA", isa)
+    if name not in _HOST_ISAS:
+        command = _command(name)
+        monkeypatch.setattr(binding, "CpuModel", functools.partial(RemoteModel, command))
+        monkeypatch.setattr(binding, "supported_isas", lambda: isas_of(command))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "remote-cache"))
+    return isa
+
+
+def isas_of(command):
+    return subprocess.check_output([*command, "--list"], text=True).split()
+
+
+class RemoteModel:
+    """`binding.CpuModel`, in another process."""
+
+    def __init__(self, command, plan, weights, *, isa, threads, context, cache_bits):
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.close = weakref.finalize(self, _stop, self._process)
+        options = isa.encode().ljust(16, b"\0") + _words(threads, context, cache_bits)
+        self._send(options, plan, weights.tobytes())
+        size = len(bytes(binding.OperatorRecord()))
+        self.vocab_size = binding.OperatorRecord.from_buffer_copy(plan[-size:]).weight.outputs
+
+    def step(self, tokens, parents, first_logit_row):
+        self._send(_words(_STEP, first_logit_row), _words(*tokens), _words(*(parents or [])))
+        return Predictions(*(self._receive(t).reshape(-1, TOP_K) for t in (np.int32, np.float32)))
+
+    def keep(self, path):
+        self._send(_words(_KEEP, *path))
+
+    def rewind(self, length):
+        self._send(_words(_REWIND, length))
+
+    def logits(self, row):
+        self._send(_words(_LOGITS, row))
+        return self._receive(np.float32)
+
+    def _send(self, *messages):
+        for message in messages:
+            self._process.stdin.write(len(message).to_bytes(8, "little") + message)
+        self._process.stdin.flush()
+
+    def _receive(self, dtype):
+        length = self._process.stdout.read(8)
+        assert length, f"serve_model ended with status {self._process.wait()}"
+        return np.frombuffer(self._process.stdout.read(int.from_bytes(length, "little")), dtype)
+
+
+def _words(*numbers):
+    return np.array(numbers, np.int32).tobytes()
+
+
+def _stop(process):
+    process.communicate()
+    assert process.returncode == 0
