@@ -1,7 +1,7 @@
 """What each bundle loses against transformers, as the cpu backend really computes it.
 
 As in llama.cpp's perplexity tool, the text is cut into chunks of 512 tokens, and the second half of
-each is scored. With --int4-schemes, alternatives to the int4 format are scored too.
+each is scored. With --alternatives, other schemes are scored too.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from edgespec.bundle.tensors import Floats
 from edgespec.device.host import default_threads
 from edgespec.tree import MAX_TREE_ROWS
 from edgespec_export import export_bundle, quantise
+from edgespec_export.families.decoder import DenseDecoder
 from edgespec_export.original import OriginalModel
 from edgespec_export.quality import compare
 
@@ -38,16 +39,17 @@ def _fit_symmetric(groups: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor,
     return scales, -8 * scales
 
 
-def _int4_alternatives() -> Iterator[tuple[str, list[Any]]]:
-    """Each as patches to the exporter."""
+def _alternatives() -> Iterator[tuple[str, str, list[Any]]]:
+    """A weight format, a name, and patches to the exporter."""
     patch = functools.partial(mock.patch.object, quantise)
     groups_of = {size: patch("INT4", quantise.Scheme(4, size)) for size in (32, 128)}
     uncalibrated = mock.patch.object(OriginalModel, "input_importance", return_value={})
-    yield "symmetric, groups of 32", [groups_of[32], patch("_fit_int4", _fit_symmetric)]
-    yield "affine, groups of 64, uncalibrated", [uncalibrated]
-    yield "affine, groups of 32", [groups_of[32]]
-    yield "affine, groups of 128", [groups_of[128]]
-    yield "affine, groups of 64, table too", [patch("INT8", quantise.INT4)]
+    yield "int8", "unbalanced", [mock.patch.object(DenseDecoder, "junctions", return_value=[])]
+    yield "int4", "symmetric, groups of 32", [groups_of[32], patch("_fit_int4", _fit_symmetric)]
+    yield "int4", "affine, groups of 64, uncalibrated", [uncalibrated]
+    yield "int4", "affine, groups of 32", [groups_of[32]]
+    yield "int4", "affine, groups of 128", [groups_of[128]]
+    yield "int4", "affine, groups of 64, table too", [patch("INT8", quantise.INT4)]
 
 
 def backend_logits(bundle: Bundle, chunks: list[list[int]]) -> Floats:
@@ -70,7 +72,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--chunks", type=int, default=16)
     parser.add_argument("--weights", nargs="+", default=["int8", "int4"])
-    parser.add_argument("--int4-schemes", action="store_true")
+    parser.add_argument("--alternatives", action="store_true")
     arguments = parser.parse_args()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
@@ -87,8 +89,8 @@ def main() -> None:
     expected = torch.cat(outputs).numpy()
 
     cases: list[tuple[str, str, list[Any]]] = [(name, name, []) for name in arguments.weights]
-    if arguments.int4_schemes:
-        cases += [(f"int4 {name}", "int4", patches) for name, patches in _int4_alternatives()]
+    if arguments.alternatives:
+        cases += [(f"{w}, {name}", w, patches) for w, name, patches in _alternatives()]
     for name, weights, patches in cases:
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             for patch in (*patches, mock.patch.dict("os.environ", XDG_CACHE_HOME=folder)):

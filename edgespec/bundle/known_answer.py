@@ -1,26 +1,43 @@
 """What the reference computes for a short prompt, kept small enough for the manifest."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
 from edgespec.bundle.manifest import KnownAnswer
-from edgespec.bundle.tensors import Floats
+from edgespec.bundle.operators import Graph
+from edgespec.bundle.reference import product, run_graph
+from edgespec.bundle.tensors import Floats, Matrix, WeightFile
 
-PROMPT_TOKENS = 24
+_PROMPT_TOKENS = 24
 _ROWS = 8
 _BEST_IDS = 8
 _SPREAD_IDS = 24
+_ACTIVATION_BLOCK = 32
 
 
-def record_known_answer(tokens: Sequence[int], logits: Floats) -> KnownAnswer:
-    """From the logits of every row of a text. Only its start is used."""
-    prompt = list(tokens[:PROMPT_TOKENS])
+def record_known_answer(
+    graph: Graph, weights: WeightFile, tokens: Sequence[int], logits: Floats
+) -> KnownAnswer:
+    """From the reference's logits for every row of a text. Only its start is used."""
+    prompt = list(tokens[:_PROMPT_TOKENS])
     rows = logits[: len(prompt)][-_ROWS:]
     spread = np.linspace(0, logits.shape[1] - 1, _SPREAD_IDS).astype(int)
     ids = [[*np.argsort(-row)[:_BEST_IDS].tolist(), *spread.tolist()] for row in rows]
     values = [[float(f"{x:.7g}") for x in row[some]] for row, some in zip(rows, ids, strict=True)]
-    return KnownAnswer(prompt, ids, values)
+    known = KnownAnswer(prompt, ids, values, rounding_error=0.0)
+    # Models differ widely in how they amplify rounding, so no one tolerance would suit all.
+    rounded = run_graph(graph, weights, prompt, multiply=_product_of_int8_activations)
+    return dataclasses.replace(known, rounding_error=known_answer_error(known, rounded[-_ROWS:]))
+
+
+def _product_of_int8_activations(x: Floats, matrix: Matrix, weights: WeightFile) -> Floats:
+    padded = np.pad(x, [(0, 0), (0, -matrix.inputs % _ACTIVATION_BLOCK)])
+    blocks = padded.reshape(len(x), -1, _ACTIVATION_BLOCK)
+    steps = np.abs(blocks).max(axis=-1, keepdims=True) / 127 + np.float32(1e-30)
+    rounded = (np.round(blocks / steps) * steps).reshape(padded.shape)
+    return product(rounded[:, : matrix.inputs], matrix, weights)
 
 
 def known_answer_error(known: KnownAnswer, logits: Floats) -> float:

@@ -63,6 +63,8 @@ class KnownAnswer:
     prompt: list[int]
     ids: list[list[int]]
     logits: list[list[float]]
+    #: The error that the reference itself makes if it rounds activations to int8.
+    rounding_error: float
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,7 @@ class Manifest:
             "known_answer": 0 < len(known.ids) == len(known.logits) <= len(known.prompt)
             and len(widths) == 1
             and 0 not in widths
+            and known.rounding_error >= 0
             and all(0 <= token < self.sizes.vocab_size for token in ids),
         }
         for key, holds in conditions.items():

@@ -1,6 +1,6 @@
 """The definition of each operator, in NumPy. Every backend is compared with this."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,14 +22,19 @@ def product(x: Floats, matrix: Matrix, weights: WeightFile) -> Floats:
     return np.hstack([x @ weights.dequantise(matrix, s, s + _OUTPUTS_AT_A_TIME).T for s in starts])
 
 
+Product = Callable[[Floats, Matrix, WeightFile], Floats]
+
+
 def embed(op: Embed, weights: WeightFile, tokens: Sequence[int]) -> Floats:
     return np.vstack([weights.dequantise(op.weight, token, token + 1) for token in tokens])
 
 
-def linear(op: Linear, weights: WeightFile, x: Floats, residual: Floats | None) -> Floats:
+def linear(
+    op: Linear, weights: WeightFile, x: Floats, residual: Floats | None, multiply: Product = product
+) -> Floats:
     if op.norm is not None:
         x = rms_norm(x, weights.read(op.norm), op.epsilon)
-    y = product(x, op.weight, weights)
+    y = multiply(x, op.weight, weights)
     if op.bias is not None:
         y = y + weights.read(op.bias)
     if op.swiglu:
@@ -38,8 +43,8 @@ def linear(op: Linear, weights: WeightFile, x: Floats, residual: Floats | None) 
     return y if residual is None else y + residual
 
 
-def head(op: Head, weights: WeightFile, x: Floats) -> Floats:
-    return product(rms_norm(x, weights.read(op.norm), op.epsilon), op.weight, weights)
+def head(op: Head, weights: WeightFile, x: Floats, multiply: Product = product) -> Floats:
+    return multiply(rms_norm(x, weights.read(op.norm), op.epsilon), op.weight, weights)
 
 
 def round_for_cache(x: Floats, bits: int) -> Floats:
@@ -99,7 +104,11 @@ def tree_attention(
 
 
 def run_graph(
-    graph: Graph, weights: WeightFile, tokens: Sequence[int], parents: Sequence[int] | None = None
+    graph: Graph,
+    weights: WeightFile,
+    tokens: Sequence[int],
+    parents: Sequence[int] | None = None,
+    multiply: Product = product,
 ) -> Floats:
     """The logits of every row. There is no cache: a context is the chain above a tree."""
     ancestry = Ancestry.of(range(-1, len(tokens) - 1) if parents is None else parents)
@@ -109,11 +118,17 @@ def run_graph(
         if isinstance(op, Embed):
             y = embed(op, weights, tokens)
         elif isinstance(op, Linear):
-            y = linear(op, weights, values[op.input], values[op.residual] if op.residual else None)
+            y = linear(
+                op,
+                weights,
+                values[op.input],
+                values[op.residual] if op.residual else None,
+                multiply,
+            )
         elif isinstance(op, TreeAttention):
             y = tree_attention(op, weights, values[op.input], ancestry, graph.cache_bits)
         else:
-            return head(op, weights, values[op.input])
+            return head(op, weights, values[op.input], multiply)
         values = {name: x for name, x in values.items() if last_reader.get(name, op) is not op}
         values[op.output] = y
     raise ValueError("the graph has no Head")

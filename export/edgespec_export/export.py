@@ -17,6 +17,7 @@ from edgespec.device.host import require_memory
 from edgespec.errors import ExportError
 from edgespec.files import replacing_folder, require_disk, sha256_of
 from edgespec.tree import MAX_CHUNK_ROWS, TOP_K
+from edgespec_export.balance import Balance
 from edgespec_export.checkpoint import read_tensors
 from edgespec_export.config import read_config
 from edgespec_export.families import FAMILIES
@@ -74,14 +75,16 @@ def export_bundle(
         tokens = text("comparison", MAX_CHUNK_ROWS)
         expected = original.logits(tokens)[:, :vocab_size]
         importance = {}
-        if weights == "int4":
+        if weights in ("int8", "int4"):
             progress("Calibrating", 0, 0)
             importance = original.input_importance(text("calibration", _CALIBRATION_TOKENS))
         del original
+        # At four bits the weights' error is nearly all, and balancing gains nothing.
+        balance = Balance(decoder.junctions() if weights == "int8" else [], tensors, importance)
 
         written = _counter(progress, f"Writing {weights} weights", survey.parameters)
         writer = WeightWriter(folder / names.WEIGHTS_FILE)
-        sink = WeightExport(tensors, weights, importance, writer, written)
+        sink = WeightExport(tensors, weights, importance, balance, writer, written)
         cache_bits = 32 if weights == "fp32" else 16
         graph = Graph(tuple(decoder.operators(sink, vocab_size)), cache_bits)
         write_graph(graph, folder / names.GRAPH_FILE)
@@ -90,7 +93,8 @@ def export_bundle(
             (folder / names.TEMPLATE_FILE).write_text(tokenizer.chat_template, "utf-8")
 
         progress("Comparing the bundle with the original", 0, 0)
-        logits = run_graph(read_graph(folder / names.GRAPH_FILE), WeightFile(writer.path), tokens)
+        graph, stored = read_graph(folder / names.GRAPH_FILE), WeightFile(writer.path)
+        logits = run_graph(graph, stored, tokens)
         quality = compare(expected, logits)
         check_quality(quality, weights)
         manifest = Manifest(
@@ -108,7 +112,7 @@ def export_bundle(
             special_tokens=tokenizer.special_tokens,
             sampling=sampling,
             quality=quality,
-            known_answer=record_known_answer(tokens, logits),
+            known_answer=record_known_answer(graph, stored, tokens, logits),
             files={
                 path.name: FileRecord(path.stat().st_size, sha256_of(path))
                 for path in sorted(folder.iterdir())

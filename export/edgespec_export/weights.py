@@ -9,6 +9,7 @@ import torch
 
 from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightWriter
 from edgespec.errors import ExportError
+from edgespec_export.balance import Balance
 from edgespec_export.quantise import quantise, scheme_for
 
 # Few enough to stay in the CPU's cache through the passes of a search.
@@ -117,12 +118,14 @@ class WeightExport:
         tensors: dict[str, torch.Tensor],
         weights: str,
         importance: Mapping[str, torch.Tensor],
+        balance: Balance,
         writer: WeightWriter,
         written: Callable[[int], None],
     ) -> None:
         self._tensors = tensors
         self._weights = weights
         self._importance = importance
+        self._balance = balance
         self._writer = writer
         self._written = written
 
@@ -138,7 +141,9 @@ class WeightExport:
         pieces = []
         for part in parts:
             used = self._tensors[part.name][: part.used_rows]
-            for rows in used.split(max(1, _WEIGHTS_AT_A_TIME // inputs)):
+            step = max(1, _WEIGHTS_AT_A_TIME // inputs)
+            for first in range(0, len(used), step):
+                rows = self._balance.apply(part.name, used[first : first + step], first)
                 _require_finite(part.name, rows)
                 pieces.append(quantise(rows, scheme, self._importance.get(part.name)))
                 # Values under fp16, and scales and offsets otherwise.
@@ -158,7 +163,7 @@ class WeightExport:
     def vector(self, name: str, parts: Sequence[Part]) -> Tensor:
         for part in parts:
             _require_finite(part.name, self._tensors[part.name])
-        values = torch.cat([self._tensors[part.name].float() for part in parts])
+        values = torch.cat([self._balance.apply(p.name, self._tensors[p.name]) for p in parts])
         self._written(len(values))
         return self.constant(name, values.numpy())
 

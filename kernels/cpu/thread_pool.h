@@ -16,11 +16,7 @@ class ThreadPool {
   // One thread's view of the running job. All threads must go through the same phases.
   class Worker {
    public:
-    int index() const { return index_; }
     int threads() const { return pool_.threads(); }
-
-    // The first task of this thread's own share of a phase.
-    int first_task(int tasks) const { return share_start(index_, tasks); }
 
     // One phase: runs task(0) ... task(tasks - 1) across the threads, then waits for all of them.
     // Each thread takes a contiguous share, which keeps its reads sequential, then helps the

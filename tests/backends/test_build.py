@@ -12,7 +12,8 @@ from edgespec.backends.cpu import build, packing
 from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.device import host
 from edgespec.files import cache_home
-from tests.support import commands
+from edgespec_export import export_bundle
+from tests.support import checkpoints, commands
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
 
@@ -75,6 +76,15 @@ def test_a_build_that_computes_nonsense_is_refused(bundles, weights, monkeypatch
     with pytest.raises(edgespec.BackendError, match="misses the bundle's known answer"):
         edgespec.load(bundles[weights])
     assert build_folders() == []
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_a_model_that_amplifies_rounding_is_not_mistaken_for_nonsense(weights, tmp_path):
+    model = checkpoints.random_model(initializer_range=1.0, num_hidden_layers=4)
+    folder = checkpoints.save(tmp_path / "model", model)
+    manifest = export_bundle(str(folder), tmp_path / "bundle", weights)
+    assert manifest.known_answer.rounding_error > 0.05
+    assert answer(tmp_path / "bundle")
 
 
 def test_a_build_that_keeps_the_wrong_rows_is_refused(bundle, monkeypatch):

@@ -68,25 +68,29 @@ def with_int8_activations(x, matrix, weights):
     blocks = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
     bounds = np.abs(blocks).max(-1, keepdims=True)
     if matrix.bits == 8:
-        pairs = np.abs(blocks[..., 0::2] + blocks[..., 1::2])
-        bounds = np.maximum(bounds, pairs.max(-1, keepdims=True))
+        fours = blocks.reshape(*blocks.shape[:2], 2, 8, 2)
+        sides = [np.maximum(sign * fours, 0).sum((2, 4)) for sign in (1, -1)]
+        bounds = np.maximum(*sides).max(-1, keepdims=True) * 127 / 126
     rounded = np.round(blocks * (127 / bounds.astype(np.float64))) * bounds / 127
     rounded = rounded.reshape(len(x), -1)[:, : x.shape[1]]
     return rounded @ weights.dequantise(matrix).astype(np.float64).T
 
 
 @pytest.mark.parametrize(("bits", "group_size"), FORMATS[:6])
-def test_integer_products_are_exact(isa, bits, group_size, tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "product", with_int8_activations)
+def test_integer_products_are_exact(isa, bits, group_size, tmp_path):
     model = RandomModel(tmp_path, bits, group_size, hidden=141).finish()
     tree = Tree.chain(list(range(11)))
-    assert relative_error(all_logits(model.backend(isa), tree), model.reference([], tree)) < 1e-5
+    assert (
+        relative_error(
+            all_logits(model.backend(isa), tree), model.reference([], tree, with_int8_activations)
+        )
+        < 1e-5
+    )
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("pattern", [(1, 1), (-1, -1), (1, -1), (1, 0), (0.5, 0.5, 1, 0)])
-def test_extreme_operands_do_not_saturate(isa, bits, pattern, tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "product", with_int8_activations)
+def test_extreme_operands_do_not_saturate(isa, bits, pattern, tmp_path):
     model = RandomModel(tmp_path, 32, hidden=64)
     rows = np.resize(np.float32(pattern), (VOCAB_SIZE, 64))
     model.operators[0] = type(model.operators[0])("x0", Matrix(32, 32, 64, model.tensor(rows)))
@@ -99,8 +103,10 @@ def test_extreme_operands_do_not_saturate(isa, bits, pattern, tmp_path, monkeypa
     model.vector = lambda length: model.tensor(np.ones(length, np.float32))
     tree = Tree.chain([0])
     logits = all_logits(model.finish(head).backend(isa), tree)
-    # 63.5 may round either way. Saturation would be off by half.
-    np.testing.assert_allclose(logits, model.reference([], tree), rtol=0.02, atol=1e-3)
+    # 31.5 may round either way. Saturation would be off by half.
+    np.testing.assert_allclose(
+        logits, model.reference([], tree, with_int8_activations), rtol=0.04, atol=1e-3
+    )
 
 
 def test_predictions_are_the_softmax_top_k(isa, tmp_path):

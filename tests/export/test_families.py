@@ -11,6 +11,7 @@ import edgespec
 from edgespec.bundle.reader import Bundle
 from edgespec.bundle.reference import run_graph
 from edgespec_export import export_bundle
+from edgespec_export.families.decoder import DenseDecoder
 from tests.conftest import SMOL
 from tests.support import checkpoints
 
@@ -136,6 +137,35 @@ def test_activations_beyond_the_fp16_range(tmp_path):
     for weights, tolerance in [("fp16", 0.005), ("int8", 0.1)]:
         export_bundle(str(folder), tmp_path / weights, weights)
         assert (logits_of(tmp_path / weights) - expected).std() < tolerance * expected.std()
+
+
+def test_balancing_tames_outlier_channels_and_keeps_the_function(tmp_path, monkeypatch):
+    model = checkpoints.random_model(mlp_bias=True)
+    expected = original_logits(model)
+
+    def error():
+        export_bundle(str(checkpoints.save(tmp_path / "model", model)), tmp_path / "bundle", "int8")
+        return (logits_of(tmp_path / "bundle") - expected).std()
+
+    without_outliers = error()
+    with torch.no_grad():
+        for layer in model.model.layers:
+            attention, mlp = layer.self_attn, layer.mlp
+            for producers, consumers in [
+                (
+                    [layer.input_layernorm.weight],
+                    [attention.q_proj, attention.k_proj, attention.v_proj],
+                ),
+                ([layer.post_attention_layernorm.weight], [mlp.gate_proj, mlp.up_proj]),
+                ([mlp.up_proj.weight, mlp.up_proj.bias], [mlp.down_proj]),
+            ]:
+                for producer in producers:
+                    producer[::16] *= 30
+                for consumer in consumers:
+                    consumer.weight[:, ::16] /= 30
+    assert error() < 1.1 * without_outliers
+    monkeypatch.setattr(DenseDecoder, "junctions", lambda _: [])
+    assert error() > 3 * without_outliers
 
 
 def test_the_reported_cost_of_quantisation(checkpoint, bundles):

@@ -94,10 +94,12 @@ class RandomModel:
             *self.packed(), cache_bits=bits, isa=isa, threads=threads, context=context
         )
 
-    def reference(self, context, tree):
+    def reference(self, context, tree, multiply=reference.product):
         """The logits of the tree's rows."""
         parents = [*range(-1, len(context) - 1), *(len(context) + p for p in tree.parents)]
-        logits = reference.run_graph(self.graph, self.weights, [*context, *tree.tokens], parents)
+        logits = reference.run_graph(
+            self.graph, self.weights, [*context, *tree.tokens], parents, multiply
+        )
         return logits[len(context) :]
 
 

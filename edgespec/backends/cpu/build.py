@@ -14,7 +14,7 @@ from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.backends.cpu.packing import LANES, CpuPacker
 from edgespec.backends.cpu.weights import load_weights
 from edgespec.backends.plan import make_plan
-from edgespec.bundle.manifest import WEIGHTS_FILE
+from edgespec.bundle.manifest import WEIGHTS_FILE, Manifest
 from edgespec.bundle.operators import Graph, TreeAttention
 from edgespec.bundle.reader import Bundle
 from edgespec.device.host import device_name, require_memory
@@ -25,15 +25,12 @@ from edgespec.tree import MAX_TREE_ROWS
 
 ISA_VARIABLE = "EDGESPEC_CPU_ISA"
 
-# The limits of known_answer_error(). With integer weights the kernels round activations to int8,
-# which the reference does not.
-TOLERANCES = {"fp32": 0.001, "fp16": 0.01, "int8": 0.15, "int4": 0.15}
-
 # Raise this when the packed layout or the files of a build change.
 _LAYOUT_VERSION = "1"
 _PLAN_FILE = "plan.bin"
 _PACKED_FILE = "packed.bin"
 _WORKING_BYTES = 64 << 20
+_NEVER_TOLERATED = 0.7
 
 
 def choose_isa() -> str:
@@ -81,7 +78,7 @@ def _build(bundle: Bundle, slot: BuildSlot, *, isa: str, threads: int, context: 
             CpuBackend, plan, weights, cache_bits=graph.cache_bits, isa=isa, threads=threads
         )
         with contextlib.closing(start(context=CHECK_CONTEXT)) as trial:
-            check_build(trial, manifest.known_answer, TOLERANCES[manifest.weights])
+            check_build(trial, manifest.known_answer, _tolerance(manifest))
         details = {"cache_bits": graph.cache_bits, "cache_bytes_per_token": token_bytes}
         slot.describe(folder, details | {"checksum": _checksum(checksum, plan, details)})
     return start(context=context)
@@ -98,6 +95,12 @@ def _open(folder: Path, details: Any, *, isa: str, threads: int, context: int) -
     return CpuBackend(
         plan, weights, cache_bits=details["cache_bits"], isa=isa, threads=threads, context=context
     )
+
+
+def _tolerance(manifest: Manifest) -> float:
+    """The limit of known_answer_error(). Only integer weights meet int8 activations here."""
+    floor, share = {"fp32": (0.001, 0.0), "fp16": (0.002, 0.1)}.get(manifest.weights, (0.02, 4.0))
+    return min(floor + share * manifest.known_answer.rounding_error, _NEVER_TOLERATED)
 
 
 def _checksum(of_weights: int, plan: bytes, details: dict[str, int]) -> int:

@@ -1,11 +1,13 @@
 """The pre-norm decoder with grouped-query attention and SwiGLU that all dense families share."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from edgespec.bundle.operators import MAX_HEAD_DIM, Embed, Head, Linear, Operator, TreeAttention
 from edgespec.bundle.tensors import Floats, Matrix, Tensor
+from edgespec_export.balance import Junction
 from edgespec_export.refusals import refusal
 from edgespec_export.rope import rope_frequencies
 from edgespec_export.weights import Part, WeightSink
@@ -51,6 +53,15 @@ class DenseDecoder:
 
     def rope_frequencies(self) -> Floats:
         return rope_frequencies(self.config.rope_parameters, self.head_dim)
+
+    def junctions(self) -> Iterator[Junction]:
+        for layer in range(self.config.num_hidden_layers):
+            prefix = f"model.layers.{layer}"
+            qkv = [f"{prefix}.self_attn.{name}_proj.weight" for name in "qkv"]
+            gate, up, down = (f"{prefix}.mlp.{n}_proj.weight" for n in ("gate", "up", "down"))
+            yield Junction([f"{prefix}.input_layernorm.weight"], qkv)
+            yield Junction([f"{prefix}.post_attention_layernorm.weight"], [gate, up])
+            yield Junction([up, f"{prefix}.mlp.up_proj.bias"], [down])
 
     def operators(self, weights: WeightSink, vocab_size: int) -> list[Operator]:
         """`vocab_size` leaves out the rows that only pad the model's vocabulary."""

@@ -27,15 +27,16 @@ ES_INLINE void normalise(const LinearJob& job, const float* x, float factor, int
 
 // The magnitude that becomes 127.
 //
-// For int8 weights it also covers the sum of each two neighbours, so that their integers add up to
-// 128 at most. Two products with unsigned bytes then fit 16 bits, and AVX2 needs three instructions
-// per load instead of four. All instruction sets follow the rule, so that they agree bit for bit.
+// With int8 weights, the inputs 2i, 2i + 1, 2i + 16 and 2i + 17 are bounded together: their
+// positive integers add up to 128 at most, even if all round up, and so do their negative ones.
+// Four products with unsigned bytes then fit 16 bits, and AVX2 needs five instructions per two
+// loads, not eight. All instruction sets follow the rule, so that they agree bit for bit.
 ES_INLINE float block_bound(const float* x, int bits) {
   const Lanes low = load(x), high = load(x + kLanes);
-  const Lanes singles = max(abs(low), abs(high));
-  if (bits != 8) return max_of(singles);
-  const Lanes pairs = max(abs(low + swap_neighbours(low)), abs(high + swap_neighbours(high)));
-  return max_of(max(singles, pairs));
+  if (bits != 8) return max_of(max(abs(low), abs(high)));
+  const Lanes sum = low + high, size = abs(low) + abs(high);
+  const Lanes twice_larger_side = (size + swap_neighbours(size)) + abs(sum + swap_neighbours(sum));
+  return max_of(twice_larger_side) * (0.5f * 127 / 126);
 }
 
 ES_INLINE void quantise_block(const float* x, float bound, float inverse, int bits,

@@ -39,15 +39,17 @@ struct Int8Format {
   static ES_INLINE void add_block(const BlockWeights& weights, const Block* x, Lanes* totals) {
     IntReg sums[Rows][kParts];
     ES_EACH_ROW(r) ES_EACH_PART(p) sums[r][p] = kUnsignedDot ? splat_word(&x[r].bias) : IntReg{};
-    ES_UNROLL for (int k = 0; k < kBlock; k += 4) {
-      IntReg w[kParts];
-      ES_EACH_PART(p) {
-        w[p] = read<IntReg>(weights.quarter(k / 8) + k % 8 * kLanes + p * ES_VECTOR_BYTES);
-        if (!kUnsignedDot) w[p] ^= static_cast<int32_t>(0x80808080);
-      }
+    const auto four_inputs = [&](int k, int p) __attribute__((always_inline)) {
+      const IntReg w = read<IntReg>(weights.quarter(k / 8) + k % 8 * kLanes + p * ES_VECTOR_BYTES);
+      return kUnsignedDot ? w : w ^ static_cast<int32_t>(0x80808080);
+    };
+    ES_UNROLL for (int k = 0; k < kLanes; k += 4) {
+      IntReg low[kParts], high[kParts];
+      ES_EACH_PART(p) low[p] = four_inputs(k, p), high[p] = four_inputs(k + kLanes, p);
       ES_EACH_ROW(r) {
-        const IntReg four = splat_word(x[r].values + k);
-        ES_EACH_PART(p) sums[r][p] = dot_bytes(sums[r][p], w[p], four);
+        const IntReg low_x = splat_word(x[r].values + k),
+                     high_x = splat_word(x[r].values + k + kLanes);
+        ES_EACH_PART(p) sums[r][p] = dot_bytes(sums[r][p], low[p], low_x, high[p], high_x);
       }
     }
     const Lanes scales = weights.header_row(0);
@@ -70,12 +72,12 @@ struct Int4Format {
       }
       ES_EACH_ROW(r) {
         const IntReg four = splat_word(x[r].values + k);
-        ES_EACH_PART(p) sums[r][p] = dot_nibbles(sums[r][p], w[p], four);
+        ES_EACH_PART(p) sums[r][p] = dot_narrow(sums[r][p], w[p], four);
       }
     }
     const Lanes scales = weights.header_row(0), offsets = weights.header_row(1);
     ES_EACH_ROW(r) {
-      ES_EACH_PART(p) sums[r][p] = widen_nibble_sums(sums[r][p]);
+      ES_EACH_PART(p) sums[r][p] = widen(sums[r][p]);
       totals[r] = fma(to_floats(sums[r]), scales * splat(x[r].scale),
                       fma(offsets, splat(x[r].total), totals[r]));
     }

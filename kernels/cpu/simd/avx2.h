@@ -40,20 +40,21 @@ ES_INLINE IntReg pinned(__m256i x) {
   return (IntReg)x;
 }
 
-ES_INLINE IntReg widen_nibble_sums(IntReg sums) {
+ES_INLINE IntReg widen(IntReg sums) {
   return (IntReg)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }
 
-// vpmaddubsw cannot saturate here: see block_bound().
-ES_INLINE IntReg dot_bytes(IntReg sums, IntReg weights, IntReg x) {
-  const IntReg pairs = (IntReg)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
-  return pinned((__m256i)(sums + widen_nibble_sums(pairs)));
-}
-
 // A block's 16 products per lane stay below 16 * 15 * 127 < 2^15, so they are summed in 16 bits.
-ES_INLINE IntReg dot_nibbles(IntReg sums, IntReg weights, IntReg x) {
+ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, IntReg x) {
   return pinned(
       _mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)x)));
+}
+
+// Four products with bytes fit 16 bits too: see block_bound().
+ES_INLINE IntReg dot_bytes(IntReg sums, IntReg low, IntReg low_x, IntReg high, IntReg high_x) {
+  const IntReg fours =
+      dot_narrow((IntReg)_mm256_maddubs_epi16((__m256i)low, (__m256i)low_x), high, high_x);
+  return pinned((__m256i)(sums + widen(fours)));
 }
 
 }  // namespace

@@ -37,15 +37,15 @@ ES_INLINE void store_low_bytes(int8_t* target, IntReg x) {
   *reinterpret_cast<Bytes*>(target) = __builtin_convertvector(x, Bytes);
 }
 
-ES_INLINE IntReg dot_bytes(IntReg sums, IntReg weights, IntReg x) {
+ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, IntReg x) {
   return (IntReg)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)x);
 }
 
-ES_INLINE IntReg dot_nibbles(IntReg sums, IntReg weights, IntReg x) {
-  return dot_bytes(sums, weights, x);
+ES_INLINE IntReg dot_bytes(IntReg sums, IntReg low, IntReg low_x, IntReg high, IntReg high_x) {
+  return dot_narrow(dot_narrow(sums, low, low_x), high, high_x);
 }
 
-ES_INLINE IntReg widen_nibble_sums(IntReg sums) { return sums; }
+ES_INLINE IntReg widen(IntReg sums) { return sums; }
 
 }  // namespace
 }  // namespace edgespec

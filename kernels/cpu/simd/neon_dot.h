@@ -32,15 +32,15 @@ ES_INLINE void store_low_bytes(int8_t* target, IntReg x) {
   __builtin_memcpy(target, &four, sizeof four);
 }
 
-ES_INLINE IntReg dot_bytes(IntReg sums, IntReg weights, IntReg x) {
+ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, IntReg x) {
   return vdotq_s32(sums, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(x));
 }
 
-ES_INLINE IntReg dot_nibbles(IntReg sums, IntReg weights, IntReg x) {
-  return dot_bytes(sums, weights, x);
+ES_INLINE IntReg dot_bytes(IntReg sums, IntReg low, IntReg low_x, IntReg high, IntReg high_x) {
+  return dot_narrow(dot_narrow(sums, low, low_x), high, high_x);
 }
 
-ES_INLINE IntReg widen_nibble_sums(IntReg sums) { return sums; }
+ES_INLINE IntReg widen(IntReg sums) { return sums; }
 
 }  // namespace
 }  // namespace edgespec

@@ -1,5 +1,6 @@
 // The register types of one instruction set. Its header defines ES_VECTOR_BYTES, includes this, and
 // adds what the compiler's vector operators cannot say: fused multiply-add, halves, dot products.
+// dot_narrow() may sum in 16 bits, and widen() then makes 32 of them.
 //
 // Kernels are compiled once per instruction set. Their namespace is unnamed, and they use nothing
 // from std, or the linker could pick a function's AVX-512 copy for all callers.
