@@ -47,7 +47,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
       -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
+  # GCC's early scheduler hoists a whole block's loads, and then spills them.
+  add_instruction_set(neon_dot -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 install(TARGETS edgespec LIBRARY DESTINATION edgespec/native)

@@ -9,7 +9,8 @@
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 
-// SIMDe has no 512-bit conversions of halves, so each is two of F16C's.
+// SIMDe lacks these conversions. Those of halves are each two of F16C's.
+#define _mm512_maskz_cvtepi32_epi8(all, x) (__m128i) __builtin_convertvector((__v16si)x, __v16qi)
 #undef _mm512_maskz_cvtps_ph
 #define _mm512_maskz_cvtph_ps(all, halves) stand_in::widen(halves)
 #define _mm512_maskz_cvtps_ph(all, floats, rounding) stand_in::narrow<rounding>(floats)

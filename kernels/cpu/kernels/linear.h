@@ -10,7 +10,9 @@ namespace {
 
 #define ES_EACH_ROW(r) ES_UNROLL for (int r = 0; r < Rows; ++r)
 
-ES_INLINE IntReg splat_word(const void* source) { return read<int32_t>(source) + IntReg{}; }
+ES_INLINE const Four& four_at(const QuantisedBlock& block, int k) {
+  return *reinterpret_cast<const Four*>(block.values + k);
+}
 
 ES_INLINE Lanes to_floats(const IntReg (&sums)[kParts]) {
   Lanes x;
@@ -38,17 +40,16 @@ struct Int8Format {
   template <int Rows>
   static ES_INLINE void add_block(const BlockWeights& weights, const Block* x, Lanes* totals) {
     IntReg sums[Rows][kParts];
-    ES_EACH_ROW(r) ES_EACH_PART(p) sums[r][p] = kUnsignedDot ? splat_word(&x[r].bias) : IntReg{};
-    const auto four_inputs = [&](int k, int p) __attribute__((always_inline)) {
+    ES_EACH_ROW(r) ES_EACH_PART(p) sums[r][p] = in_every_lane(kUnsignedDot ? x[r].bias : 0);
+    const auto weights_at = [&](int k, int p) __attribute__((always_inline)) {
       const IntReg w = read<IntReg>(weights.quarter(k / 8) + k % 8 * kLanes + p * ES_VECTOR_BYTES);
       return kUnsignedDot ? w : w ^ static_cast<int32_t>(0x80808080);
     };
     ES_UNROLL for (int k = 0; k < kLanes; k += 4) {
       IntReg low[kParts], high[kParts];
-      ES_EACH_PART(p) low[p] = four_inputs(k, p), high[p] = four_inputs(k + kLanes, p);
+      ES_EACH_PART(p) low[p] = weights_at(k, p), high[p] = weights_at(k + kLanes, p);
       ES_EACH_ROW(r) {
-        const IntReg low_x = splat_word(x[r].values + k),
-                     high_x = splat_word(x[r].values + k + kLanes);
+        const Four &low_x = four_at(x[r], k), &high_x = four_at(x[r], k + kLanes);
         ES_EACH_PART(p) sums[r][p] = dot_bytes(sums[r][p], low[p], low_x, high[p], high_x);
       }
     }
@@ -71,7 +72,7 @@ struct Int4Format {
         w[p] = (IntReg)(pairs >> k % 8 & 0x0f0f0f0f);
       }
       ES_EACH_ROW(r) {
-        const IntReg four = splat_word(x[r].values + k);
+        const Four& four = four_at(x[r], k);
         ES_EACH_PART(p) sums[r][p] = dot_narrow(sums[r][p], w[p], four);
       }
     }

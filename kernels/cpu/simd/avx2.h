@@ -45,15 +45,16 @@ ES_INLINE IntReg widen(IntReg sums) {
 }
 
 // A block's 16 products per lane stay below 16 * 15 * 127 < 2^15, so they are summed in 16 bits.
-ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, IntReg x) {
-  return pinned(
-      _mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)x)));
+ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, const Four& x) {
+  return pinned(_mm256_add_epi16((__m256i)sums,
+                                 _mm256_maddubs_epi16((__m256i)weights, _mm256_set1_epi32(x))));
 }
 
 // Four products with bytes fit 16 bits too: see block_bound().
-ES_INLINE IntReg dot_bytes(IntReg sums, IntReg low, IntReg low_x, IntReg high, IntReg high_x) {
-  const IntReg fours =
-      dot_narrow((IntReg)_mm256_maddubs_epi16((__m256i)low, (__m256i)low_x), high, high_x);
+ES_INLINE IntReg dot_bytes(IntReg sums, IntReg low, const Four& low_x, IntReg high,
+                           const Four& high_x) {
+  const IntReg fours = dot_narrow(
+      (IntReg)_mm256_maddubs_epi16((__m256i)low, _mm256_set1_epi32(low_x)), high, high_x);
   return pinned((__m256i)(sums + widen(fours)));
 }
 

@@ -33,15 +33,22 @@ ES_INLINE void store_halves(Half* target, FloatReg x) {
 }
 
 ES_INLINE void store_low_bytes(int8_t* target, IntReg x) {
-  typedef int8_t Bytes __attribute__((vector_size(16), aligned(1), may_alias));
-  *reinterpret_cast<Bytes*>(target) = __builtin_convertvector(x, Bytes);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(target),
+                   _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)x));
 }
 
-ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, IntReg x) {
-  return (IntReg)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)x);
+ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, const Four& x) {
+#ifdef ES_AVX512_STAND_IN
+  return (IntReg)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)in_every_lane(x));
+#else
+  // The same. GCC would spend an instruction of its own on each broadcast.
+  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(x));
+  return sums;
+#endif
 }
 
-ES_INLINE IntReg dot_bytes(IntReg sums, IntReg low, IntReg low_x, IntReg high, IntReg high_x) {
+ES_INLINE IntReg dot_bytes(IntReg sums, IntReg low, const Four& low_x, IntReg high,
+                           const Four& high_x) {
   return dot_narrow(dot_narrow(sums, low, low_x), high, high_x);
 }
 

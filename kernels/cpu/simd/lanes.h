@@ -122,7 +122,7 @@ ES_INLINE float reduce(const Lanes& x, Combine combine) {
   if constexpr (kParts == 2) all = combine(all, x.part[1]);
   if constexpr (kParts == 4) all = combine(combine(all, x.part[2]), combine(x.part[1], x.part[3]));
   typedef float Quad __attribute__((vector_size(16)));
-  const auto quad = [&](int i) { return Quad{all[i], all[i + 1], all[i + 2], all[i + 3]}; };
+  const auto quad = [&](int i) { return read<Quad>(reinterpret_cast<const char*>(&all) + 4 * i); };
   Quad q = quad(0);
   if constexpr (kRegLanes == 8) q = combine(q, quad(4));
   if constexpr (kRegLanes == 16) q = combine(combine(q, quad(8)), combine(quad(4), quad(12)));

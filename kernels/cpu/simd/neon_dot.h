@@ -32,11 +32,12 @@ ES_INLINE void store_low_bytes(int8_t* target, IntReg x) {
   __builtin_memcpy(target, &four, sizeof four);
 }
 
-ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, IntReg x) {
-  return vdotq_s32(sums, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(x));
+ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, const Four& x) {
+  return vdotq_s32(sums, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(vld1q_dup_s32(&x)));
 }
 
-ES_INLINE IntReg dot_bytes(IntReg sums, IntReg low, IntReg low_x, IntReg high, IntReg high_x) {
+ES_INLINE IntReg dot_bytes(IntReg sums, IntReg low, const Four& low_x, IntReg high,
+                           const Four& high_x) {
   return dot_narrow(dot_narrow(sums, low, low_x), high, high_x);
 }
 

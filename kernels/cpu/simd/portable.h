@@ -55,8 +55,9 @@ ES_INLINE void store_low_bytes(int8_t* target, IntReg x) {
 }
 
 // Sums of two neighbouring products. They fit 16 bits: see block_bound().
-ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, IntReg x) {
-  const ShortReg even_x = (ShortReg)((UnsignedShortReg)x << 8) >> 8, odd_x = (ShortReg)x >> 8;
+ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, const Four& x) {
+  const IntReg all = in_every_lane(x);
+  const ShortReg even_x = (ShortReg)((UnsignedShortReg)all << 8) >> 8, odd_x = (ShortReg)all >> 8;
   const ShortReg even = (ShortReg)weights & 0xff, odd = (ShortReg)((UnsignedShortReg)weights >> 8);
   return (IntReg)((ShortReg)sums + even * even_x + odd * odd_x);
 }
@@ -65,7 +66,8 @@ ES_INLINE IntReg widen(IntReg sums) {
   return ((IntReg)((UnsignedReg)sums << 16) >> 16) + (sums >> 16);
 }
 
-ES_INLINE IntReg dot_bytes(IntReg sums, IntReg low, IntReg low_x, IntReg high, IntReg high_x) {
+ES_INLINE IntReg dot_bytes(IntReg sums, IntReg low, const Four& low_x, IntReg high,
+                           const Four& high_x) {
   return sums + widen(dot_narrow(dot_narrow(IntReg{}, low, low_x), high, high_x));
 }
 

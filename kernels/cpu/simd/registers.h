@@ -20,5 +20,10 @@ typedef uint64_t PairReg __attribute__((vector_size(ES_VECTOR_BYTES)));
 
 constexpr int kRegLanes = ES_VECTOR_BYTES / 4;
 
+// Four activations, which every lane multiplies with its own four weights.
+typedef int32_t Four __attribute__((may_alias));
+
+ES_INLINE IntReg in_every_lane(int32_t x) { return x + IntReg{}; }
+
 }  // namespace
 }  // namespace edgespec
