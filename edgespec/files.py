@@ -35,9 +35,13 @@ def _xdg_home(variable: str, default: str) -> Path:
     return (home if home.is_absolute() else Path.home() / default) / "edgespec"
 
 
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """Path.expanduser() would raise for a user who does not exist."""
+    return Path(os.path.expanduser(given))  # noqa: PTH111
+
+
 def is_hub_id(name: str) -> bool:
-    """`models/smol` is a path, not a Hub id, if there is a folder `models`."""
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None and not Path(name).parent.exists()
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None and not Path(name).exists()
 
 
 def format_bytes(count: float) -> str:
@@ -93,16 +97,16 @@ def replacing_folder(target: Path, remedy: str) -> Iterator[Path]:
                 yield staging
                 for path in [*staging.iterdir(), staging]:
                     _sync(path)
+                _move_over(staging, target)
             except BaseException:
                 shutil.rmtree(staging, ignore_errors=True)
                 raise
-            _move_over(staging, target)
             _sync(target.parent)
     except BrokenPipeError:
         raise
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        advice = "free some disk space" if full else "check its permissions"
+        advice = "free some disk space" if full else f"check the permissions of {target.parent}"
         raise ResourceError(
             f"Cannot write {target} ({error.strerror or error}); {advice} or {remedy}."
         ) from error

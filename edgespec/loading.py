@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import logging
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,8 +19,8 @@ from edgespec.device.host import default_threads
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.plain import NoDrafter
 from edgespec.drafters.select import DEFAULT_DRAFTER, drafter_factory
-from edgespec.errors import ExportError, OptionError, check_integer, first_line
-from edgespec.files import cache_home, is_hub_id
+from edgespec.errors import BundleError, ExportError, OptionError, check_integer, first_line
+from edgespec.files import cache_home, is_hub_id, user_path
 from edgespec.model import Model
 from edgespec.text.prompt import PromptEncoder
 from edgespec.text.tokenizer import Tokenizer
@@ -54,11 +55,12 @@ def load(
     if context is not None:
         check_integer("context", context, 2)
 
-    opened = Bundle(_bundle_path(os.fspath(bundle)))
+    opened = _open_bundle(bundle)
     manifest = opened.manifest
     context = resolve_context(context, manifest)
-    tokenizer = _open_tokenizer(opened)
-    encoder = PromptEncoder(tokenizer, opened.read_chat_template(), manifest.special_tokens)
+    template = opened.read_chat_template()
+    tokenizer = _open_tokenizer(opened, template or "")
+    encoder = PromptEncoder(tokenizer, template, manifest.special_tokens, context)
     engine = open_backend(backend, opened, context=context, threads=threads)
     chosen = make_drafter(manifest.sizes.vocab_size)
     decoder = Decoder(engine, chosen, _tree_sizer(rows, chosen, engine))
@@ -84,7 +86,7 @@ def export(
     """The one way into the exporter, which needs torch and takes seconds to import."""
     if missing := [name for name in _EXPORT_PACKAGES if importlib.util.find_spec(name) is None]:
         raise ExportError(
-            f"Exporting {model} needs {missing[0]}, which is not installed; run "
+            f"{model} is not a bundle here, and exporting it needs {missing[0]}; run "
             "`pip install '.[export]'` in edgespec's folder, or copy a bundle from a workstation."
         )
     from edgespec_export import export_bundle
@@ -92,19 +94,25 @@ def export(
     return export_bundle(model, output, weights, progress)
 
 
-def _bundle_path(name: str) -> Path:
-    path = Path(name).expanduser()
-    if is_hub_id(name):
+def _open_bundle(given: str | os.PathLike[str]) -> Bundle:
+    name, path = os.fspath(given), user_path(given)
+    # If there is a folder `models`, then `models/smol` is a mistyped path and no stranger's model.
+    if isinstance(given, str) and is_hub_id(name) and not path.parent.exists():
         label = name.replace("/", "--")
     elif os.access(path / "config.json", os.F_OK) and not (path / MANIFEST_FILE).exists():
         label = f"{path.resolve().name}-{_fingerprint(path)}"
     else:
-        return path
+        return Bundle(path)
     cached = cache_home() / "bundles" / label
-    if not (cached / MANIFEST_FILE).exists():
-        export(name, cached, "int8", _log_stage)
-        logger.info("Exported %s to %s.", name, cached)
-    return cached
+    if cached.exists():
+        try:
+            return Bundle(cached)
+        except BundleError:
+            logger.warning("The cached export is damaged; exporting again.")
+            shutil.rmtree(cached)
+    export(name, cached, "int8", _log_stage)
+    logger.info("Exported %s to %s.", name, cached)
+    return Bundle(cached)
 
 
 def _fingerprint(folder: Path) -> str:
@@ -119,9 +127,9 @@ def _log_stage(stage: str, done: int, total: int) -> None:
         logger.info("%s ...", stage)
 
 
-def _open_tokenizer(bundle: Bundle) -> Tokenizer:
+def _open_tokenizer(bundle: Bundle, template: str) -> Tokenizer:
     try:
-        return Tokenizer(bundle.read_tokenizer(), bundle.manifest.end_ids)
+        return Tokenizer(bundle.read_tokenizer(), bundle.manifest.end_ids, template)
     except Exception as error:  # the library raises no narrower type
         raise bundle.damaged(TOKENIZER_FILE, first_line(error)) from error
 

@@ -14,7 +14,7 @@ from edgespec.decoding.options import AnswerKeywords, resolve_options
 from edgespec.decoding.request import Request
 from edgespec.device.host import device_name
 from edgespec.device.records import RunRecord, append_record
-from edgespec.errors import PromptError
+from edgespec.errors import OptionError, PromptError
 from edgespec.text.prompt import Prompt, PromptEncoder
 from edgespec.text.tokenizer import Tokenizer
 
@@ -94,14 +94,10 @@ class Model:
         """
         resolved = resolve_options(options, self._manifest.sampling)
         ids = self._encoder.encode(prompt, system=system, raw=raw)
-        if not ids:
-            raise PromptError("The prompt has no tokens; give text that the model can read.")
-        if max(ids) >= self._manifest.sizes.vocab_size:
-            raise PromptError(
-                f"The prompt has token {max(ids)}, which the tokenizer knows but the model does "
-                "not; leave it out, or export the model with its own tokenizer."
-            )
-        answer = Answer(ids, resolved, self._tokenizer, self._manifest.end_ids, self.context)
+        self._check_prompt(ids)
+        if cancel is not None and not hasattr(cancel, "is_set"):
+            raise OptionError(f"cancel is {cancel!r}; give a threading.Event.")
+        answer = Answer(ids, resolved, self._tokenizer, self._manifest.end_ids, self.context, raw)
         return self._chunks(Request(self._decoder, answer, (cancel or threading.Event()).is_set))
 
     def close(self) -> None:
@@ -114,6 +110,24 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _check_prompt(self, ids: list[int]) -> None:
+        sizes = self._manifest.sizes
+        if not ids:
+            raise PromptError("The prompt has no tokens; give text that the model can read.")
+        if len(ids) >= self.context:
+            remedy = (
+                "shorten it or raise --context" if len(ids) < sizes.max_context else "shorten it"
+            )
+            raise PromptError(
+                f"The prompt has {len(ids)} tokens, which leaves no room for an answer in a "
+                f"context of {self.context}; {remedy}."
+            )
+        if max(ids) >= sizes.vocab_size:
+            raise PromptError(
+                f"The prompt has token {max(ids)}, which the tokenizer knows but the model does "
+                "not; leave it out, or export the model with its own tokenizer."
+            )
 
     def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
         answer = request.answer

@@ -1,6 +1,7 @@
 """manifest.json: what a bundle is, and how to tell that it is whole."""
 
 import dataclasses
+import hashlib
 import json
 import types
 import typing
@@ -92,7 +93,9 @@ class Manifest:
 
     def to_json(self) -> str:
         fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        return json.dumps(fields, indent=1, allow_nan=False) + "\n"
+        return (
+            json.dumps(fields | {"checksum": checksum_of(fields)}, indent=1, allow_nan=False) + "\n"
+        )
 
     @staticmethod
     def from_json(text: bytes) -> "Manifest":
@@ -105,6 +108,8 @@ class Manifest:
             raise NewerFormatError(version)
         if fields.get("format") != FORMAT or version < 1:
             raise ValueError("it is not the manifest of an edgespec bundle")
+        if fields.get("checksum") != checksum_of(fields):
+            raise ValueError("its checksum does not match")
         manifest: Manifest = _parse(Manifest, fields, "")
         manifest._check()
         return manifest
@@ -126,6 +131,12 @@ class Manifest:
         for key, holds in conditions.items():
             if not holds:
                 raise ValueError(f"'{key}' has an impossible value")
+
+
+def checksum_of(fields: dict[str, Any]) -> str:
+    """Of the content, not of the layout, so that changed line endings do no harm."""
+    content = {key: value for key, value in fields.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _parse(kind: Any, value: Any, key: str) -> Any:

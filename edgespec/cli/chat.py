@@ -36,6 +36,9 @@ def _read_line() -> str | None:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (importing it gives input() line editing)
         return input("> ")
+    except UnicodeDecodeError:
+        note("That line is not valid in the terminal's encoding; type it again.")
+        return ""
     except EOFError:
         note("")
         return None

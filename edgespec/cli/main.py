@@ -11,6 +11,8 @@ from edgespec.errors import EdgespecError, OptionError
 
 
 def main() -> None:
+    if sys.stderr is None:  # closed, and print() would then fall back on standard output
+        sys.stderr = io.StringIO()
     logger = logging.getLogger("edgespec")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

@@ -17,7 +17,7 @@ from edgespec.decoding.options import AnswerKeywords, resolve_options
 from edgespec.drafters.select import DEFAULT_DRAFTER
 from edgespec.errors import PromptError
 from edgespec.loading import load
-from edgespec.text.prompt import Prompt
+from edgespec.text.prompt import Prompt, check_raw
 
 
 def run(
@@ -31,7 +31,9 @@ def run(
     prompt: Annotated[
         str | None,
         typer.Argument(
-            metavar="[PROMPT]", help="Without it: a chat on a terminal, otherwise standard input."
+            metavar="[PROMPT]",
+            help="Without it: a chat on a terminal, otherwise standard input. "
+            "Put -- before a prompt that starts with a dash.",
         ),
     ] = None,
     backend: BackendFlag = "auto",
@@ -88,6 +90,8 @@ def run(
     )
     # A mistake should not have to wait for an export or a build.
     resolve_options(keywords, SamplingDefaults())
+    if raw:
+        check_raw("", system)
     if prompt is None and not (sys.stdin and sys.stdin.isatty()):
         prompt = decode_input(sys.stdin.buffer.read() if sys.stdin else b"")
     if prompt is not None and not (prompt if raw else prompt.strip()):

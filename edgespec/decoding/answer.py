@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgespec.decoding.options import AnswerOptions
-from edgespec.errors import PromptError
 from edgespec.text.stream import TextStream
 from edgespec.text.tokenizer import Tokenizer
 
@@ -47,12 +46,8 @@ class Answer:
         tokenizer: Tokenizer,
         end_ids: Collection[int],
         context: int,
+        raw: bool,
     ) -> None:
-        if len(prompt) >= context:
-            raise PromptError(
-                f"The prompt has {len(prompt)} tokens, which leaves no room for an answer in a "
-                f"context of {context}; shorten it or raise --context."
-            )
         self.history = list(prompt)
         self.prompt_tokens = len(prompt)
         self.sampling = options.sampling
@@ -63,7 +58,7 @@ class Answer:
         self.penalised = np.unique(np.array(prompt if self._penalises else [], np.int32))
         self._limit = min(context, len(prompt) + (options.max_tokens or context))
         self._end_ids = end_ids
-        self._stream = TextStream(tokenizer, options.stop)
+        self._stream = TextStream(tokenizer, options.stop, continuing=prompt if raw else ())
         self._pieces: list[str] = []
         self._sent_pieces, self._sent_tokens = 0, len(prompt)
 

@@ -8,38 +8,55 @@ from typing import Any
 
 from edgespec.errors import OptionError, PromptError
 from edgespec.text.template import ChatTemplate
-from edgespec.text.tokenizer import Tokenizer
+from edgespec.text.tokenizer import Protect, Tokenizer
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 
 
+# Encoding takes about 200 bytes per character, so a longer text is first measured in pieces.
+_LONG_TEXT = 200_000
+
+
 class PromptEncoder:
     def __init__(
-        self, tokenizer: Tokenizer, template: str | None, special_tokens: Mapping[str, str]
+        self,
+        tokenizer: Tokenizer,
+        template: str | None,
+        special_tokens: Mapping[str, str],
+        context: int,
     ) -> None:
         self._tokenizer = tokenizer
         self._template_source = template
         self._special_tokens = special_tokens
+        self._context = context
 
     def encode(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
         if raw:
-            return self._encode_raw(prompt, system)
+            check_raw(prompt, system)
+            if not prompt:
+                raise _empty_prompt()
+            return self._tokenizer.encode(self._bounded(_checked_text(str(prompt))))
         messages = _messages_of(prompt, system)
-        template = self._template
-        return self._tokenizer.encode_rendered(
-            lambda protect: template.render(_map_strings(messages, protect))
-        )
 
-    def _encode_raw(self, prompt: Prompt, system: str | None) -> list[int]:
-        if system is not None or not isinstance(prompt, str):
-            raise OptionError(
-                "A raw prompt is one string, with no system message or roles; "
-                "leave out --raw, or put everything into the prompt."
+        def render(protect: Protect) -> str:
+            protected = [
+                _map_strings(
+                    m, functools.partial(protect, from_visitor=m["role"] in ("user", "tool"))
+                )
+                for m in messages
+            ]
+            return self._bounded(self._template.render(protected))
+
+        return self._tokenizer.encode_rendered(render)
+
+    def _bounded(self, text: str) -> str:
+        if len(text) > _LONG_TEXT and self._tokenizer.exceeds(text, self._context):
+            raise PromptError(
+                f"The prompt has {len(text)} characters, far more than fit a context of "
+                f"{self._context} tokens; shorten it."
             )
-        if not prompt:
-            raise _empty_prompt()
-        return self._tokenizer.encode(_checked_text(prompt))
+        return text
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
@@ -50,6 +67,14 @@ class PromptEncoder:
         return ChatTemplate(self._template_source, self._special_tokens)
 
 
+def check_raw(prompt: Prompt, system: str | None) -> None:
+    if system is not None or not isinstance(prompt, str):
+        raise OptionError(
+            "A raw prompt is one string, with no system message or roles; "
+            "leave out --raw, or put everything into the prompt."
+        )
+
+
 def _messages_of(prompt: Prompt, system: str | None) -> list[dict[str, Any]]:
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
@@ -58,7 +83,7 @@ def _messages_of(prompt: Prompt, system: str | None) -> list[dict[str, Any]]:
             f"The prompt is of type {type(prompt).__name__}; give a string or a list of messages."
         )
     messages = [_normalised(message, index) for index, message in enumerate(prompt)]
-    if not any(message["content"].strip() or message.get("tool_calls") for message in messages):
+    if not messages or (messages[-1]["role"] == "user" and not messages[-1]["content"].strip()):
         raise _empty_prompt()
     if system is not None:
         if messages[0]["role"] == "system":

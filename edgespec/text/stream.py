@@ -1,5 +1,6 @@
 """Turns tokens into text as they arrive. The pieces add up to the whole decoded at once."""
 
+import itertools
 from collections.abc import Sequence
 
 from edgespec.text.tokenizer import Tokenizer
@@ -8,12 +9,16 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Sequence[str] = (), continuing: Sequence[int] = ()
+    ) -> None:
+        """If the text is `continuing` other tokens, SentencePiece keeps its first space."""
         self._tokenizer = tokenizer
         self._stop = stop
         # A token's text depends on those before it, so each is decoded behind some settled ones.
-        self._context: list[int] = []
-        self._context_length = 0
+        whole = (t for t in continuing if not tokenizer.is_byte(t) and self._is_whole_text(t))
+        self._context = list(itertools.islice(whole, 1))
+        self._context_length = len(tokenizer.decode(self._context))
         self._unsettled: list[int] = []
         self._unsettled_text = ""
         self._held = ""  # settled, but perhaps the start of a stop string
@@ -22,6 +27,8 @@ class TextStream:
     def add(self, token: int) -> str:
         """The text that is certain now. After a stop string, `stopped` is true."""
         if self._tokenizer.is_silent(token):
+            spelling = self._tokenizer.spelling(token)
+            self.stopped = spelling is not None and any(spelling in stop for stop in self._stop)
             return ""
         self._unsettled.append(token)
         decoded = self._tokenizer.decode(self._context + self._unsettled)
@@ -46,6 +53,10 @@ class TextStream:
         rest = self._held + self._unsettled_text
         self._held = self._unsettled_text = ""
         return rest
+
+    def _is_whole_text(self, token: int) -> bool:
+        text = self._tokenizer.decode([token])
+        return bool(text) and _INCOMPLETE not in text
 
     def _settle(self) -> None:
         self._context, self._unsettled, self._unsettled_text = self._unsettled, [], ""

@@ -5,24 +5,33 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import tokenizers
 
+_PIECE_CHARACTERS = 20_000
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
+class Protect(Protocol):
+    def __call__(self, string: str, *, from_visitor: bool) -> str: ...
+
+
 class Tokenizer:
-    def __init__(self, definition: str, end_ids: Iterable[int] = ()) -> None:
+    def __init__(self, definition: str, end_ids: Iterable[int] = (), template: str = "") -> None:
         self._definition = definition
         self._plain = _compile(definition)
         added = getattr(self._plain, "added_tokens", None)
         if added is None:
             added = self._plain.get_added_tokens_decoder()
+        names: dict[int, str] = {index: token.content for index, token in added.items()}
         self._silent_ids = {index for index, token in added.items() if token.special}
-        control = self._silent_ids | (set(end_ids) & added.keys())
-        self._control_ids: dict[str, int] = {added[index].content: index for index in control}
+        special = self._silent_ids | (set(end_ids) & names.keys())
+        # Such as Qwen's <tool_response>: not special, because the model's answers must show them.
+        markup = {i for i, name in names.items() if name[:1] in "<[" and name in template}
+        self._control_ids = {names[index]: index for index in special | markup}
         self._spellings = _any_of(self._control_ids)
+        self._special_spellings = _any_of(names[index] for index in special)
 
     def encode(self, text: str) -> list[int]:
         """For raw prompts: control tokens are recognised, and BOS is added unless it is there."""
@@ -30,7 +39,7 @@ class Tokenizer:
         bare = self._plain.encode(text, add_special_tokens=False).ids
         return ids[1:] if bare and ids[:2] == [bare[0]] * 2 and ids[1:] == bare else ids
 
-    def encode_rendered(self, render: Callable[[Callable[[str], str]], str]) -> list[int]:
+    def encode_rendered(self, render: Callable[[Protect], str]) -> list[int]:
         """Encodes what `render(protect)` returns. Strings that went through `protect` stay text."""
         secret = secrets.token_hex(8)
         typed: dict[str, str] = {}
@@ -40,7 +49,10 @@ class Tokenizer:
             typed[placeholder] = spelling[0]
             return placeholder
 
-        text = render(lambda string: self._spellings.sub(hide, string))
+        def protect(string: str, *, from_visitor: bool) -> str:
+            return (self._spellings if from_visitor else self._special_spellings).sub(hide, string)
+
+        text = render(protect)
         if not typed:
             ids: list[int] = self._plain.encode(text, add_special_tokens=False).ids
             return ids
@@ -55,13 +67,28 @@ class Tokenizer:
         text: str = self._plain.decode(list(ids), skip_special_tokens=True)
         return text
 
+    def exceeds(self, text: str, limit: int) -> bool:
+        """Whether `text` surely has more than `limit` tokens. It takes little memory."""
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            count += len(self._plain.encode(piece, add_special_tokens=False).ids)
+            # Cutting adds tokens, but it cannot double them.
+            if count > 2 * limit:
+                return True
+        return False
+
+    def spelling(self, token: int) -> str | None:
+        piece: str | None = self._plain.id_to_token(token)
+        return piece
+
     def is_silent(self, token: int) -> bool:
         """Whether `decode` leaves it out."""
-        return token in self._silent_ids or self._plain.id_to_token(token) is None
+        return token in self._silent_ids or self.spelling(token) is None
 
     def is_byte(self, token: int) -> bool:
         """Whether it is one of SentencePiece's fallback bytes."""
-        return _BYTE_PIECE.fullmatch(self._plain.id_to_token(token) or "") is not None
+        return _BYTE_PIECE.fullmatch(self.spelling(token) or "") is not None
 
     @functools.cached_property
     def _aliased(self) -> tuple[Any, dict[str, str]]:

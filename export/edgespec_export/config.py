@@ -94,9 +94,17 @@ def read_config(folder: Path) -> Any:
             raise refusal(name, fields[name])
 
     config_class = transformers.CONFIG_MAPPING[family]
-    _check_unknown(fields, set(config_class().to_dict()))
+    generation_fields = transformers.GenerationConfig().to_dict()
+    _check_unknown(fields, {*config_class().to_dict(), *generation_fields})
+    # Mistral's own class would slide in every layer, whatever layer_types says.
+    if (
+        isinstance(fields.get("layer_types"), list)
+        and "sliding_attention" not in fields["layer_types"]
+    ):
+        fields["sliding_window"] = None
+    fields.pop("auto_map", None)
     try:
-        return config_class.from_dict({k: v for k, v in fields.items() if k != "auto_map"})
+        return config_class.from_dict(fields | {"return_dict": True})
     except Exception as error:  # its validators raise several types
         reason = first_line(error.__cause__ or error)
         raise ExportError(f"config.json is not valid ({reason}); correct that field.") from error

@@ -15,7 +15,7 @@ from edgespec.bundle.reference import run_graph
 from edgespec.bundle.tensors import WeightFile, WeightWriter
 from edgespec.device.host import require_memory
 from edgespec.errors import ExportError
-from edgespec.files import replacing_folder, require_disk, sha256_of
+from edgespec.files import replacing_folder, require_disk, sha256_of, user_path
 from edgespec.tree import MAX_CHUNK_ROWS, TOP_K
 from edgespec_export.balance import Balance
 from edgespec_export.checkpoint import read_tensors
@@ -40,7 +40,7 @@ def export_bundle(
     model: str, output: Path, weights: str = "int8", progress: Progress = lambda *_: None
 ) -> Manifest:
     """`progress` gets a stage's name, the work done and its total, which is 0 if unknown."""
-    output = output.expanduser().resolve()
+    output = user_path(output).resolve()
     _check_replaceable(output)
     progress(f"Reading {model}", 0, 0)
     source = ModelSource(model)
@@ -129,6 +129,11 @@ def _check_replaceable(output: Path) -> None:
         return
     if not output.is_dir():
         raise ExportError(f"{output} is a file, but a bundle is a folder; {_OTHER_OUTPUT}.")
+    if output.is_mount() or output == Path.cwd():
+        raise ExportError(
+            f"{output} is the current folder or a mount point, which cannot be replaced in one "
+            f"step; give a folder inside it, such as {output / 'bundle'}."
+        )
     found = {path.name for path in output.iterdir()}
     foreign = found - names.BUNDLE_FILES if _was_exported(output) else found
     if foreign:

@@ -19,7 +19,7 @@ _FIELD = "rope_scaling (rope_parameters)"
 
 def rope_frequencies(parameters: Mapping[str, Any], head_dim: int) -> Floats:
     kind = parameters.get("rope_type", "default")
-    if kind not in _PARAMETERS:
+    if not isinstance(kind, str) or kind not in _PARAMETERS:
         raise refusal(f"{_FIELD}.rope_type", kind, f"only {', '.join(_PARAMETERS)} are implemented")
     needed = ("rope_theta", *_PARAMETERS[kind])
     for name in needed:

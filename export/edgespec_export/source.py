@@ -8,7 +8,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError
 
 from edgespec.errors import ExportError, ResourceError, first_line
-from edgespec.files import is_hub_id
+from edgespec.files import is_hub_id, user_path
 from edgespec_export.refusals import damaged_file, missing_file
 
 _SMALL_FILES = [
@@ -19,7 +19,7 @@ _SMALL_FILES = [
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
-    "chat_template.*",
+    "chat_template.jinja",
 ]
 # Many repositories hold the weights twice, so the second kind is fetched only if need be.
 _WEIGHT_FILES = [
@@ -37,7 +37,7 @@ class ModelSource:
             self.folder = self._download(_SMALL_FILES)
             self.revision = self.folder.name
         else:
-            self.folder = Path(model).expanduser()
+            self.folder = user_path(model)
             self.name = self.folder.resolve().name
             if not self.folder.is_dir():
                 raise ExportError(

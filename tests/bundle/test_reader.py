@@ -9,7 +9,7 @@ import pytest
 import edgespec
 from edgespec.bundle.onnx_graph import read_graph, write_graph
 from edgespec.bundle.reader import Bundle
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import edit_json, edit_manifest
 
 FILES = ["manifest.json", "model.onnx", "weights.bin", "tokenizer.json", "chat_template.jinja"]
 
@@ -50,6 +50,15 @@ def test_a_newer_format_is_refused_with_both_versions(copy):
         edgespec.load(copy)
 
 
+def test_a_changed_manifest_is_noticed_but_its_line_endings_are_free(copy):
+    path = copy / "manifest.json"
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert Bundle(copy).manifest.end_ids == [2]
+    edit_json(path, end_ids=[3])
+    with pytest.raises(edgespec.BundleError, match=r"manifest.json is damaged .its checksum"):
+        Bundle(copy)
+
+
 def leaves(value, path=()):
     yield path
     items = value.items() if isinstance(value, dict) else []
@@ -66,6 +75,7 @@ def test_any_wrong_value_in_the_manifest_is_refused_or_harmless(copy, wrong):
             place = place[parent]
         place[key] = wrong
         (copy / "manifest.json").write_text(json.dumps(manifest))
+        edit_manifest(copy)
         try:
             edgespec.load(copy, drafter="none", record=False).generate("Hi", max_tokens=2)
         except edgespec.EdgespecError:
@@ -75,7 +85,7 @@ def test_any_wrong_value_in_the_manifest_is_refused_or_harmless(copy, wrong):
 
 def test_a_manifest_cannot_name_files_outside_the_bundle(copy):
     files = json.loads((copy / "manifest.json").read_text())["files"]
-    edit_json(copy / "manifest.json", files=files | {"../other": files["model.onnx"]})
+    edit_manifest(copy, files=files | {"../other": files["model.onnx"]})
     with pytest.raises(edgespec.BundleError, match="'files'"):
         Bundle(copy)
 

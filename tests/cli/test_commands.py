@@ -4,12 +4,14 @@ import pty
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import edgespec as api
 from edgespec.cli.run import decode_input
 from edgespec.device.records import read_records, records_path
+from edgespec.files import cache_home
 from tests.support.commands import EDGESPEC, assert_one_sentence, edgespec
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -79,6 +81,8 @@ def test_a_checkpoint_is_exported_into_the_cache_once(checkpoint, bundle):
     assert first.stdout == second.stdout == edgespec("run", bundle, "Hi", "--max-tokens=9").stdout
     assert "Writing int8" in first.stderr
     assert "Writing int8" not in second.stderr
+    os.truncate(next(cache_home().glob("bundles/*/weights.bin")), 10)
+    assert api.load(checkpoint).generate("Hi", max_tokens=9).text + "\n" == first.stdout
 
 
 @pytest.mark.parametrize(
@@ -86,7 +90,7 @@ def test_a_checkpoint_is_exported_into_the_cache_once(checkpoint, bundle):
     [
         ([""], ["empty"]),
         ([], ["empty"]),
-        (["Hi " * 900], ["tokens", "700", "--context"]),
+        (["Hi " * 900], ["tokens", "700", "shorten"]),
         (["Hi", "--context=5000"], ["5000", "700"]),
         (["Hi", "--context=0"], ["--context"]),
         (["Hi", "--threads=0"], ["--threads"]),
@@ -117,6 +121,19 @@ def test_wrong_paths_and_settings_get_one_sentence(bundle, checkpoint, tmp_path)
         ("XDG_CACHE_HOME", str(bundle / "manifest.json"), "XDG_CACHE_HOME"),
     ]:
         assert_one_sentence(edgespec("run", bundle, "Hi", env=os.environ | {variable: value}), word)
+
+
+def test_paths_are_not_mistaken_for_hub_ids(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    for missing in ("models/smol", "./other/smol", Path("other/smol"), "~nobody-at-all/smol"):
+        with pytest.raises(api.BundleError, match="does not exist"):
+            api.load(missing)
+
+
+def test_with_standard_error_closed_only_text_is_printed(bundle):
+    quiet = edgespec("run", bundle, "Hi", "--max-tokens=9", preexec_fn=lambda: os.close(2))
+    assert quiet.stdout == edgespec("run", bundle, "Hi", "--max-tokens=9").stdout
 
 
 def test_a_hub_id_that_cannot_be_fetched(tmp_path):

@@ -33,7 +33,7 @@ def test_an_end_of_text_token_in_the_middle_of_a_draft(bundle, plain, tmp_path):
     tokens = plain.token_ids
     end = next(i for i in range(5, 25) if tokens[i] not in tokens[:i])
     copy = shutil.copytree(bundle, tmp_path / "copy")
-    checkpoints.edit_json(copy / "manifest.json", end_ids=[tokens[end]])
+    checkpoints.edit_manifest(copy, end_ids=[tokens[end]])
     model = clairvoyant(copy, tokens)
     chunks = list(model.stream(PROMPT))
     result = chunks[-1].result
@@ -214,6 +214,8 @@ def test_a_logit_that_is_not_finite_is_an_error_and_never_a_token(tmp_path):
         {"temperature": -1},
         {"temperature": float("nan")},
         {"temperature": "hot"},
+        {"temperature": 2**1024},
+        {"cancel": True},
         {"top_p": 0},
         {"top_p": 1.5},
         {"top_k": -1},
@@ -228,7 +230,7 @@ def test_a_logit_that_is_not_finite_is_an_error_and_never_a_token(tmp_path):
         {"stop": 5},
         {"max_new_tokens": 5},
     ],
-    ids=str,
+    ids=lambda option: str(option)[:30],
 )
 def test_options_out_of_range_are_named(bundle, option):
     with pytest.raises(edgespec.OptionError, match=next(iter(option))):

@@ -72,6 +72,25 @@ def test_logits_match_transformers(variant, tmp_path):
     assert_exports_as(checkpoints.save(tmp_path / "model", model), model, tmp_path)
 
 
+def test_a_window_that_no_layer_uses(tmp_path):
+    model = checkpoints.random_model("mistral", sliding_window=None)
+    folder = checkpoints.save(tmp_path / "model", model)
+    changes = {"sliding_window": 16, "layer_types": ["full_attention"] * 2, "return_dict": False}
+    checkpoints.edit_json(folder / "config.json", **changes)
+    assert_exports_as(folder, model, tmp_path)
+
+
+def test_sampling_settings_in_an_old_config(checkpoint, tmp_path, caplog):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    (folder / "generation_config.json").unlink()
+    settings = {"do_sample": True, "temperature": 0.7, "suppress_tokens": [5], "num_beams": 1}
+    checkpoints.edit_json(folder / "config.json", **settings)
+    sampling = export_bundle(str(folder), tmp_path / "bundle").sampling
+    assert (sampling.temperature, sampling.top_k) == (0.7, 50)
+    (warning,) = (r.getMessage() for r in caplog.records if r.name.startswith("edgespec"))
+    assert "sets suppress_tokens, which" in warning
+
+
 def test_a_sliding_window_limits_the_context(tmp_path):
     model = checkpoints.random_model("mistral", sliding_window=40)
     export_bundle(str(checkpoints.save(tmp_path / "model", model)), tmp_path / "bundle", "fp32")

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -69,6 +70,12 @@ def test_other_files_are_never_replaced(checkpoint, bundle, tmp_path):
         with pytest.raises(ExportError, match="choose another --output"):
             export_bundle(str(checkpoint), output)
     assert (annotated / "notes.txt").read_text() == "mine"
+
+
+def test_the_current_folder_is_not_replaced(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ExportError, match="current folder"):
+        export_bundle(str(checkpoint), Path())
 
 
 def test_the_same_checkpoint_gives_the_same_files(checkpoint, bundles, tmp_path):

@@ -41,6 +41,7 @@ def assert_refused(folder, pattern, weights="int8", error=ExportError):
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "freq_factor"),
         ({"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 4]}}, "mrope_section"),
         ({"rope_parameters": {"rope_theta": -1}}, "rope_theta"),
+        ({"rope_scaling": {"type": ["linear"]}}, "rope_type|not valid"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}, "mup_width": 3}, "mup_width"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
@@ -60,6 +61,12 @@ def assert_refused(folder, pattern, weights="int8", error=ExportError):
 def test_config_fields_are_refused_by_name(folder, changes, named):
     edit_json(folder / "config.json", **changes)
     assert_refused(folder, named)
+
+
+@pytest.mark.parametrize("setting", [{"temperature": float("inf")}, {"top_k": False}, {"top_p": 7}])
+def test_impossible_sampling_defaults(folder, setting):
+    edit_json(folder / "generation_config.json", do_sample=True, **setting)
+    assert_refused(folder, next(iter(setting)))
 
 
 def test_a_field_that_nothing_reads_is_mentioned(folder, caplog):

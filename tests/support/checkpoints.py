@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import edgespec_export
+from edgespec.bundle.manifest import checksum_of
 
 TEXT = (Path(edgespec_export.__file__).parent / "texts/calibration.txt").read_text("utf-8")
 CHATML = (
@@ -109,3 +110,10 @@ def save(folder, model=None, tokenizer=save_byte_level_tokenizer, **options):
 def edit_json(path, remove=(), **changes):
     fields = json.loads(path.read_text())
     path.write_text(json.dumps({k: v for k, v in fields.items() if k not in remove} | changes))
+
+
+def edit_manifest(bundle, **changes):
+    """As if export had written it so."""
+    path = bundle / "manifest.json"
+    edit_json(path, **changes)
+    edit_json(path, checksum=checksum_of(json.loads(path.read_text())))

@@ -48,13 +48,13 @@ class Text:
     def __init__(self, folder):
         self.source = read_tokenizer(folder, transformers.LlamaConfig())
         self.original = self.source.original
-        self.tokenizer = Tokenizer(self.source.definition)
+        self.tokenizer = Tokenizer(self.source.definition, template=self.source.chat_template)
         self.encoder = self.encoder_with(self.source.chat_template)
         added = json.loads(self.source.definition)["added_tokens"]
         self.control = {token["content"]: token["id"] for token in added if token["special"]}
 
     def encoder_with(self, template):
-        return PromptEncoder(self.tokenizer, template, self.source.special_tokens)
+        return PromptEncoder(self.tokenizer, template, self.source.special_tokens, 4096)
 
     def expected_ids(self, messages, **options):
         return self.original.apply_chat_template(

@@ -3,8 +3,8 @@ import pytest
 import edgespec
 
 CHAT = [
-    {"role": "user", "content": " Grüße, 世界!\n<b>&amp;</b> {{ 1 + 1 }} <think>"},
-    {"role": "assistant", "content": "Hello."},
+    {"role": "user", "content": " Grüße, 世界!\n<b>&amp;</b> {{ 1 + 1 }}"},
+    {"role": "assistant", "content": "<think>Hm.</think>Hello."},
     {"role": "user", "content": "More  spaces \n"},
 ]
 
@@ -39,6 +39,13 @@ def test_control_tokens_that_a_visitor_types_stay_text(text):
                 assert control_ids(ids) == control_ids(text.expected_ids(user("x")))
                 expected = text.original.decode(text.expected_ids(user("@"))).replace("@", typed)
                 assert text.original.decode(ids) == expected
+
+
+def test_a_visitor_cannot_type_the_markup_of_the_template_either(text):
+    ids, ordinary = text.encoder.encode("a<think>b"), text.encoder.encode("ab")
+    marker = text.original.convert_tokens_to_ids("<think>")
+    assert ids.count(marker) == ordinary.count(marker)
+    assert "a<think>b" in text.original.decode(ids)
 
 
 def test_the_text_around_a_typed_control_token_is_encoded_as_ever(text):
@@ -103,6 +110,8 @@ def test_missing_broken_and_refusing_templates(text, template, message):
         (" \n", "empty"),
         ([], "empty"),
         (user(None), "empty"),
+        ([{"role": "system", "content": "Be brief."}, *user("")], "empty"),
+        pytest.param("a log line\n" * 10**6, "110000.. characters.*4096 tokens", id="huge"),
         (None, "type NoneType"),
         (b"Hi", "type bytes"),
         (["Hi"], "Message 0 has no role"),

@@ -50,3 +50,15 @@ def test_every_substring_works_as_a_stop_string(text):
 def test_an_unfinished_stop_string_is_released_at_the_end(text):
     emitted = pieces(text, sample_ids(text), ["end ..."])
     assert ("".join(emitted), emitted[-1]) == (SAMPLE, "end .")
+
+
+def test_a_control_token_works_as_a_stop_string(text):
+    ids = sample_ids(text)
+    for spelling, token in text.control.items():
+        assert "".join(pieces(text, [*ids, token, *ids], [spelling])) == SAMPLE
+
+
+def test_a_continuation_keeps_its_first_space(text):
+    prompt, whole = (text.original.encode(words) for words in ("Take the", "Take the train"))
+    stream = TextStream(text.tokenizer, continuing=prompt)
+    assert "".join(map(stream.add, whole[len(prompt) :])) == " train"
