@@ -52,7 +52,10 @@ def check_number(
 ) -> float:
     """With `exclusive`, `lowest` itself is refused."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value) if abs(value) < 1e308 else math.nan
+        try:
+            number = float(value)
+        except OverflowError:
+            number = math.inf
         above = number > lowest if exclusive else number >= lowest
         if math.isfinite(number) and above and number <= highest:
             return number

@@ -89,6 +89,9 @@ def read_config(folder: Path) -> Any:
         unused = name == "sliding_window" and fields.get("use_sliding_window") is False
         if value is not None and not unused and (type(value) is not int or value < 1):
             raise refusal(name, value, "it must be a whole number above 0")
+    epsilon = fields.get("rms_norm_eps", 0)
+    if type(epsilon) not in (int, float) or not 0 <= epsilon < 1:
+        raise refusal("rms_norm_eps", epsilon, "it must be a small number")
     for name, neutral in _NEUTRAL_VALUES.items():
         if fields.get(name) is not None and fields[name] not in neutral:
             raise refusal(name, fields[name])
