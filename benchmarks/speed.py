@@ -24,6 +24,7 @@ from edgespec.bundle.reader import Bundle
 from edgespec.decoding.row_costs import bushy_tree
 from edgespec.device.host import device_name
 from edgespec.native import binding
+from edgespec.text.tokenizer import Tokenizer
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -155,8 +156,10 @@ def report_command(bundle: Bundle, threads: int) -> None:
         f"command to first token: {statistics.median(seconds):.2f} s (slowest {max(seconds):.2f})"
     )
     context = min(4096, bundle.manifest.sizes.max_context)
-    # About one token per word, so that nearly all of the KV cache is touched.
-    _, peak = run_command(bundle.path, threads, " one" * (context - 100), "--raw")
+    # Long enough to touch nearly all of the KV cache.
+    tokenizer = Tokenizer(bundle.read_tokenizer())
+    prompt = tokenizer.decode(tokenizer.encode(" one" * context)[: context - 100])
+    _, peak = run_command(bundle.path, threads, prompt, "--raw")
     weights = bundle.manifest.files["weights.bin"].bytes
     cache = context * cache_bytes_per_token(bundle.read_graph())
     print(
