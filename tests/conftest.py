@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -17,6 +18,12 @@ def _private_folders(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ.pop("EDGESPEC_CPU_ISA", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible_children():
+    """A background job ignores SIGINT, and the commands under test would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
