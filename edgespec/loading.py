@@ -52,8 +52,7 @@ def load(
     threads = resolve_threads(threads)
     make_drafter = (lambda _: drafter) if isinstance(drafter, Drafter) else drafter_factory(drafter)
     rows = _fixed_tree_size(tree_size)
-    if context is not None:
-        check_integer("context", context, 2)
+    context = check_context(context)
 
     opened = _open_bundle(bundle)
     manifest = opened.manifest
@@ -71,13 +70,17 @@ def resolve_threads(threads: int | None) -> int:
     return default_threads() if threads is None else check_integer("threads", threads, 1, 256)
 
 
+def check_context(context: int | None) -> int | None:
+    return None if context is None else check_integer("context", context, 2)
+
+
 def resolve_context(context: int | None, manifest: Manifest) -> int:
     limit = manifest.sizes.max_context
     if context is not None and context > limit:
         raise OptionError(
             f"A context of {context} tokens is more than this model's {limit}; lower --context."
         )
-    return min(DEFAULT_CONTEXT, limit) if context is None else int(context)
+    return min(DEFAULT_CONTEXT, limit) if context is None else context
 
 
 def export(

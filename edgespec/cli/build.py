@@ -9,7 +9,7 @@ from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import BackendFlag, ContextFlag, ThreadsFlag
 from edgespec.cli.output import emit
 from edgespec.decoding.row_costs import row_costs
-from edgespec.loading import resolve_context, resolve_threads
+from edgespec.loading import check_context, resolve_context, resolve_threads
 
 
 def build(
@@ -25,6 +25,7 @@ def build(
 ) -> None:
     """Check a bundle and prepare it for this device. `run` does so at first use."""
     backend, threads = resolve_backend(backend), resolve_threads(threads)
+    context = check_context(context)
     opened = Bundle(bundle, recheck=True)
     context = resolve_context(context, opened.manifest)
     engine = open_backend(backend, opened, context=context, threads=threads, rebuild=force)

@@ -113,6 +113,7 @@ def test_mistakes_get_one_sentence(bundle, arguments, words):
 def test_wrong_paths_and_settings_get_one_sentence(bundle, checkpoint, tmp_path):
     assert_one_sentence(edgespec("run", tmp_path / "none", "Hi"), "does not exist")
     assert_one_sentence(edgespec("run", bundle / "manifest.json", "Hi"), "not a folder")
+    assert_one_sentence(edgespec("build", bundle, "--context=0"), "--context")
     assert_one_sentence(edgespec("build", checkpoint), "no manifest.json", "edgespec export")
     assert_one_sentence(edgespec("export", checkpoint, "-o", "x", "--weights=int3"), "int3")
     assert_one_sentence(edgespec("run", bundle, stdin=b"caf\xe9"), "UTF-8")
