@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.bundle.manifest import SamplingDefaults
 from edgespec.tree import Predictions, Tree
 
 # Attention sums runs of this many positions apart, so checks must cross a multiple of it.
@@ -15,14 +16,9 @@ ATTENTION_SPLIT = 128
 
 
 @dataclass(frozen=True)
-class Sampling:
+class Sampling(SamplingDefaults):
     """Applied in this order: repetition penalty, temperature, top-k, top-p, min-p."""
 
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
     seed: int = 0
 
 

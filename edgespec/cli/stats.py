@@ -22,8 +22,9 @@ def stats(
         emit(json.dumps({"runs": len(records), "groups": groups}))
     elif not summaries:
         emit(f"No runs are recorded in {path} yet; `edgespec run` adds one per answer.")
-    for device in sorted({summary.device for summary in summaries}) if not as_json else []:
-        emit(f"{device}\n{_table([s for s in summaries if s.device == device])}")
+    else:
+        for device in sorted({summary.device for summary in summaries}):
+            emit(f"{device}\n{_table([s for s in summaries if s.device == device])}")
 
 
 def _table(summaries: list[Summary]) -> str:

@@ -30,18 +30,18 @@ def row_costs(backend: Backend) -> dict[int, float]:
 
 def measure_row_costs(backend: Backend) -> dict[int, float]:
     backend.rewind(0)
-    backend.append([0] * min(_CONTEXT, backend.context // 2))
-    room = backend.context - min(_CONTEXT, backend.context // 2)
-    seconds = {1: min(time_step(backend, bushy_tree(1)) for _ in range(2))}
-    for rows in SIZES[1:]:
-        tree = bushy_tree(rows).cut_to(room)
+    length = min(_CONTEXT, backend.context // 2)
+    backend.append([0] * length)
+    trees = {rows: bushy_tree(rows).cut_to(backend.context - length) for rows in SIZES}
+    seconds: dict[int, float] = {}
+    for rows, tree in trees.items():
         seconds[rows] = min(time_step(backend, tree) for _ in range(2))
         if seconds[rows] > _HOPELESS_COST * seconds[1]:
             break
     # Sizes take turns and the fastest time counts, so that a burst of other load spoils none.
     for _ in range(_ROUNDS - 2):
         for rows, best in seconds.items():
-            seconds[rows] = min(best, time_step(backend, bushy_tree(rows).cut_to(room)))
+            seconds[rows] = min(best, time_step(backend, trees[rows]))
     backend.rewind(0)
     return {rows: duration / seconds[1] for rows, duration in seconds.items()}
 

@@ -36,8 +36,10 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """For raw prompts: control tokens are recognised, and BOS is added unless it is there."""
         ids: list[int] = self._plain.encode(text, add_special_tokens=True).ids
-        bare = self._plain.encode(text, add_special_tokens=False).ids
-        return ids[1:] if bare and ids[:2] == [bare[0]] * 2 and ids[1:] == bare else ids
+        doubled = len(ids) > 1 and ids[0] == ids[1]
+        if doubled and ids[1:] == self._plain.encode(text, add_special_tokens=False).ids:
+            return ids[1:]
+        return ids
 
     def encode_rendered(self, render: Callable[[Protect], str]) -> list[int]:
         """Encodes what `render(protect)` returns. Strings that went through `protect` stay text."""

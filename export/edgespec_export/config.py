@@ -99,18 +99,17 @@ def read_config(folder: Path) -> Any:
     config_class = transformers.CONFIG_MAPPING[family]
     generation_fields = transformers.GenerationConfig().to_dict()
     _check_unknown(fields, {*config_class().to_dict(), *generation_fields})
-    # Mistral's own class would slide in every layer, whatever layer_types says.
-    if (
-        isinstance(fields.get("layer_types"), list)
-        and "sliding_attention" not in fields["layer_types"]
-    ):
-        fields["sliding_window"] = None
     fields.pop("auto_map", None)
     try:
-        return config_class.from_dict(fields | {"return_dict": True})
+        config = config_class.from_dict(fields | {"return_dict": True})
     except Exception as error:  # its validators raise several types
         reason = first_line(error.__cause__ or error)
         raise ExportError(f"config.json is not valid ({reason}); correct that field.") from error
+    # A window that no layer uses is none. Mistral's class would slide in every layer regardless.
+    layer_types = getattr(config, "layer_types", None)
+    if isinstance(layer_types, list) and "sliding_attention" not in layer_types:
+        config.sliding_window = None
+    return config
 
 
 def _family_of(fields: Mapping[str, Any]) -> str:

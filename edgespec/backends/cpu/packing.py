@@ -42,7 +42,7 @@ class CpuPacker:
             self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
             self._offsets[key] = self._file.tell()
             for piece in pieces:
-                self._file.write(piece.tobytes())
+                self._file.write(np.ascontiguousarray(piece).data)
         return self._offsets[key]
 
 
@@ -68,7 +68,7 @@ def _packed(matrix: Matrix, weights: WeightFile, swiglu: bool) -> Iterable[NDArr
     blocks = functools.partial(_blocks, matrix, weights)
     held = list(_in_panel_order(blocks, matrix.outputs, swiglu))
     for stripe in range(_STRIPES):
-        yield from (np.ascontiguousarray(piece[..., stripe, :]) for piece in held)
+        yield from (piece[..., stripe, :] for piece in held)
     if matrix.scales is not None:
         headers = functools.partial(_headers, matrix, weights)
         yield from _in_panel_order(headers, matrix.outputs, swiglu)

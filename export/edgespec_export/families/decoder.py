@@ -47,8 +47,7 @@ class DenseDecoder:
     def max_context(self) -> int:
         """A sliding window changes nothing until a text is longer, so no longer one is allowed."""
         c = self.config
-        slides = "sliding_attention" in (getattr(c, "layer_types", None) or ["sliding_attention"])
-        window = getattr(c, "sliding_window", None) if slides else None
+        window = getattr(c, "sliding_window", None)
         return int(min(c.max_position_embeddings, window or math.inf))
 
     def rope_frequencies(self) -> Floats:
