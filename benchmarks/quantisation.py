@@ -17,7 +17,8 @@ import numpy as np
 import torch
 import transformers
 
-from edgespec.backends.cpu.build import open_cpu_backend
+from edgespec.backends.cache import open_backend
+from edgespec.backends.cpu.build import CpuBuilder
 from edgespec.bundle.manifest import WEIGHTS_FILE
 from edgespec.bundle.reader import Bundle
 from edgespec.bundle.tensors import Floats
@@ -53,7 +54,7 @@ def _alternatives() -> Iterator[tuple[str, str, list[Any]]]:
 
 
 def backend_logits(bundle: Bundle, chunks: list[list[int]]) -> Floats:
-    backend = open_cpu_backend(bundle, context=_CHUNK, threads=default_threads(), rebuild=False)
+    backend = open_backend(CpuBuilder(default_threads()), bundle, context=_CHUNK)
     rows = []
     with contextlib.closing(backend):
         for chunk in chunks:

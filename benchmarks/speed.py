@@ -18,8 +18,9 @@ import numpy as np
 
 import edgespec
 from benchmarks.questions import NEW_TOKENS, WARM_UP, add_questions_flag, read_questions
+from edgespec.backends.cache import open_backend
 from edgespec.backends.cpu.backend import CpuBackend
-from edgespec.backends.cpu.build import cache_bytes_per_token, open_cpu_backend
+from edgespec.backends.cpu.build import CpuBuilder, cache_bytes_per_token
 from edgespec.bundle.reader import Bundle
 from edgespec.decoding.row_costs import bushy_tree
 from edgespec.device.host import device_name
@@ -182,9 +183,8 @@ def main() -> None:
     # First, because a child's peak memory starts at that of its parent.
     if "command" in arguments.only:
         report_command(bundle, arguments.threads)
-    backend = open_cpu_backend(
-        bundle, context=2 * _CONTEXT, threads=arguments.threads, rebuild=False
-    )
+    backend = open_backend(CpuBuilder(arguments.threads), bundle, context=2 * _CONTEXT)
+    assert isinstance(backend, CpuBackend)
     print(f"{backend.isa} kernels, {backend.threads} threads")
     if "rows" in arguments.only:
         report_rows(backend)

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from edgespec.backends.base import Backend
-from edgespec.backends.select import open_backend, resolve_backend
+from edgespec.backends.cache import open_backend
+from edgespec.backends.select import choose_builder
 from edgespec.bundle.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
 from edgespec.bundle.reader import Bundle
 from edgespec.decoding.loop import Decoder
@@ -48,8 +49,7 @@ def load(
     A Hub id or a checkpoint's folder is exported into the cache first. With `record`, each answer
     adds a line to the run records.
     """
-    backend = resolve_backend(backend)
-    threads = resolve_threads(threads)
+    builder = choose_builder(backend, resolve_threads(threads))
     make_drafter = (lambda _: drafter) if isinstance(drafter, Drafter) else drafter_factory(drafter)
     rows = _fixed_tree_size(tree_size)
     context = check_context(context)
@@ -60,7 +60,7 @@ def load(
     template = opened.read_chat_template()
     tokenizer = _open_tokenizer(opened, template or "")
     encoder = PromptEncoder(tokenizer, template, manifest.special_tokens, context)
-    engine = open_backend(backend, opened, context=context, threads=threads)
+    engine = open_backend(builder, opened, context=context)
     chosen = make_drafter(manifest.sizes.vocab_size)
     decoder = Decoder(engine, chosen, _tree_sizer(rows, chosen, engine))
     return Model(manifest, tokenizer, encoder, decoder, record=record)

@@ -59,8 +59,7 @@ class Model:
         backend, manifest = self._decoder.backend, self._manifest
         return (
             f"{manifest.source.model} ({manifest.weights}) on {backend.name} "
-            f"({backend.isa}, {backend.threads} thread{'s' * (backend.threads > 1)}), "
-            f"drafter {self.drafter}"
+            f"({backend.hardware}), drafter {self.drafter}"
         )
 
     def generate(

@@ -29,6 +29,7 @@ class Backend(ABC):
     """
 
     name: str
+    #: The instruction set, the GPU's architecture, or the library's provider.
     isa: str
     threads: int
     context: int
@@ -37,6 +38,13 @@ class Backend(ABC):
     prefill_rows: int
     #: Where measurements of this build, with these settings, may be cached.
     measurements_path: Path | None = None
+    #: Whether the promise above holds to the last bit.
+    exact = True
+
+    @property
+    def hardware(self) -> str:
+        """What runs the model, in a few words."""
+        return f"{self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
 
     @abstractmethod
     def prefill(self, tokens: Sequence[int], first_logit_row: int) -> Predictions:

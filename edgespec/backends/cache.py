@@ -4,11 +4,14 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
 
+from edgespec.backends.base import Backend
+from edgespec.backends.build_files import BuildFiles, DamagedBuildError
+from edgespec.backends.builder import Builder
+from edgespec.backends.check import CHECK_CONTEXT, check_build
+from edgespec.bundle.manifest import WEIGHTS_FILE
+from edgespec.bundle.reader import Bundle
 from edgespec.files import cache_home, read_cached_json, replacing_folder, require_disk
 
 logger = logging.getLogger(__name__)
@@ -16,48 +19,48 @@ logger = logging.getLogger(__name__)
 _DESCRIPTION_FILE = "build.json"
 _REMEDY = "set XDG_CACHE_HOME to another folder"
 
-T = TypeVar("T")
+
+def open_backend(
+    builder: Builder, bundle: Bundle, *, context: int, rebuild: bool = False
+) -> Backend:
+    """Builds first, unless a sound build is cached."""
+    folder = cache_home() / "builds" / bundle.id / builder.target
+    backend = None if rebuild else _open_if_sound(builder, folder, context)
+    if backend is None:
+        backend = builder.open(_build(builder, bundle, folder, context), context)
+    backend.measurements_path = folder / f"measured-{backend.threads}-threads.json"
+    return backend
 
 
-class DamagedBuildError(Exception):
-    """A cached build is not what was written."""
-
-
-@dataclass(frozen=True)
-class BuildSlot:
-    """`key` holds all that the build depends on, apart from the bundle."""
-
-    bundle_id: str
-    target: str
-    key: dict[str, str]
-
-    @property
-    def folder(self) -> Path:
-        return cache_home() / "builds" / self.bundle_id / self.target
-
-    def open_if_sound(self, open_build: Callable[[Path, Any], T]) -> T | None:
-        """Calls `open_build` with the folder and the details that were given to `describe`."""
-        if not self.folder.exists():
-            return None
-        try:
-            description = read_cached_json(self.folder / _DESCRIPTION_FILE)
-            changed = [name for name in self.key if description["key"].get(name) != self.key[name]]
-            if not changed:
-                return open_build(self.folder, description["details"])
-            logger.warning("The cached build is stale (its %s changed); rebuilding.", changed[0])
-        except (DamagedBuildError, OSError, KeyError, TypeError, AttributeError):
-            logger.warning("The cached build is damaged; rebuilding.")
+def _open_if_sound(builder: Builder, folder: Path, context: int) -> Backend | None:
+    if not folder.exists():
         return None
+    try:
+        description = read_cached_json(folder / _DESCRIPTION_FILE)
+        stored, key = description["key"], builder.key
+        changed = [name for name in key if stored.get(name) != key[name]]
+        if not changed:
+            return builder.open(BuildFiles(folder, description["checksums"]), context)
+        logger.warning("The cached build is stale (its %s changed); rebuilding.", changed[0])
+    except (DamagedBuildError, OSError, KeyError, TypeError, AttributeError):
+        logger.warning("The cached build is damaged; rebuilding.")
+    return None
 
-    @contextlib.contextmanager
-    def writing(self, disk_bytes: int) -> Iterator[Path]:
-        """Yields a folder that enters the cache only if the block succeeds."""
-        start = time.perf_counter()
-        with replacing_folder(self.folder, _REMEDY) as staging:
-            require_disk(staging, disk_bytes, _REMEDY)
-            logger.info("Building for %s, once.", self.target)
-            yield staging
-        logger.info("Built and checked in %.1f s.", time.perf_counter() - start)
 
-    def describe(self, staging: Path, details: object) -> None:
-        (staging / _DESCRIPTION_FILE).write_text(json.dumps({"key": self.key, "details": details}))
+def _build(builder: Builder, bundle: Bundle, folder: Path, context: int) -> BuildFiles:
+    """The build enters the cache only once it has passed its check."""
+    start, manifest, graph = time.perf_counter(), bundle.manifest, bundle.read_graph()
+    weight_bytes = manifest.files[WEIGHTS_FILE].bytes
+    builder.require_memory(graph, weight_bytes, context)
+    with replacing_folder(folder, _REMEDY) as staging:
+        require_disk(staging, builder.disk_bytes(graph, weight_bytes), _REMEDY)
+        logger.info("Building for %s, once.", builder.target)
+        builder.write(graph, bundle.weights, staging)
+        files = BuildFiles.of(staging)
+        with contextlib.closing(builder.open(files, CHECK_CONTEXT)) as trial:
+            tolerance = builder.tolerance(manifest.weights).of(manifest)
+            check_build(trial, manifest.known_answer, tolerance)
+        description = {"key": builder.key, "checksums": files.checksums}
+        (staging / _DESCRIPTION_FILE).write_text(json.dumps(description))
+    logger.info("Built and checked in %.1f s.", time.perf_counter() - start)
+    return BuildFiles(folder, files.checksums)

@@ -28,12 +28,12 @@ def check_build(backend: Backend, known: KnownAnswer, tolerance: float) -> None:
         raise _refusal(
             backend, f"misses the bundle's known answer (error {error:.2g}, limit {tolerance:g})"
         )
-    if not _tree_equals_plain(backend, known.prompt):
+    if not _tree_equals_plain(backend, known.prompt, tolerance):
         raise _refusal(backend, "computes other logits for a tree than for plain decoding")
     backend.rewind(0)
 
 
-def _tree_equals_plain(backend: Backend, prompt: list[int]) -> bool:
+def _tree_equals_plain(backend: Backend, prompt: list[int], tolerance: float) -> bool:
     text = itertools.cycle(prompt)
     backend.append(list(itertools.islice(text, _CONTEXT)))
     tree = Tree(list(itertools.islice(text, len(_PARENTS))), _PARENTS)
@@ -51,7 +51,9 @@ def _tree_equals_plain(backend: Backend, prompt: list[int]) -> bool:
         backend.verify(Tree.chain([token]))
         plain.append(backend.logits(0))
         backend.keep([0])
-    return np.array_equal(speculative, plain)
+    if backend.exact:
+        return np.array_equal(speculative, plain)
+    return bool(np.subtract(speculative, plain).std() <= tolerance * np.std(plain))
 
 
 def _refusal(backend: Backend, problem: str) -> BackendError:

@@ -1,7 +1,16 @@
 """The graph walk: gives each value a buffer, and each operator a record for native code."""
 
-from typing import Protocol
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
 
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.backends.build_files import BuildFiles
 from edgespec.bundle.operators import (
     Embed,
     Graph,
@@ -11,22 +20,68 @@ from edgespec.bundle.operators import (
     TreeAttention,
     values_read_by,
 )
-from edgespec.bundle.tensors import Matrix, Tensor
+from edgespec.bundle.tensors import Matrix, Tensor, WeightFile
 from edgespec.native import binding
 from edgespec.native.binding import ABSENT, MatrixRecord, OperatorRecord
 
+PACKED_FILE = "packed.bin"
+_PLAN_FILE = "plan.bin"
 
-class Packer(Protocol):
+
+@dataclass(frozen=True)
+class Plan:
+    """The operators' records, back to back. Running it needs neither the graph nor onnx."""
+
+    records: bytes
+    cache_bits: int
+
+    @property
+    def operators(self) -> list[OperatorRecord]:
+        starts = range(0, len(self.records), ctypes.sizeof(OperatorRecord))
+        return [OperatorRecord.from_buffer_copy(self.records, start) for start in starts]
+
+    @property
+    def attentions(self) -> list[OperatorRecord]:
+        return [op for op in self.operators if op.kind == binding.TREE_ATTENTION]
+
+    def write(self, folder: Path) -> None:
+        (folder / _PLAN_FILE).write_bytes(bytes([self.cache_bits]) + self.records)
+
+    @staticmethod
+    def read(files: BuildFiles) -> "Plan":
+        data = files.read(_PLAN_FILE)
+        return Plan(data[1:], data[0])
+
+
+class Packer(ABC):
     """Lays weights out for one device, and says where each went. A tied tensor is laid out once."""
 
+    alignment: int
+
+    def __init__(self, weights: WeightFile, file: BinaryIO) -> None:
+        self._weights = weights
+        self._file = file
+        self._offsets: dict[Hashable, int] = {}
+
+    @abstractmethod
     def matrix(self, matrix: Matrix, swiglu: bool) -> MatrixRecord: ...
 
+    @abstractmethod
     def bias(self, bias: Tensor, swiglu: bool) -> int: ...
 
-    def vector(self, vector: Tensor) -> int: ...
+    def vector(self, vector: Tensor) -> int:
+        return self._place(vector, [self._weights.read(vector)])
+
+    def _place(self, key: Hashable, pieces: Iterable[NDArray[Any]]) -> int:
+        if key not in self._offsets:
+            self._file.write(bytes(-self._file.tell() % self.alignment))
+            self._offsets[key] = self._file.tell()
+            for piece in pieces:
+                self._file.write(np.ascontiguousarray(piece).data)
+        return self._offsets[key]
 
 
-def make_plan(graph: Graph, packer: Packer) -> bytes:
+def make_plan(graph: Graph, packer: Packer) -> Plan:
     last_reader = {name: i for i, op in enumerate(graph.operators) for name in values_read_by(op)}
     buffers: dict[str, int] = {}
     records = []
@@ -42,7 +97,7 @@ def make_plan(graph: Graph, packer: Packer) -> bytes:
             buffers[op.output] = record.output
         buffers = {name: b for name, b in buffers.items() if last_reader.get(name, 0) > index}
         records.append(bytes(record))
-    return b"".join(records)
+    return Plan(b"".join(records), graph.cache_bits)
 
 
 def _record(op: Operator, packer: Packer) -> OperatorRecord:

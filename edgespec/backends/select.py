@@ -1,34 +1,47 @@
 """Choosing a backend by name."""
 
+import importlib
 import logging
+from collections.abc import Callable
 
-from edgespec.backends.base import Backend
-from edgespec.backends.cpu.build import open_cpu_backend
-from edgespec.bundle.reader import Bundle
+from edgespec.backends.builder import Builder
 from edgespec.device.host import has_nvidia_gpu
 from edgespec.errors import BackendError, OptionError
 
 logger = logging.getLogger(__name__)
 
-_PLANNED = ("tensorrt", "cuda", "onnxruntime")
+# Imported only when chosen: each needs libraries that the others do not.
+_BUILDERS = {
+    "tensorrt": "TensorRtBuilder",
+    "cuda": "CudaBuilder",
+    "cpu": "CpuBuilder",
+    "onnxruntime": "OnnxRuntimeBuilder",
+}
+BACKENDS = ("auto", *_BUILDERS)
 
 
-def resolve_backend(name: str) -> str:
-    if name in _PLANNED:
-        raise BackendError(f"This release has no {name} backend; use --backend cpu.")
-    if name not in ("auto", "cpu"):
-        raise OptionError(f"There is no backend {name!r}; choose auto or cpu.")
-    if name == "auto" and has_nvidia_gpu():
-        logger.warning(
-            "This machine has an NVIDIA GPU, but this release runs only on the CPU; "
-            "pass --backend cpu to silence this warning."
-        )
-    return "cpu"
+def choose_builder(name: str, threads: int) -> Builder:
+    """A machine with a GPU gets the CPU only by asking for it."""
+    if name not in BACKENDS:
+        raise OptionError(f"There is no backend {name!r}; choose from {', '.join(BACKENDS)}.")
+    if name != "auto":
+        return _builder(name, threads)
+    if not has_nvidia_gpu():
+        return _builder("cpu", threads)
+    try:
+        without_tensorrt = _builder("cuda", threads)
+    except BackendError as error:
+        raise BackendError(
+            f"{str(error).rstrip('.')}, or pass --backend cpu to do without this machine's GPU."
+        ) from error
+    try:
+        return _builder("tensorrt", threads)
+    except BackendError as error:
+        logger.warning("Using the cuda backend. %s", error)
+        return without_tensorrt
 
 
-def open_backend(
-    name: str, bundle: Bundle, *, context: int, threads: int, rebuild: bool = False
-) -> Backend:
-    """`name` comes from `resolve_backend`. Builds first, unless a sound build is cached."""
-    open_named = {"cpu": open_cpu_backend}[name]
-    return open_named(bundle, context=context, threads=threads, rebuild=rebuild)
+def _builder(name: str, threads: int) -> Builder:
+    module = importlib.import_module(f"edgespec.backends.{name}.build")
+    make: Callable[[int], Builder] = getattr(module, _BUILDERS[name])
+    return make(threads)

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from edgespec.backends.select import open_backend, resolve_backend
+from edgespec.backends.cache import open_backend
+from edgespec.backends.select import choose_builder
 from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import BackendFlag, ContextFlag, ThreadsFlag
 from edgespec.cli.output import emit
@@ -24,13 +25,13 @@ def build(
     ] = False,
 ) -> None:
     """Check a bundle and prepare it for this device. `run` does so at first use."""
-    backend, threads = resolve_backend(backend), resolve_threads(threads)
+    builder = choose_builder(backend, resolve_threads(threads))
     context = check_context(context)
     opened = Bundle(bundle, recheck=True)
     context = resolve_context(context, opened.manifest)
-    engine = open_backend(backend, opened, context=context, threads=threads, rebuild=force)
+    engine = open_backend(builder, opened, context=context, rebuild=force)
     with contextlib.closing(engine):
         costs = row_costs(engine)
-    emit(f"{bundle} is built for {engine.name} ({engine.isa}), and gives the known answer.")
+    emit(f"{bundle} is built for {engine.name} ({engine.hardware}), and gives the known answer.")
     listed = ", ".join(f"{rows}: {cost:.2f}" for rows, cost in costs.items())
-    emit(f"Relative cost of a step by its rows, with --threads {threads}: {listed}")
+    emit(f"Relative cost of a step by its rows: {listed}")

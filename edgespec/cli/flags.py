@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-BackendFlag = Annotated[str, typer.Option(metavar="auto|cpu", help="What runs the model.")]
+from edgespec.backends.select import BACKENDS
+
+BackendFlag = Annotated[str, typer.Option(metavar="|".join(BACKENDS), help="What runs the model.")]
 ThreadsFlag = Annotated[
     int | None, typer.Option(metavar="N", help="CPU threads. Default: the cores available.")
 ]

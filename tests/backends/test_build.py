@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import edgespec
-from edgespec.backends import select
 from edgespec.backends.cpu import build, packing
 from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.device import host
@@ -30,7 +29,7 @@ def build_folders():
 def test_a_build_is_made_once_and_leaves_the_bundle_alone(bundle, monkeypatch):
     before = {path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]}
     first = answer(bundle)
-    monkeypatch.setattr(build, "_build", lambda *_, **__: pytest.fail("built again"))
+    monkeypatch.setattr(build.CpuBuilder, "write", lambda *_, **__: pytest.fail("built again"))
     assert answer(bundle, context=100, threads=1) == first
     assert {path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]} == before
 
@@ -117,11 +116,3 @@ def test_too_little_disk(bundle, monkeypatch):
     with pytest.raises(edgespec.ResourceError, match=r"2 kB free.*XDG_CACHE_HOME"):
         edgespec.load(bundle)
     assert build_folders() == []
-
-
-def test_the_cpu_is_never_chosen_silently_over_a_gpu(bundle, monkeypatch, caplog):
-    monkeypatch.setattr(select, "has_nvidia_gpu", lambda: True)
-    edgespec.load(bundle, backend="cpu")
-    assert "GPU" not in caplog.text
-    assert edgespec.load(bundle).backend == "cpu"
-    assert "has an NVIDIA GPU" in caplog.text

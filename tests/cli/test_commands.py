@@ -100,7 +100,7 @@ def test_a_checkpoint_is_exported_into_the_cache_once(checkpoint, bundle):
         (["Hi", "--temperature=warm"], ["--temperature", "--help"]),
         (["Hi", "--colour"], ["--colour", "--help"]),
         (["Hi", "--drafter=eagle"], ["eagle", "racer"]),
-        (["Hi", "--backend=tensorrt"], ["tensorrt", "--backend cpu"]),
+        (["Hi", "--backend=tpu"], ["tpu", "tensorrt"]),
         (["Hi", "--backend=tpu"], ["tpu"]),
         (["Hi", "--raw", "--system=x"], ["--raw"]),
     ],

@@ -86,7 +86,7 @@ class RandomModel:
     def packed(self):
         file = io.BytesIO()
         plan = make_plan(self.graph, CpuPacker(self.weights, file))
-        return plan, np.frombuffer(file.getvalue(), np.uint8)
+        return plan.records, np.frombuffer(file.getvalue(), np.uint8)
 
     def backend(self, isa, threads=1, context=700):
         bits = self.graph.cache_bits

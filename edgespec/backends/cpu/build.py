@@ -1,22 +1,18 @@
 """Building a bundle for the CPU, and opening the build."""
 
-import contextlib
-import functools
 import os
-import zlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from edgespec.backends.base import ATTENTION_SPLIT
-from edgespec.backends.cache import BuildSlot, DamagedBuildError
-from edgespec.backends.check import CHECK_CONTEXT, check_build
+from edgespec.backends.build_files import BuildFiles
+from edgespec.backends.builder import MEMORY_REMEDY, Builder, Tolerance
 from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.backends.cpu.packing import LANES, CpuPacker
 from edgespec.backends.cpu.weights import load_weights
-from edgespec.backends.plan import make_plan
-from edgespec.bundle.manifest import WEIGHTS_FILE, Manifest
+from edgespec.backends.plan import PACKED_FILE, Plan, make_plan
 from edgespec.bundle.operators import Graph, TreeAttention
-from edgespec.bundle.reader import Bundle
+from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import device_name, require_memory
 from edgespec.errors import BackendError
 from edgespec.files import sha256_of
@@ -26,11 +22,8 @@ from edgespec.tree import MAX_TREE_ROWS
 ISA_VARIABLE = "EDGESPEC_CPU_ISA"
 
 # Raise this when the packed layout or the files of a build change.
-_LAYOUT_VERSION = "1"
-_PLAN_FILE = "plan.bin"
-_PACKED_FILE = "packed.bin"
+_LAYOUT_VERSION = "2"
 _WORKING_BYTES = 64 << 20
-_NEVER_TOLERATED = 0.7
 
 
 def choose_isa() -> str:
@@ -49,70 +42,53 @@ def choose_isa() -> str:
     )
 
 
-def open_cpu_backend(bundle: Bundle, *, context: int, threads: int, rebuild: bool) -> CpuBackend:
-    isa = choose_isa()
-    key = {
-        "layout": _LAYOUT_VERSION,
-        "native library": sha256_of(binding.library_path()),
-        "device": device_name(),
-    }
-    slot = BuildSlot(bundle.id, f"cpu-{isa}", key)
-    open_build = functools.partial(_open, isa=isa, threads=threads, context=context)
-    backend = None if rebuild else slot.open_if_sound(open_build)
-    if backend is None:
-        backend = _build(bundle, slot, isa=isa, threads=threads, context=context)
-    backend.measurements_path = slot.folder / f"measured-{threads}-threads.json"
-    return backend
+class CpuBuilder(Builder):
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._isa = choose_isa()
+        self.target = f"cpu-{self._isa}"
+        self.key = {
+            "layout": _LAYOUT_VERSION,
+            "native library": sha256_of(binding.library_path()),
+            "device": device_name(),
+        }
 
+    def tolerance(self, weights: str) -> Tolerance:
+        # Only integer weights meet int8 activations here.
+        floats = {"fp32": Tolerance(0.001), "fp16": Tolerance(0.002, 0.1)}
+        return floats.get(weights, Tolerance(0.02, 4.0))
 
-def _build(bundle: Bundle, slot: BuildSlot, *, isa: str, threads: int, context: int) -> CpuBackend:
-    manifest, graph = bundle.manifest, bundle.read_graph()
-    weight_bytes, token_bytes = manifest.files[WEIGHTS_FILE].bytes, cache_bytes_per_token(graph)
-    _require_memory(weight_bytes, token_bytes, context)
-    with slot.writing(weight_bytes) as folder:
-        with (folder / _PACKED_FILE).open("wb") as file:
-            plan = make_plan(graph, CpuPacker(bundle.weights, file))
-        (folder / _PLAN_FILE).write_bytes(plan)
-        weights, checksum = load_weights(folder / _PACKED_FILE, threads)
-        start = functools.partial(
-            CpuBackend, plan, weights, cache_bits=graph.cache_bits, isa=isa, threads=threads
+    def require_memory(self, graph: Graph, weight_bytes: int, context: int) -> None:
+        _require_memory(weight_bytes, cache_bytes_per_token(graph), context)
+
+    def write(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
+        with (folder / PACKED_FILE).open("wb") as file:
+            make_plan(graph, CpuPacker(weights, file)).write(folder)
+
+    def open(self, files: BuildFiles, context: int) -> CpuBackend:
+        plan = Plan.read(files)
+        token_bytes = _cache_bytes(plan.attentions, plan.cache_bits)
+        _require_memory(files.size(PACKED_FILE), token_bytes, context)
+        return CpuBackend(
+            plan.records,
+            load_weights(files, PACKED_FILE),
+            cache_bits=plan.cache_bits,
+            isa=self._isa,
+            threads=self.threads,
+            context=context,
         )
-        with contextlib.closing(start(context=CHECK_CONTEXT)) as trial:
-            check_build(trial, manifest.known_answer, _tolerance(manifest))
-        details = {"cache_bits": graph.cache_bits, "cache_bytes_per_token": token_bytes}
-        slot.describe(folder, details | {"checksum": _checksum(checksum, plan, details)})
-    return start(context=context)
-
-
-def _open(folder: Path, details: Any, *, isa: str, threads: int, context: int) -> CpuBackend:
-    expected = details.pop("checksum")
-    packed = folder / _PACKED_FILE
-    _require_memory(packed.stat().st_size, details["cache_bytes_per_token"], context)
-    plan = (folder / _PLAN_FILE).read_bytes()
-    weights, checksum = load_weights(packed, threads)
-    if _checksum(checksum, plan, details) != expected:
-        raise DamagedBuildError
-    return CpuBackend(
-        plan, weights, cache_bits=details["cache_bits"], isa=isa, threads=threads, context=context
-    )
-
-
-def _tolerance(manifest: Manifest) -> float:
-    """The limit of known_answer_error(). Only integer weights meet int8 activations here."""
-    floor, share = {"fp32": (0.001, 0.0), "fp16": (0.002, 0.1)}.get(manifest.weights, (0.02, 4.0))
-    return min(floor + share * manifest.known_answer.rounding_error, _NEVER_TOLERATED)
-
-
-def _checksum(of_weights: int, plan: bytes, details: dict[str, int]) -> int:
-    return zlib.crc32(plan + repr(details).encode(), of_weights)
 
 
 def cache_bytes_per_token(graph: Graph) -> int:
+    attentions = [op for op in graph.operators if isinstance(op, TreeAttention)]
+    return _cache_bytes(attentions, graph.cache_bits)
+
+
+def _cache_bytes(attentions: Sequence[TreeAttention | binding.OperatorRecord], bits: int) -> int:
     """A key, a value padded to whole slices, and a float scale for each."""
     return sum(
-        op.kv_heads * ((2 * op.head_dim + -op.head_dim % LANES) * graph.cache_bits // 8 + 8)
-        for op in graph.operators
-        if isinstance(op, TreeAttention)
+        op.kv_heads * ((2 * op.head_dim + -op.head_dim % LANES) * bits // 8 + 8)
+        for op in attentions
     )
 
 
@@ -121,5 +97,5 @@ def _require_memory(weight_bytes: int, token_bytes: int, context: int) -> None:
     require_memory(
         weight_bytes + slots * token_bytes + _WORKING_BYTES,
         f"The weights and a context of {context} tokens",
-        "lower --context, or export with --weights int4",
+        MEMORY_REMEDY,
     )

@@ -1,27 +1,24 @@
 """Repacks a bundle's weights into panels. kernels/cpu/kernel_table.h describes the layout."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.backends.plan import Packer
 from edgespec.bundle.tensors import Matrix, Tensor, WeightFile, unpack_nibbles
 from edgespec.native.binding import MatrixRecord
 
 LANES = 16
 _STRIPES = 4
 _BLOCK = 32
-_ALIGNMENT = 64
 _OUTPUTS_AT_A_TIME = 64 * LANES
 
 
-class CpuPacker:
-    def __init__(self, weights: WeightFile, file: BinaryIO) -> None:
-        self._weights = weights
-        self._file = file
-        self._offsets: dict[Hashable, int] = {}
+class CpuPacker(Packer):
+    alignment = 64
 
     def matrix(self, matrix: Matrix, swiglu: bool) -> MatrixRecord:
         offset = self._place((matrix, swiglu), _packed(matrix, self._weights, swiglu))
@@ -33,17 +30,6 @@ class CpuPacker:
             return _by_panel(self._weights.read(bias, start, stop))
 
         return self._place((bias, swiglu), _in_panel_order(panels, bias.shape[0], swiglu))
-
-    def vector(self, vector: Tensor) -> int:
-        return self._place(vector, [self._weights.read(vector)])
-
-    def _place(self, key: Hashable, pieces: Iterable[NDArray[Any]]) -> int:
-        if key not in self._offsets:
-            self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
-            self._offsets[key] = self._file.tell()
-            for piece in pieces:
-                self._file.write(np.ascontiguousarray(piece).data)
-        return self._offsets[key]
 
 
 def _in_panel_order(

@@ -2,37 +2,20 @@
 
 import contextlib
 import mmap
-import os
-import zlib
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.backends.build_files import BuildFiles
+
 _HUGE_PAGE = 2 << 20
-_PIECE = 4 * _HUGE_PAGE
-# Small enough to be checksummed while it is still in the core's own cache.
-_READ = 256 << 10
 
 
-def load_weights(path: Path, threads: int) -> tuple[NDArray[np.uint8], int]:
-    """The file's bytes, and a checksum that does not depend on `threads`."""
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        weights = _allocate(size)
-
-        def read_piece(start: int) -> bytes:
-            checksum = 0
-            for offset in range(start, min(start + _PIECE, size), _READ):
-                part = weights[offset : offset + _READ].data
-                os.preadv(file.fileno(), [part], offset)
-                checksum = zlib.crc32(part, checksum)
-            return checksum.to_bytes(4, "little")
-
-        with ThreadPoolExecutor(min(threads, 8)) as pool:
-            checksums = b"".join(pool.map(read_piece, range(0, size, _PIECE)))
-    return weights, zlib.crc32(checksums)
+def load_weights(files: BuildFiles, name: str) -> NDArray[np.uint8]:
+    weights = _allocate(files.size(name))
+    for _ in files.stream(name, lambda offset, length: weights[offset : offset + length].data):
+        pass
+    return weights
 
 
 def _allocate(size: int) -> NDArray[np.uint8]:
