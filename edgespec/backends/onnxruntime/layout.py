@@ -1,0 +1,27 @@
+"""What the lowering and the backend agree on. Neither needs the other's library to read it.
+
+A pass computes some rows, and writes their keys and values to cache slots of their own:
+
+    tokens      int64 [rows]
+    positions   float32 [rows]
+    slots       int64 [rows, 1]
+    span        int64 [1]          the number of slots in use, the rows' own included
+    visible     bool [rows, span]
+    logit_rows  int64 [asked]
+
+A move copies the slots `sources` (int64 [moved]) to `slots` (int64 [moved, 1]).
+"""
+
+PASS_FILE = "pass.onnx"
+MOVE_FILE = "move.onnx"
+DATA_FILE = "data.bin"
+
+#: Inputs of [slots, ...] have this prefix. Each has an output, to be bound to the same memory.
+CACHE = "cache."
+UPDATED = "updated."
+RESULTS = ("logits", "top_ids", "top_logits", "top_probabilities")
+
+# Attention's scores and the logits grow with the rows, so a longer chunk takes several passes.
+PASS_ROWS = 128
+# A matrix is expanded to float32 this many weights at a time.
+PIECE_WEIGHTS = 1 << 21

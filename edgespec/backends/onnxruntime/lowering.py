@@ -1,0 +1,164 @@
+"""A graph's operators as stock ONNX operators. `layout.py` lists the inputs."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from edgespec.backends.onnxruntime.layout import (
+    CACHE,
+    DATA_FILE,
+    MOVE_FILE,
+    PASS_FILE,
+    RESULTS,
+    UPDATED,
+)
+from edgespec.backends.onnxruntime.weights import StoredWeights
+from edgespec.backends.onnxruntime.writer import ModelWriter, Shape
+from edgespec.bundle.operators import Embed, Graph, Head, Linear, TreeAttention
+from edgespec.bundle.tensors import Tensor, WeightFile, WeightWriter
+from edgespec.tree import TOP_K
+
+# `round_for_cache` halves a row until it is below 2^15, which takes any float32 at most 113 turns.
+_CACHE_SCALES = 2.0 ** np.arange(1, 114)
+_CACHE_THRESHOLDS = 2.0**14 * _CACHE_SCALES
+
+
+def lower(graph: Graph, weights: WeightFile, folder: Path) -> None:
+    """Writes the model of a pass with its data, and the model of a move if there is a cache."""
+    lowering = _Lowering(weights, WeightWriter(folder / DATA_FILE), graph.cache_bits)
+    values: dict[str, str] = {}
+    for op in graph.operators:
+        if isinstance(op, Embed):
+            values[op.output] = lowering.embed(op)
+        elif isinstance(op, Linear):
+            residual = values[op.residual] if op.residual else None
+            values[op.output] = lowering.linear(op, values[op.input], residual)
+        elif isinstance(op, TreeAttention):
+            values[op.output] = lowering.tree_attention(op, values[op.input])
+        else:
+            lowering.head(op, values[op.input])
+    lowering.model.save(folder / PASS_FILE)
+    if lowering.caches:
+        _move_model(lowering.caches).save(folder / MOVE_FILE)
+
+
+def _move_model(caches: dict[str, tuple[DTypeLike, Shape]]) -> ModelWriter:
+    model = ModelWriter()
+    sources = model.input("sources", np.int64, ["rows"])
+    for name, (dtype, shape) in caches.items():
+        moved = model.node("Gather", model.input(name, dtype, shape), sources)
+        _write_slots(model, name, dtype, shape, moved)
+    return model
+
+
+def _write_slots(model: ModelWriter, cache: str, dtype: DTypeLike, shape: Shape, rows: str) -> str:
+    """ScatterND copies nothing else when its input and its output are the same memory."""
+    slots = model.input("slots", np.int64, ["rows", 1])
+    model.output(UPDATED + cache, dtype, shape)
+    before = model.input(cache, dtype, shape)
+    return model.node("ScatterND", before, slots, rows, named=UPDATED + cache)
+
+
+class _Lowering:
+    def __init__(self, weights: WeightFile, data: WeightWriter, cache_bits: int) -> None:
+        self.model = ModelWriter()
+        self.caches: dict[str, tuple[DTypeLike, Shape]] = {}
+        self._weights = StoredWeights(self.model, weights, data)
+        self._cache_bits = cache_bits
+        self._rotations: dict[Tensor, tuple[str, str]] = {}
+
+    def embed(self, op: Embed) -> str:
+        return self._weights.rows(op.weight, self.model.input("tokens", np.int64, ["rows"]))
+
+    def linear(self, op: Linear, x: str, residual: str | None) -> str:
+        node = self.model.node
+        y = self._weights.product(self._rms_norm(x, op.norm, op.epsilon), op.weight)
+        if op.bias is not None:
+            y = node("Add", y, self._weights.vector(op.bias))
+        if op.swiglu:
+            gate, up = self.model.split(y, 1, *[op.weight.outputs // 2] * 2)
+            y = node("Mul", node("Mul", gate, node("Sigmoid", gate)), up)
+        return y if residual is None else node("Add", y, residual)
+
+    def tree_attention(self, op: TreeAttention, x: str) -> str:
+        model, node = self.model, self.model.node
+        by_head = model.reshape(x, -1, op.heads + 2 * op.kv_heads, op.head_dim)
+        queries, keys, values = model.split(by_head, 1, op.heads, op.kv_heads, op.kv_heads)
+        queries = self._rotate(op, self._rms_norm(queries, op.query_norm, op.epsilon))
+        keys = self._rotate(op, self._rms_norm(keys, op.key_norm, op.epsilon))
+        # A share of 0 would not hide a NaN value from other branches, but the mask hides a NaN key.
+        values, fault = self._without_faults(values)
+        keys, values = self._cached(op, node("Add", keys, fault)), self._cached(op, values)
+
+        # [kv_heads, queries of that head, rows, span]: MatMul broadcasts over the second axis.
+        queries = model.reshape(queries, -1, op.kv_heads, op.heads // op.kv_heads, op.head_dim)
+        queries = node("Transpose", node("Mul", queries, op.scale), perm=[1, 2, 0, 3])
+        scores = node("MatMul", queries, node("Transpose", keys, perm=[1, 2, 3, 0]))
+        visible = model.input("visible", np.bool_, ["rows", "used"])
+        shares = node("Softmax", node("Where", visible, scores, -np.inf), axis=-1)
+        attended = node("MatMul", shares, node("Transpose", values, perm=[1, 2, 0, 3]))
+        attended = node("Transpose", attended, perm=[2, 0, 1, 3])
+        return model.reshape(attended, -1, op.heads * op.head_dim)
+
+    def head(self, op: Head, x: str) -> None:
+        model, node = self.model, self.model.node
+        logits, ids, best, probabilities = RESULTS
+        asked = node("Gather", x, model.input("logit_rows", np.int64, ["asked"]))
+        product = self._weights.product(self._rms_norm(asked, op.norm, op.epsilon), op.weight)
+        node("Identity", product, named=logits)
+        # TopK is not defined for NaN.
+        finite, fault = self._without_faults(product)
+        model.node_with_outputs("TopK", [finite, model.integers(TOP_K)], [best, ids])
+        shares = node("GatherElements", node("Softmax", finite, axis=1), ids, axis=1)
+        node("Add", shares, node("ReduceSum", fault, model.integers(1)), named=probabilities)
+        model.output(logits, np.float32, ["asked", op.weight.outputs])
+        for name, dtype in ((ids, np.int64), (best, np.float32), (probabilities, np.float32)):
+            model.output(name, dtype, ["asked", TOP_K])
+
+    def _rms_norm(self, x: str, gain: Tensor | None, epsilon: float) -> str:
+        if gain is None:
+            return x
+        node = self.model.node
+        mean_square = node("ReduceMean", node("Mul", x, x), axes=[-1])
+        normalised = node("Div", x, node("Sqrt", node("Add", mean_square, epsilon)))
+        return node("Mul", normalised, self._weights.vector(gain))
+
+    def _rotate(self, op: TreeAttention, vectors: str) -> str:
+        model, node = self.model, self.model.node
+        if op.frequencies not in self._rotations:
+            positions = model.reshape(model.input("positions", np.float32, ["rows"]), -1, 1, 1)
+            angles = node("Mul", positions, self._weights.vector(op.frequencies))
+            self._rotations[op.frequencies] = node("Cos", angles), node("Sin", angles)
+        cos, sin = self._rotations[op.frequencies]
+        a, b = model.split(vectors, 2, *[op.head_dim // 2] * 2)
+        first = node("Sub", node("Mul", a, cos), node("Mul", b, sin))
+        second = node("Add", node("Mul", b, cos), node("Mul", a, sin))
+        return node("Concat", first, second, axis=2)
+
+    def _without_faults(self, x: str) -> tuple[str, str]:
+        """x with 0 for what is not finite, and a tensor that is NaN there and 0 elsewhere."""
+        node = self.model.node
+        fault = node("Sub", x, x)
+        return node("Where", node("Equal", fault, 0), x, 0), fault
+
+    def _cached(self, op: TreeAttention, rows: str) -> str:
+        """Stores the rows, and returns all slots in use as [span, kv_heads, 1, head_dim]."""
+        model, node = self.model, self.model.node
+        shape = (op.kv_heads, 1, op.head_dim)
+        rows = model.reshape(rows, -1, *shape)
+        if self._cache_bits == 32:
+            return self._new_cache(rows, np.float32, shape)
+        largest = node("ReduceMax", node("Abs", rows), axes=[-1])
+        reached = node("GreaterOrEqual", largest, model.constant(_CACHE_THRESHOLDS))
+        candidates = node("Where", reached, model.constant(_CACHE_SCALES), 1)
+        scales = node("ReduceMax", candidates, axes=[-1])
+        rounded = model.cast(node("Div", rows, scales), np.float16)
+        stored = model.cast(self._new_cache(rounded, np.float16, shape))
+        return node("Mul", stored, self._new_cache(scales, np.float32, (op.kv_heads, 1, 1)))
+
+    def _new_cache(self, rows: str, dtype: DTypeLike, slot_shape: Shape) -> str:
+        model, name = self.model, f"{CACHE}{len(self.caches)}"
+        self.caches[name] = dtype, ["capacity", *slot_shape]
+        updated = _write_slots(model, name, *self.caches[name], rows)
+        return model.node("Slice", updated, model.integers(0), model.input("span", np.int64, [1]))

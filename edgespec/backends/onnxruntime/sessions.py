@@ -1,0 +1,99 @@
+"""A build's sessions, and the KV cache that stays bound to them on the provider's device."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.backends.build_files import BuildFiles
+from edgespec.backends.onnxruntime.layout import (
+    CACHE,
+    DATA_FILE,
+    MOVE_FILE,
+    PASS_FILE,
+    RESULTS,
+    UPDATED,
+)
+from edgespec.backends.onnxruntime.provider import Provider
+from edgespec.tree import Predictions
+
+_CACHE_TYPES = {"tensor(float16)": np.float16, "tensor(float)": np.float32}
+
+Inputs = Mapping[str, NDArray[Any]]
+
+
+class Sessions:
+    def __init__(self, provider: Provider, files: BuildFiles, threads: int, slots: int) -> None:
+        files.checked_path(DATA_FILE)
+        session = provider.open_session(files.checked_path(PASS_FILE), threads)
+        caches = {
+            value.name: provider.allocate([slots, *value.shape[1:]], _CACHE_TYPES[value.type])
+            for value in session.get_inputs()
+            if value.name.startswith(CACHE)
+        }
+        self.vocab_size: int = next(v.shape[1] for v in session.get_outputs() if v.name == "logits")
+        self._provider = provider
+        self._pass = _BoundSession(session, provider.device, caches, RESULTS)
+        self._move: _BoundSession | None = None
+        if caches:
+            mover = provider.open_session(files.checked_path(MOVE_FILE), threads=1)
+            self._move = _BoundSession(mover, provider.device, caches, ())
+        self._device_logits: Any = None
+        self._logits: NDArray[np.float32] | None = None
+
+    def run_pass(self, inputs: Inputs) -> Predictions:
+        self._device_logits = self._logits = None
+        with self._provider.explaining_errors():
+            self._device_logits, *top = self._pass.run(inputs)
+            ids, logits, probabilities = (value.numpy() for value in top)
+        # The CUDA provider's TopK leaves equal logits in the order of its threads.
+        order = np.lexsort((ids, -logits))
+        return Predictions(
+            np.take_along_axis(ids, order, 1).astype(np.int32),
+            np.take_along_axis(probabilities, order, 1),
+        )
+
+    def logits(self) -> NDArray[np.float32]:
+        """Of the last pass's asked rows. They leave the device only if they are needed."""
+        if self._logits is None:
+            with self._provider.explaining_errors():
+                self._logits = self._device_logits.numpy()
+        return self._logits
+
+    def move(self, sources: NDArray[np.int64], slots: NDArray[np.int64]) -> None:
+        if self._move is not None:
+            with self._provider.explaining_errors():
+                self._move.run({"sources": sources, "slots": slots[:, None]})
+
+
+class _BoundSession:
+    def __init__(
+        self, session: Any, device: str, caches: Mapping[str, Any], results: Sequence[str]
+    ) -> None:
+        self._session = session
+        self._device = device
+        self._results = results
+        # A graph without attention takes only some of a pass's inputs.
+        self._inputs = [value.name for value in session.get_inputs() if value.name not in caches]
+        self._binding = session.io_binding()
+        # First, because outputs come back in the order in which they were first bound.
+        self._bind_results()
+        for name, cache in caches.items():
+            self._binding.bind_ortvalue_input(name, cache)
+            self._binding.bind_ortvalue_output(UPDATED + name, cache)
+
+    def run(self, inputs: Inputs) -> list[Any]:
+        """The results are OrtValues on the device, and last until the next run."""
+        for name in self._inputs:
+            self._binding.bind_cpu_input(name, np.ascontiguousarray(inputs[name]))
+        self._bind_results()
+        self._binding.synchronize_inputs()
+        self._session.run_with_iobinding(self._binding)
+        self._binding.synchronize_outputs()
+        return list(self._binding.get_outputs()[: len(self._results)])
+
+    def _bind_results(self) -> None:
+        """Before each run: otherwise the last results, with their shapes, would stay bound."""
+        for name in self._results:
+            self._binding.bind_output(name, self._device, 0)
