@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE_SOURCES := $(shell find kernels -name '*.h' -o -name '*.cpp')
+NATIVE_SOURCES := $(shell find kernels -name '*.h' -o -name '*.cuh' -o -name '*.cpp')
 DEMO_BUNDLE := build/SmolLM2-135M-Instruct
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)

@@ -39,7 +39,7 @@ class Model:
         self._encoder = encoder
         self._decoder = decoder
         self._record = record
-        self._device = device_name()
+        self._device = decoder.backend.gpu_name or device_name()
         self._lock = threading.RLock()
 
     @property

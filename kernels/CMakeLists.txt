@@ -52,9 +52,18 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 install(TARGETS edgespec LIBRARY DESTINATION edgespec/native)
+# NVRTC compiles these on the device.
+install(DIRECTORY cuda DESTINATION edgespec/native)
 
 if(EDGESPEC_TEST_PROGRAMS)
   add_executable(serve_model tests/serve_model.cpp)
   target_link_libraries(serve_model PRIVATE edgespec)
   add_executable(trie_properties tests/trie_properties.cpp drafters/ngram_trie.cpp)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    add_library(emulator SHARED
+      emulator/catalogue.cpp emulator/driver.cpp emulator/fiber.cpp emulator/memory.cpp
+      emulator/threads.cpp emulator/warp_instructions.cpp)
+    target_compile_options(emulator PRIVATE ${avx2_flags} -mpopcnt -O2 -fcf-protection=none)
+    set_target_properties(emulator PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+  endif()
 endif()

@@ -1,5 +1,6 @@
 """What decoding asks of a backend."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.bundle.manifest import SamplingDefaults
+from edgespec.errors import BackendError
+from edgespec.native import binding
 from edgespec.tree import Predictions, Tree
 
 # Attention sums runs of this many positions apart, so checks must cross a multiple of it.
@@ -40,25 +43,50 @@ class Backend(ABC):
     measurements_path: Path | None = None
     #: Whether the promise above holds to the last bit.
     exact = True
+    gpu_name: str | None = None
+    _last_step: tuple[int, Predictions]
 
     @property
     def hardware(self) -> str:
         """What runs the model, in a few words."""
-        return f"{self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
+        return self.gpu_name or f"{self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
 
-    @abstractmethod
     def prefill(self, tokens: Sequence[int], first_logit_row: int) -> Predictions:
         """Runs a chain of up to 512 rows. Predicts for the rows from `first_logit_row` on."""
+        self._last_step = first_logit_row, self._run(tokens, None, first_logit_row)
+        return self._last_step[1]
 
-    @abstractmethod
     def verify(self, tree: Tree) -> Predictions:
         """Runs a tree of up to 64 rows. Plain decoding is a tree of one."""
+        self._last_step = 0, self._run(tree.tokens, tree.parents, 0)
+        return self._last_step[1]
 
-    @abstractmethod
     def choose(
         self, row: int, sampling: Sampling, position: int, penalised: NDArray[np.int32]
     ) -> int:
         """The token at `position`, from the logits of a row of the last step."""
+        first_logit_row, predictions = self._last_step
+        # Only now, because a draft that is never accepted must not stop the answer.
+        if math.isnan(predictions.probabilities[row - first_logit_row, 0]):
+            raise BackendError(
+                "The model computed a logit that is NaN or infinite, so no token was chosen; "
+                "check the checkpoint's weights and export it again."
+            )
+        if sampling.temperature == 0 and penalised.size == 0:
+            return int(predictions.ids[row - first_logit_row, 0])
+        return self._sample(row, sampling, position, penalised)
+
+    @abstractmethod
+    def _run(
+        self, tokens: Sequence[int], parents: Sequence[int] | None, first_logit_row: int
+    ) -> Predictions:
+        """Without `parents`, the rows are a chain."""
+
+    def _sample(
+        self, row: int, sampling: Sampling, position: int, penalised: NDArray[np.int32]
+    ) -> int:
+        record = binding.SamplingRecord(**vars(sampling))
+        return binding.sample(self.logits(row), record, position, penalised)
 
     @abstractmethod
     def logits(self, row: int) -> NDArray[np.float32]:
@@ -75,6 +103,10 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None:
         """Frees the memory and the threads."""
+
+    def read_bandwidth(self) -> float | None:
+        """Bytes per second when the weights are only read: the speed limit of a step."""
+        return None
 
     def append(self, tokens: Sequence[int]) -> None:
         """Adds any number of tokens to the cache, and predicts nothing."""

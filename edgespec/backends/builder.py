@@ -6,7 +6,6 @@ from pathlib import Path
 
 from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles
-from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.operators import Graph
 from edgespec.bundle.tensors import WeightFile
 
@@ -20,14 +19,15 @@ class Tolerance:
     floor: float
     share: float = 0.0
 
-    def of(self, manifest: Manifest) -> float:
+    def at(self, rounding_error: float) -> float:
         never_tolerated = 0.7
-        return min(self.floor + self.share * manifest.known_answer.rounding_error, never_tolerated)
+        return min(self.floor + self.share * rounding_error, never_tolerated)
 
 
 class Builder(ABC):
     """Making one raises BackendError if its backend cannot run on this machine."""
 
+    name: str
     #: The backend and its variant, as a folder's name.
     target: str
     #: All that a build depends on, apart from the bundle. The names appear in messages.

@@ -9,6 +9,7 @@ from edgespec.cli.build import build
 from edgespec.cli.export import export
 from edgespec.cli.output import emit
 from edgespec.cli.run import run
+from edgespec.cli.selftest import selftest
 from edgespec.cli.stats import stats
 from edgespec.errors import OptionError
 
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (export, build, run, stats):
+for command in (export, build, run, selftest, stats):
     app.command()(command)
 
 

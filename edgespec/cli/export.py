@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 from edgespec import loading
-from edgespec.bundle.tensors import WEIGHT_BITS
+from edgespec.cli.flags import WeightsFlag, check_weights
 from edgespec.cli.output import emit, note, progress_display
-from edgespec.errors import OptionError
 from edgespec.files import format_bytes
 
 
@@ -18,15 +17,10 @@ def export(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")
     ],
-    weights: Annotated[
-        str, typer.Option(metavar="|".join(WEIGHT_BITS), help="How the weights are stored.")
-    ] = "int8",
+    weights: WeightsFlag = "int8",
 ) -> None:
     """Turn a Hugging Face checkpoint into a bundle."""
-    if weights not in WEIGHT_BITS:
-        raise OptionError(
-            f"There is no weight format {weights!r}; choose from {', '.join(WEIGHT_BITS)}."
-        )
+    check_weights(weights)
     with progress_display() as progress:
         manifest = loading.export(model, output, weights, progress)
     size = sum(record.bytes for record in manifest.files.values())

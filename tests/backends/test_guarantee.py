@@ -5,48 +5,19 @@ import platform
 import numpy as np
 import pytest
 
-from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.native import binding
-from edgespec.tree import Tree
-from tests.support import targets
-from tests.support.graphs import RandomModel, all_logits, random_tokens, random_tree
+from tests.support import guarantee, targets
+from tests.support.graphs import all_logits, random_tokens, random_tree
+from tests.support.guarantee import decode_plainly, two_layers
 
 BITS = [4, 8, 16, 32]
 
 
-def two_layers(folder, bits):
-    model = RandomModel(folder, bits, 64).add_attention(qk_norm=True).add_mlp(50)
-    return model.add_attention(5, 1, 16).finish()
-
-
-def decode_plainly(backend, tokens):
-    rows = []
-    for token in tokens:
-        rows.append(all_logits(backend, Tree.chain([token]))[0])
-        backend.keep([0])
-    return np.stack(rows)
-
-
 @pytest.mark.parametrize("bits", BITS)
 def test_random_trees_equal_plain_decoding(isa, bits, tmp_path):
-    random, model = np.random.default_rng(bits), two_layers(tmp_path, bits)
+    model = two_layers(tmp_path, bits)
     plain, speculative = model.backend(isa, threads=1), model.backend(isa, threads=3)
-    history = random_tokens(random, 2 * ATTENTION_SPLIT - 40)
-    plain.append(history)
-    speculative.append(history)
-    length, sizes = len(history), [64, 1, 2, 7, 8, 9, 33, 4]
-    # Trees lie before, across and behind a split, and each builds on a side path of the last.
-    while length < 2 * ATTENTION_SPLIT + 20:
-        sizes.append(sizes.pop(0))
-        tree = random_tree(random, sizes[-1])
-        logits = all_logits(speculative, tree)
-        for row in random.integers(len(tree), size=2):
-            plain.rewind(length)
-            path = tree.path_to(int(row))
-            expected = decode_plainly(plain, [tree.tokens[r] for r in path])
-            assert logits[path].tobytes() == expected.tobytes()
-        speculative.keep(path)
-        length += len(path)
+    guarantee.assert_trees_equal_plain_decoding(plain, speculative, seed=bits)
 
 
 @pytest.mark.parametrize("bits", BITS)
@@ -84,14 +55,5 @@ def test_instruction_sets_agree_bit_for_bit(bits, other, tmp_path, monkeypatch):
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_row_that_is_not_finite_spoils_only_its_descendants(isa, bits, poison, tmp_path):
-    model = two_layers(tmp_path, bits)
-    table = model.operators[0].weight
-    tensor = table.scales or table.values
-    with model.writer.path.open("r+b") as file:
-        file.seek(tensor.offset + 7 * tensor.nbytes // table.outputs)
-        file.write(np.array(poison, tensor.dtype).tobytes())
-    backend = model.backend(isa)
-    predictions = backend.verify(Tree([1, 7, 2, 3, 4], [-1, 0, 0, 1, 2]))
-    assert np.isnan(predictions.probabilities[:, 0]).tolist() == [False, True, False, True, False]
-    healthy = backend.logits(4)
-    assert healthy.tobytes() == all_logits(backend, Tree.chain([1, 2, 4]))[2].tobytes()
+    model = guarantee.with_token_7_poisoned(tmp_path, bits, poison)
+    guarantee.assert_token_7_spoils_only_its_descendants(model.backend(isa))

@@ -24,6 +24,7 @@ from edgespec.errors import BackendError, ResourceError
 from edgespec.tree import TOP_K, Tree
 from tests.conftest import SMOL
 from tests.support.graphs import (
+    FORMATS,
     VOCAB_SIZE,
     RandomModel,
     all_logits,
@@ -32,7 +33,6 @@ from tests.support.graphs import (
     relative_error,
 )
 
-FORMATS = [(4, 32), (4, 64), (4, 128), (8, 32), (8, 64), (8, 128), (16, 64), (32, 32)]
 FLOAT32_ERROR = 2e-5
 # An fp16 cache can round a value the other way than the reference does.
 FP16_CACHE_ERROR = 1e-3

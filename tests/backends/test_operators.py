@@ -8,6 +8,7 @@ from edgespec.bundle.tensors import Matrix, pack_nibbles
 from edgespec.tree import TOP_K, Tree
 from tests.support import targets
 from tests.support.graphs import (
+    FORMATS,
     VOCAB_SIZE,
     RandomModel,
     all_logits,
@@ -16,7 +17,6 @@ from tests.support.graphs import (
     relative_error,
 )
 
-FORMATS = [(4, 32), (4, 64), (4, 128), (8, 32), (8, 64), (8, 128), (16, 64), (32, 32)]
 # Integer weights meet int8 activations, whose steps are about 1% of their spread. An fp16 cache can
 # round a value the other way than the reference does.
 TOLERANCES = {4: 0.04, 8: 0.04, 16: 1e-3, 32: 2e-5}

@@ -43,6 +43,8 @@ def choose_isa() -> str:
 
 
 class CpuBuilder(Builder):
+    name = "cpu"
+
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._isa = choose_isa()

@@ -1,18 +1,17 @@
-import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.backends.base import Backend, Sampling
+from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles
+from edgespec.backends.cursor import Cursor
 from edgespec.backends.onnxruntime.layout import PASS_ROWS
 from edgespec.backends.onnxruntime.provider import Provider
 from edgespec.backends.onnxruntime.sessions import Sessions
 from edgespec.bundle.reference import Ancestry
 from edgespec.errors import BackendError
-from edgespec.native import binding
-from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS, Predictions, Tree
+from edgespec.tree import MAX_TREE_ROWS, Predictions, Tree
 
 
 class OnnxRuntimeBackend(Backend):
@@ -33,70 +32,39 @@ class OnnxRuntimeBackend(Backend):
         self.isa, self.threads, self.context = provider.name, threads, context
         self.vocab_size = self._sessions.vocab_size
         self._on_gpu = provider.device == "cuda"
-        self._length = 0
-        #: Of the last step's rows, for as long as they can be kept.
-        self._parents: list[int] = []
-        self._first_logit_row = 0
-        self._predictions: Predictions
+        self._cursor = Cursor(context, self.vocab_size)
+        self._rows = 0
 
     @property
     def hardware(self) -> str:
         return self.isa if self._on_gpu else super().hardware
 
-    def prefill(self, tokens: Sequence[int], first_logit_row: int) -> Predictions:
-        return self._step(Tree.chain(list(tokens)), MAX_CHUNK_ROWS, first_logit_row)
-
-    def verify(self, tree: Tree) -> Predictions:
-        return self._step(tree, MAX_TREE_ROWS, 0)
-
-    def choose(
-        self, row: int, sampling: Sampling, position: int, penalised: NDArray[np.int32]
-    ) -> int:
-        self._open_sessions()
-        index = row - self._first_logit_row
-        # Only now, because a draft that is never accepted must not stop the answer.
-        if math.isnan(self._predictions.probabilities[index, 0]):
-            raise BackendError(
-                "The model computed a logit that is NaN or infinite, so no token was chosen; "
-                "check the checkpoint's weights and export it again."
-            )
-        if sampling.temperature == 0 and penalised.size == 0:
-            return int(self._predictions.ids[index, 0])
-        record = binding.SamplingRecord(**vars(sampling))
-        return binding.sample(self.logits(row), record, position, penalised)
-
     def logits(self, row: int) -> NDArray[np.float32]:
-        sessions, rows = self._open_sessions(), len(self._parents)
-        if not max(self._first_logit_row, rows - MAX_TREE_ROWS) <= row < rows:
-            raise ValueError("the last step has no logits for that row")
-        return np.array(sessions.logits()[row - rows])
+        sessions = self._open_sessions()
+        self._cursor.check_has_logits(row)
+        return np.array(sessions.logits()[row - self._rows])
 
     def keep(self, path: Sequence[int]) -> None:
-        sessions = self._open_sessions()
-        for parent, row in zip([-1, *path], path, strict=False):
-            if not 0 <= row < len(self._parents) or self._parents[row] != parent:
-                raise ValueError("the path is not one of the last step")
-        self._parents = []
+        sessions, past = self._open_sessions(), self._cursor.length
+        self._cursor.keep(path)
         if len(path) and path[-1] != len(path) - 1:
-            slots = self._length + np.arange(len(path), dtype=np.int64)
-            sessions.move(self._length + np.array(path, np.int64), slots)
-        self._length += len(path)
+            slots = past + np.arange(len(path), dtype=np.int64)
+            sessions.move(past + np.array(path, np.int64), slots)
 
     def rewind(self, length: int) -> None:
         self._open_sessions()
-        if not 0 <= length <= self._length:
-            raise ValueError("the cache cannot be rewound to a greater length")
-        self._length, self._parents = length, []
+        self._cursor.rewind(length)
 
     def close(self) -> None:
         self._sessions = None
 
-    def _step(self, tree: Tree, most_rows: int, first_logit_row: int) -> Predictions:
-        sessions, self._parents = self._open_sessions(), []
-        self._check(tree, most_rows, first_logit_row)
-        ancestry = Ancestry.of(tree.parents)
-        if self._length + int(ancestry.positions.max()) >= self.context:
-            raise ValueError("a row lies beyond the context")
+    def _run(
+        self, tokens: Sequence[int], parents: Sequence[int] | None, first_logit_row: int
+    ) -> Predictions:
+        sessions = self._open_sessions()
+        self._cursor.begin(tokens, parents, first_logit_row)
+        tree = Tree.chain(list(tokens)) if parents is None else Tree(list(tokens), list(parents))
+        ancestry, self._rows = Ancestry.of(tree.parents), len(tree)
 
         ids, probabilities = [], []
         # The short pass goes first, so that the last one leaves the logits of the last 64 rows.
@@ -108,37 +76,23 @@ class OnnxRuntimeBackend(Backend):
             predictions = sessions.run_pass(inputs)
             ids.append(predictions.ids[: len(asked)])
             probabilities.append(predictions.probabilities[: len(asked)])
-        self._predictions = Predictions(np.concatenate(ids), np.concatenate(probabilities))
-        self._parents, self._first_logit_row = list(tree.parents), first_logit_row
-        return self._predictions
+        return Predictions(np.concatenate(ids), np.concatenate(probabilities))
 
     def _inputs(
         self, tree: Tree, ancestry: Ancestry, rows: range, asked: range
     ) -> dict[str, NDArray[np.generic]]:
-        span = self._length + rows.stop
+        span = self._cursor.length + rows.stop
         visible = np.ones((len(rows), span), np.bool_)
-        visible[:, self._length :] = ancestry.visible[rows.start : rows.stop, : rows.stop]
+        visible[:, self._cursor.length :] = ancestry.visible[rows.start : rows.stop, : rows.stop]
         return {
             "tokens": np.array(tree.tokens[rows.start : rows.stop], np.int64),
-            "positions": ancestry.positions[rows.start : rows.stop] + np.float32(self._length),
+            "positions": ancestry.positions[rows.start : rows.stop]
+            + np.float32(self._cursor.length),
             "slots": np.arange(span - len(rows), span, dtype=np.int64)[:, None],
             "span": np.array([span], np.int64),
             "visible": visible,
             "logit_rows": np.array(asked, np.int64) - rows.start,
         }
-
-    def _check(self, tree: Tree, most_rows: int, first_logit_row: int) -> None:
-        if len(tree.parents) != len(tree):
-            raise ValueError("every row needs one parent")
-        if not 1 <= len(tree) <= most_rows:
-            raise ValueError("a step takes a tree of 1 to 64 rows or a chain of 1 to 512")
-        if not 0 <= first_logit_row <= len(tree):
-            raise ValueError("logits are asked of a missing row")
-        if not all(0 <= token < self.vocab_size for token in tree.tokens):
-            raise ValueError("a token id is outside the vocabulary")
-        root, *others = tree.parents
-        if root != -1 or not all(0 <= parent < row for row, parent in enumerate(others, 1)):
-            raise ValueError("a tree has one root, and parents come before their children")
 
     def _open_sessions(self) -> Sessions:
         if self._sessions is None:

@@ -27,6 +27,8 @@ _COPIES = 6
 
 
 class OnnxRuntimeBuilder(Builder):
+    name = "onnxruntime"
+
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._provider = Provider()

@@ -1,0 +1,256 @@
+"""The launches of each operator. The cuda backend and the TensorRT plugins both make these."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from edgespec.backends.base import ATTENTION_SPLIT, Sampling
+from edgespec.backends.cuda import arguments, tuning
+from edgespec.backends.cuda.driver import Gpu, Launch
+from edgespec.backends.cuda.packing import TILE_OUTPUTS, Layout, divide_up
+from edgespec.native import binding
+from edgespec.native.binding import OperatorRecord
+from edgespec.tree import MAX_TREE_ROWS
+
+#: The scratch memory starts with counters, which are zero between launches.
+COUNTER_BYTES = 64 << 10
+#: The head computes this many rows at a time, and row r leaves its logits in row r % LOGIT_ROWS.
+LOGIT_ROWS = MAX_TREE_ROWS
+
+_FLOAT_BYTES = 4
+_SHORTLIST_BYTES = 80
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Device addresses. Zero stands for what an operator does not have."""
+
+    step: int = 0
+    scratch: int = 0
+    input: int = 0
+    residual: int = 0
+    weight: int = 0
+    norm: int = 0
+    bias: int = 0
+    query_norm: int = 0
+    key_norm: int = 0
+    frequencies: int = 0
+    cache: int = 0
+    output: int = 0
+    predictions: int = 0
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """All that launches depend on, besides their operator and its addresses."""
+
+    gpu: Gpu
+    rows: int
+    #: Slots of the KV cache.
+    capacity: int
+    cache_bits: int
+
+
+class OperatorLaunches:
+    """`launches` in order, and the `scratch_bytes` that they use."""
+
+    def __init__(self, op: OperatorRecord, at: Operands, shape: StepShape) -> None:
+        self._op, self._at, self._shape = op, at, shape
+        self._step = arguments.StepView(at.step, shape.rows)
+        self.scratch_bytes = COUNTER_BYTES
+        make = {
+            binding.EMBED: self._embed,
+            binding.LINEAR: self._linear,
+            binding.TREE_ATTENTION: self._attention,
+            binding.HEAD: self._head,
+        }[op.kind]
+        self.launches = list(make())
+
+    def _scratch(self, size: int) -> int:
+        address = self._at.scratch + self.scratch_bytes
+        self.scratch_bytes += size + -size % 256
+        return address
+
+    def _counters(self, count: int) -> int:
+        assert 4 * count <= COUNTER_BYTES
+        return self._at.scratch
+
+    def _matrix(self) -> tuple[Layout, object]:
+        layout = Layout.of(self._op.weight, self._op.swiglu)
+        return layout, arguments.Matrix(
+            data=self._at.weight,
+            tiles=layout.tiles,
+            chunks=layout.chunks,
+            record_bytes=layout.record_bytes,
+            group_shift=layout.group_size // 64,
+            inputs=layout.inputs,
+            width=layout.width,
+        )
+
+    def _embed(self) -> Iterator[Launch]:
+        layout, table = self._matrix()
+        grid = (divide_up(layout.inputs, 256), self._shape.rows, 1)
+        embed = arguments.EmbedArguments(self._step, table, self._at.output)
+        yield Launch(f"embed<{layout.bits}>", grid, 256, 0, embed)
+
+    def _linear(self, rows_at_a_time: int | None = None) -> Iterator[Launch]:
+        op, at, gpu, rows = self._op, self._at, self._shape.gpu, self._shape.rows
+        layout, matrix = self._matrix()
+        variant = tuning.linear_variant(layout.bits, rows)
+        source = arguments.Activations(at.input, at.norm, layout.inputs)
+        prepared = 0
+        if variant.needs_prepared_rows:
+            padded_rows = rows + -rows % variant.rows
+            prepared = self._scratch(padded_rows * layout.chunks * variant.row_record_bytes)
+            grid = (divide_up(layout.chunks * layout.chunk_inputs, 8 * 128), rows, 1)
+            prepare = arguments.PrepareArguments(
+                self._step, source, layout.chunks, variant.rows, prepared
+            )
+            yield Launch(f"prepare_rows<{layout.bits}>", grid, 128, 0, prepare)
+
+        row_blocks = divide_up(min(rows, rows_at_a_time or rows), variant.rows)
+        columns, splits = (
+            divide_up(layout.tiles, tuning.BLOCK_TILES),
+            tuning.count_splits(layout, gpu),
+        )
+        merged = row_blocks * columns * (splits > 1)
+        floats = (tuning.BLOCK_TILES * TILE_OUTPUTS + 1) * variant.rows
+        partial_sums = self._scratch(merged * splits * floats * _FLOAT_BYTES)
+        for first_row in range(0, rows, row_blocks * variant.rows):
+            linear = arguments.LinearArguments(
+                step=self._step,
+                matrix=matrix,
+                source=source,
+                prepared=prepared,
+                bias=at.bias,
+                residual=at.residual,
+                output=at.output,
+                partial_sums=partial_sums,
+                counters=self._counters(merged),
+                epsilon=op.epsilon,
+                swiglu=op.swiglu,
+                first_row=first_row,
+                only_asked_rows=op.kind == binding.HEAD,
+                window_records=tuning.WINDOW_RECORDS,
+                prefetched_chunks=tuning.prefetched_chunks(
+                    layout, row_blocks * columns * splits, gpu
+                ),
+            )
+            grid = (row_blocks, columns, splits)
+            yield Launch(variant.kernel, grid, variant.threads, variant.shared_bytes, linear)
+
+    def _head(self) -> Iterator[Launch]:
+        vocab_size, rows = self._op.weight.outputs, min(self._shape.rows, LOGIT_ROWS)
+        blocks = min(divide_up(vocab_size, 2048), 32)
+        shortlists = self._scratch(rows * blocks * _SHORTLIST_BYTES)
+        for launch in self._linear(LOGIT_ROWS):
+            yield launch
+            if isinstance(launch.arguments, arguments.LinearArguments):
+                top_k = arguments.TopKArguments(
+                    step=self._step,
+                    logits=self._at.output,
+                    predictions=self._at.predictions,
+                    shortlists=shortlists,
+                    counters=self._counters(rows),
+                    vocab_size=vocab_size,
+                    first_row=launch.arguments.first_row,
+                )
+                yield Launch("top_k", (blocks, rows, 1), 256, 16 + 8 * _SHORTLIST_BYTES, top_k)
+
+    def _attention(self) -> Iterator[Launch]:
+        op, at, shape = self._op, self._at, self._shape
+        cache = kv_cache(op, at.cache, shape.capacity, shape.cache_bits)
+        group, row_bytes = op.heads // op.kv_heads, cache.dims * cache.element_bytes
+        queries = arguments.Queries(self._scratch(op.heads * shape.rows * (row_bytes + 16)), group)
+        write = arguments.WriteKvArguments(
+            step=self._step,
+            cache=cache,
+            queries=queries,
+            input=at.input,
+            frequencies=at.frequencies,
+            query_norm=at.query_norm,
+            key_norm=at.key_norm,
+            head_dim=op.head_dim,
+            epsilon=op.epsilon,
+            scale=op.scale,
+        )
+        grid = (divide_up(op.heads + 2 * op.kv_heads, 4), shape.rows, 1)
+        yield Launch(f"write_kv<{shape.cache_bits}>", grid, 128, 0, write)
+
+        per_block = tuning.attention_queries(shape.rows * group, op.kv_heads, shape.gpu)
+        runs = divide_up(shape.rows * group, per_block)
+        passes = op.kv_heads * divide_up(op.head_dim, 128)
+        splits = shape.capacity // ATTENTION_SPLIT
+        blocks = tuning.attention_blocks(runs * passes, splits, shape.gpu)
+        merged = runs * passes * (blocks > 1)
+        attend = arguments.AttentionArguments(
+            step=self._step,
+            cache=cache,
+            queries=queries,
+            output=at.output,
+            partial_sums=self._scratch(merged * splits * per_block * 130 * _FLOAT_BYTES),
+            counters=self._counters(merged),
+            head_dim=op.head_dim,
+        )
+        # The parts are listed in AttentionBlock.
+        shared = 16 + 192 * 4 + per_block * (16 + MAX_TREE_ROWS + 200 * 4 + (row_bytes | 64))
+        kernel = f"attend<{shape.cache_bits}, {per_block}>"
+        yield Launch(kernel, (blocks, runs, passes), 256, shared, attend)
+
+
+def kv_cache(op: OperatorRecord, address: int, capacity: int, bits: int) -> Any:
+    dims = op.head_dim + -op.head_dim % 32
+    return arguments.KvCache(address, op.kv_heads, capacity, dims, bits // 8)
+
+
+def kv_cache_bytes(op: OperatorRecord, capacity: int, bits: int) -> int:
+    cache = kv_cache(op, 0, capacity, bits)
+    return int(cache.kv_heads * capacity * (2 * cache.dims * cache.element_bytes + 8))
+
+
+def keep_launch(step: int, caches: int, attentions: list[OperatorRecord]) -> Launch:
+    """It follows the copy of the Step, which later kernels read before they wait."""
+    grid = (max((op.kv_heads for op in attentions), default=1), max(len(attentions), 1), 1)
+    return Launch("keep_path", grid, 160, 0, arguments.KeepArguments(step, caches), overlaps=False)
+
+
+def sampler_scratch_bytes(vocab_size: int) -> int:
+    return COUNTER_BYTES + 12 * vocab_size
+
+
+def sample_launch(
+    sampling: Sampling,
+    position: int,
+    vocab_size: int,
+    logits: int,
+    scratch: int,
+    choice: int,
+    penalised: int,
+) -> Launch:
+    """At `choice` there is room for the token, followed by `penalised` ids."""
+    sample = arguments.SamplerArguments(
+        logits=logits,
+        penalised=choice + 4,
+        candidates=scratch + COUNTER_BYTES,
+        scores=scratch + COUNTER_BYTES + 8 * vocab_size,
+        token=choice,
+        seed=sampling.seed,
+        position=position,
+        vocab_size=vocab_size,
+        penalised_count=penalised,
+        top_k=sampling.top_k,
+        inverse_temperature=1 / max(sampling.temperature, 1e-30),
+        is_greedy=sampling.temperature == 0,
+        top_p=sampling.top_p,
+        log_min_p=math.log(sampling.min_p) if sampling.min_p > 0 else -math.inf,
+        repetition_penalty=sampling.repetition_penalty,
+    )
+    return Launch("sample", (1, 1, 1), 1024, 2 * 32 * 8 + 16, sample, overlaps=False)
+
+
+def read_launch(address: int, size: int, sink: int) -> Launch:
+    read = arguments.ReadArguments(address, size // 16, sink)
+    return Launch(
+        "read_memory", (divide_up(size // 16, 512 * 4), 1, 1), 512, 0, read, overlaps=False
+    )

@@ -1,0 +1,1 @@
+"""`edgespec selftest`: checks and times a backend on random weights, with no download."""

@@ -1,0 +1,197 @@
+"""Each operator against its definition, then a whole model, then speculation."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from edgespec.backends.base import ATTENTION_SPLIT, Backend, Sampling
+from edgespec.backends.builder import Builder
+from edgespec.bundle.tensors import WEIGHT_BITS
+from edgespec.decoding.answer import Answer
+from edgespec.decoding.loop import Decoder
+from edgespec.decoding.options import AnswerOptions
+from edgespec.decoding.tree_size import TreeSizer
+from edgespec.drafters.base import Drafter
+from edgespec.drafters.plain import NoDrafter
+from edgespec.drafters.racer import Racer
+from edgespec.selftest.random_model import RandomModel, all_logits, random_tree, relative_error
+from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, Shape
+from edgespec.text.tokenizer import Tokenizer
+from edgespec.tree import MAX_TREE_ROWS, Tree
+
+# One for each size of kernel.
+_ROWS = (1, 7, 16, 31, MAX_TREE_ROWS)
+_CHUNK_ROWS = MAX_TREE_ROWS + 6
+_FEW_TOKENS = 96
+_CONTEXT = 3 * ATTENTION_SPLIT
+_NEW_TOKENS = 48
+# What rounding activations to int8 costs a random operator, and the small model.
+_ROUNDING_OF_ONE, _ROUNDING_OF_MODEL = 0.01, 0.03
+
+
+@dataclass(frozen=True)
+class Outcome:
+    #: What went wrong, or None.
+    problem: str | None
+    error: float | None = None
+    limit: float | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    operator: str
+    weights: str
+    shape: str
+    #: Gets an empty folder.
+    run: Callable[[Path], Outcome]
+
+
+def all_checks(builder: Builder, shape: Shape) -> Iterator[Check]:
+    for weights in sorted(WEIGHT_BITS, key=WEIGHT_BITS.__getitem__, reverse=True):
+        for operator, sizes, make, context in _operators(shape, WEIGHT_BITS[weights]):
+            limit = builder.tolerance(weights).at(_ROUNDING_OF_ONE)
+            run = functools.partial(_against_reference, builder, make, context, limit)
+            yield Check(operator, weights, sizes, run)
+    small = SHAPES["tiny"]
+    sizes = f"{small.layers} layers of {small.hidden}"
+    for weights, bits in WEIGHT_BITS.items():
+        make = functools.partial(small.model, bits=bits)
+        limit = builder.tolerance(weights).at(_ROUNDING_OF_MODEL)
+        run = functools.partial(_against_reference, builder, make, ATTENTION_SPLIT - 5, limit)
+        yield Check("Whole model", weights, sizes, run)
+    yield Check("Speculation", "int8", sizes, functools.partial(_speculation, builder, small))
+
+
+def _operators(
+    shape: Shape, bits: int
+) -> Iterator[tuple[str, str, Callable[[Path], RandomModel], int]]:
+    """A backend shows only logits, so each operator stands between an fp32 Embed and Head.
+
+    Those two come first. Yields the name, the sizes, a maker and the context of each.
+    """
+
+    def start(folder: Path, width: int, table_bits: int = 32) -> RandomModel:
+        return RandomModel(folder, bits, GROUP_SIZES[bits], width, _FEW_TOKENS, table_bits)
+
+    def end(model: RandomModel, width: int) -> RandomModel:
+        return model.finish(model.matrix(_FEW_TOKENS, width, bits=32))
+
+    def embed(folder: Path) -> RandomModel:
+        return end(start(folder, hidden, bits), hidden)
+
+    def head(folder: Path) -> RandomModel:
+        model = start(folder, hidden)
+        return model.finish(model.matrix(vocab_size, hidden))
+
+    def linear(folder: Path, outputs: int, inputs: int, expands: bool, swiglu: bool) -> RandomModel:
+        model = start(folder, inputs)
+        residual = model.newest if outputs == inputs and not expands else None
+        model.add_linear(outputs, expands=expands, swiglu=swiglu, residual=residual)
+        return end(model, outputs // (2 if swiglu else 1))
+
+    def attention(folder: Path) -> RandomModel:
+        model = start(folder, shape.qkv_width)
+        model.add_tree_attention(shape.heads, shape.kv_heads, shape.head_dim, qk_norm=True)
+        return end(model, attended)
+
+    hidden, attended = shape.hidden, shape.heads * shape.head_dim
+    # Tables of real models are int8, and a float one would take gigabytes.
+    vocab_size = shape.vocab_size if bits == 8 else min(shape.vocab_size, 4099)
+    yield "Embed", f"{_FEW_TOKENS} x {hidden}", embed, 0
+    yield "Head", f"{vocab_size} x {hidden}", head, 0
+    for name, outputs, inputs, expands, swiglu in [
+        ("Linear with norm and bias", shape.qkv_width, hidden, True, False),
+        ("Linear", hidden, attended, False, False),
+        ("Linear with SwiGLU", 2 * shape.inner, hidden, True, True),
+        ("Linear", hidden, shape.inner, False, False),
+    ]:
+        make = functools.partial(
+            linear, outputs=outputs, inputs=inputs, expands=expands, swiglu=swiglu
+        )
+        yield name, f"{outputs} x {inputs}", make, 0
+    if bits >= 16:
+        sizes = f"{shape.heads} heads, {shape.kv_heads} KV heads of {shape.head_dim}"
+        yield "TreeAttention", sizes, attention, 2 * ATTENTION_SPLIT - 5
+
+
+def _against_reference(
+    builder: Builder,
+    make: Callable[[Path], RandomModel],
+    context_length: int,
+    limit: float,
+    folder: Path,
+) -> Outcome:
+    model, random = make(folder), np.random.default_rng(0)
+    context = random.integers(model.vocab_size, size=context_length).tolist()
+    tree = random_tree(random, MAX_TREE_ROWS, model.vocab_size)
+    chunk = Tree.chain(random.integers(model.vocab_size, size=_CHUNK_ROWS).tolist())
+    # As one forest, so that the reference expands the weights once.
+    chunk_parents = [-1, *range(len(tree), len(tree) + len(chunk) - 1)]
+    expected = model.reference(
+        context, Tree(tree.tokens + chunk.tokens, tree.parents + chunk_parents)
+    )
+
+    with contextlib.closing(model.open(builder, _CONTEXT)) as backend:
+        backend.append(context)
+        # The first rows of a tree are a tree too.
+        results = {n: all_logits(backend, Tree(tree.tokens[:n], tree.parents[:n])) for n in _ROWS}
+        errors = {n: relative_error(logits, expected[:n]) for n, logits in results.items()}
+        backend.prefill(chunk.tokens, _CHUNK_ROWS - 8)
+        last_rows = np.stack([backend.logits(row) for row in range(_CHUNK_ROWS - 8, _CHUNK_ROWS)])
+        errors[_CHUNK_ROWS] = relative_error(last_rows, expected[-8:])
+        exact = backend.exact
+
+    for rows, error in errors.items():
+        if not error <= limit:
+            return Outcome(f"it differs from the reference at {rows} rows", error, limit)
+    worst = max(errors.values())
+    for rows, logits in results.items():
+        if exact and not np.array_equal(logits, results[MAX_TREE_ROWS][:rows]):
+            return Outcome(f"a row differs between {rows} and {MAX_TREE_ROWS} rows", worst, limit)
+    return Outcome(None, worst, limit)
+
+
+def _speculation(builder: Builder, shape: Shape, folder: Path) -> Outcome:
+    model = RandomModel(folder, 8, GROUP_SIZES[8], shape.hidden, _FEW_TOKENS)
+    for _ in range(shape.layers):
+        model.add_attention(shape.heads, shape.kv_heads, shape.head_dim, True).add_mlp(shape.inner)
+    prompt = model.random.integers(_FEW_TOKENS, size=ATTENTION_SPLIT - _NEW_TOKENS // 2).tolist()
+    samplings = {
+        "greedy": Sampling(),
+        "seeded": Sampling(temperature=0.3, top_k=20, top_p=0.9, repetition_penalty=1.1, seed=1),
+    }
+    with contextlib.closing(model.finish().open(builder, _CONTEXT)) as backend:
+        for name, sampling in samplings.items():
+            plain, _ = _decode(backend, NoDrafter(), 1, prompt, sampling)
+            tokens, steps = _decode(backend, Racer(_FEW_TOKENS), 24, prompt, sampling)
+            if tokens != plain:
+                return Outcome(f"RACER changes the {name} tokens")
+            if steps >= _NEW_TOKENS - 1:
+                return Outcome(f"no {name} draft was accepted, so nothing was shown")
+    return Outcome(None)
+
+
+def _decode(
+    backend: Backend, drafter: Drafter, rows: int, prompt: list[int], sampling: Sampling
+) -> tuple[list[int], int]:
+    """The tokens, and the steps that they took."""
+    vocabulary = {
+        "type": "BPE",
+        "vocab": {chr(256 + i): i for i in range(_FEW_TOKENS)},
+        "merges": [],
+    }
+    tokenizer = Tokenizer(json.dumps({"version": "1.0", "added_tokens": [], "model": vocabulary}))
+    answer = Answer(
+        prompt, AnswerOptions(sampling, _NEW_TOKENS), tokenizer, (), _CONTEXT, raw=False
+    )
+    decoder, steps = Decoder(backend, drafter, TreeSizer(rows)), 0
+    decoder.start(answer, cancelled=lambda: False)
+    while not answer.finish_reason:
+        decoder.step(answer)
+        steps += 1
+    return answer.history, steps

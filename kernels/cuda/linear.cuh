@@ -1,0 +1,356 @@
+// Optional RMSNorm, a matrix product on the tensor cores, then optional bias, SwiGLU and residual.
+//
+// Weights are operand A, so rows pad to 8 and not to 16. A block computes 128 outputs of up to
+// kRows rows over one split of the inputs. Each warp streams its own tiles through a ring in
+// shared memory. Up to 16 rows are converted here, a window of chunks at a time, and between
+// windows no warp waits for another. More rows come from `prepare_rows`, through the ring.
+//
+// Every variant adds in the same order, which is what makes a row independent of the others:
+// within a chunk on the tensor cores, then chunk by chunk, then split by split. The number of
+// splits depends on the matrix and the device alone.
+#pragma once
+
+#include "activations.cuh"
+
+namespace edgespec {
+
+constexpr int kBlockTiles = 8;
+constexpr int kMostRowsConvertedInPlace = 16;
+
+struct LinearArguments {
+  StepView step;
+  Matrix matrix;
+  Activations source;
+  const u8* prepared;
+  const float* bias;
+  const float* residual;
+  float* output;  // its row 0 is `first_row`
+  float* partial_sums;
+  u32* counters;  // one per block of a split, zero between launches
+  float epsilon;
+  int swiglu;
+  int first_row;
+  int only_asked_rows;
+  int window_records;
+  int prefetched_chunks;
+};
+
+template <int kBits, int kRows, int kWarpTiles, int kStages>
+struct LinearBlock {
+  using F = Format<kBits>;
+  using R = Record<kBits>;
+  static constexpr bool kPrepared = kRows > kMostRowsConvertedInPlace;
+  static constexpr int kThreads = kBlockTiles / kWarpTiles * kWarp;
+  static constexpr int kRowTiles = kRows / 8;
+  static constexpr int kWeightStage = kBlockTiles * F::kLargestRecord;
+  static constexpr int kRowStage = kRows * R::kBytes;
+  static constexpr int kPartialFloats = (kBlockTiles * kTileOutputs + 1) * kRows;
+
+  // Shared memory: a flag, each row's sum of squares, the weights' ring, the rows' records.
+  static constexpr int kSquaresAt = 16, kRingAt = 384,
+                       kRecordsAt = kRingAt + kStages * kWeightStage;
+
+  ES_DEVICE explicit LinearBlock(const LinearArguments& arguments) : a(arguments) {
+    const int splits = grid_size().z, split = block_index().z;
+    first_chunk = split * a.matrix.chunks / splits;
+    chunks = (split + 1) * a.matrix.chunks / splits - first_chunk;
+    first_row = a.first_row + block_index().x * kRows;
+    first_tile = block_index().y * kBlockTiles + warp_index() * kWarpTiles;
+    ring = shared_memory() + kRingAt + warp_index() * kWarpTiles * F::kLargestRecord;
+    ES_UNROLL
+    for (int i = 0; i < kWarpTiles; ++i) {
+      // Past the last tile, a warp repeats it and stores nothing.
+      const u64 tile = smaller(first_tile + i, a.matrix.tiles - 1);
+      weights[i] = a.matrix.data + (tile * a.matrix.chunks + first_chunk) * a.matrix.record_bytes;
+    }
+  }
+
+  ES_DEVICE void run() {
+    if constexpr (kPrepared) {
+      if (!count_rows()) return await_previous_kernel();
+    }
+    for (int chunk = 0; chunk < kStages - 1; ++chunk) {
+      fetch_weights(chunk, chunk);
+      if constexpr (!kPrepared) commit_copies();
+    }
+    prefetch_weights();
+    if constexpr (!kPrepared) count_rows();
+    await_previous_kernel();
+    if constexpr (kPrepared) {
+      for (int chunk = 0; chunk < kStages - 1; ++chunk) {
+        fetch_rows(chunk, chunk);
+        commit_copies();
+      }
+    }
+    multiply();
+    if (thread_index() < rows) store(row_squares() + thread_index(), squares);
+    if (grid_size().z > 1 && !merge_splits()) return;
+    sync_block();  // the sums of squares are written
+    finish();
+  }
+
+  ES_DEVICE bool count_rows() {
+    const int end = smaller(a.step.rows(), first_row + kRows);
+    rows = end - first_row;
+    return rows > 0 && !(a.only_asked_rows && end <= a.step.first_logit_row());
+  }
+
+  ES_DEVICE float* row_squares() const {
+    return reinterpret_cast<float*>(shared_memory() + kSquaresAt);
+  }
+
+  ES_DEVICE void fetch_weights(int chunk, int stage) {
+    if (chunk >= chunks) return;
+    const int own = lane_index() * 16;
+    ES_UNROLL
+    for (int i = 0; i < kWarpTiles; ++i) {
+      u8* to = ring + stage * kWeightStage + i * F::kLargestRecord + own;
+      const u8* from = weights[i] + u32(chunk * a.matrix.record_bytes + own);
+      ES_UNROLL
+      for (int at = 0; at < F::kValueBytes; at += kLoadBytes) copy_async(to + at, from + at);
+      if (F::kHeaderEntry && F::kValueBytes + own < a.matrix.record_bytes) {
+        copy_async(to + F::kValueBytes, from + F::kValueBytes);
+      }
+    }
+  }
+
+  // Keeps the memory busy beyond the ring, for as long as the previous kernel takes to end.
+  ES_DEVICE void prefetch_weights() {
+    const int end = smaller(kStages - 1 + a.prefetched_chunks, chunks) * a.matrix.record_bytes;
+    ES_NO_UNROLL
+    for (int at = (kStages - 1) * a.matrix.record_bytes + lane_index() * 128; at < end;
+         at += kWarp * 128) {
+      ES_UNROLL
+      for (int i = 0; i < kWarpTiles; ++i) prefetch_to_l2(weights[i] + at);
+    }
+  }
+
+  ES_DEVICE void fetch_rows(int chunk, int stage) {
+    if (chunk >= chunks) return;
+    const u64 index = first_row / kRows * a.matrix.chunks + first_chunk + chunk;
+    const u8* from = a.prepared + index * kRowStage + thread_index() * 16;
+    u8* to = shared_memory() + kRecordsAt + stage * kRowStage + thread_index() * 16;
+    ES_UNROLL
+    for (int at = 0; at < kRowStage; at += kThreads * 16) {
+      if (at + thread_index() * 16 < rows * R::kBytes) copy_async(to + at, from + at);
+    }
+  }
+
+  // Writes records as [chunk][row].
+  ES_DEVICE void convert_window(int first, int count) {
+    constexpr int kAtOnce = kThreads / R::kLanes, kInFlight = 2;
+    const int records = count * rows;
+    const u32 inverse_rows = (65536 + rows - 1) / rows;
+    const int warp_first = warp_index() * (kWarp / R::kLanes), own = lane_index() / R::kLanes;
+    ES_NO_UNROLL
+    for (int base = warp_first; base < records; base += kInFlight * kAtOnce) {
+      RecordPart<kBits> parts[kInFlight];
+      ES_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const int index = base + i * kAtOnce + own, chunk = index * inverse_rows >> 16;
+        if (index < records) parts[i].read(a.source, index - chunk * rows, first + chunk);
+      }
+      ES_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        if (base + i * kAtOnce >= records) break;
+        const int index = base + i * kAtOnce + own;
+        u8* record = shared_memory() + kRecordsAt + index * R::kBytes;
+        parts[i].write(a.source.gain, index < records ? record : nullptr);
+      }
+    }
+  }
+
+  ES_DEVICE void multiply() {
+    const int window = kPrepared ? chunks : a.window_records / rows;
+    int stage = 0, free_stage = kStages - 1;
+    for (int start = 0; start < chunks; start += window) {
+      const int end = smaller(start + window, chunks);
+      if constexpr (!kPrepared) {
+        if (start > 0) sync_block();  // no warp still reads the last window
+        convert_window(first_chunk + start, end - start);
+        sync_block();  // the window is whole
+      }
+      ES_NO_UNROLL
+      for (int chunk = start; chunk < end; ++chunk) {
+        await_copies<kStages - 2>();
+        if constexpr (kPrepared) {
+          sync_block();  // this stage has arrived for all, and all have left the previous one
+          fetch_rows(chunk + kStages - 1, free_stage);
+        } else {
+          sync_warp();  // the same, within the warp that owns these weights
+        }
+        fetch_weights(chunk + kStages - 1, free_stage);
+        commit_copies();
+        const int records = kPrepared ? stage * kRowStage : (chunk - start) * rows * R::kBytes;
+        multiply_chunk(ring + stage * kWeightStage, shared_memory() + kRecordsAt + records);
+        free_stage = stage;
+        stage = stage + 1 == kStages ? 0 : stage + 1;
+      }
+    }
+  }
+
+  // Padding rows repeat the last row, or compute on whatever the ring holds.
+  ES_DEVICE int record_of(int row) const {
+    return (kPrepared ? row : smaller(row, rows - 1)) * R::kBytes;
+  }
+
+  ES_DEVICE void multiply_chunk(const u8* stage, const u8* records) {
+    const int lane = lane_index();
+    Floats4 of_chunk[kWarpTiles][kRowTiles] = {};
+    OperandReader<kBits> readers[kWarpTiles];
+    ES_UNROLL
+    for (int pair = 0; pair < F::kPairs; ++pair) {
+      Words4 operands[kWarpTiles][2];
+      ES_UNROLL
+      for (int i = 0; i < kWarpTiles; ++i) {
+        readers[i].read(stage + i * F::kLargestRecord, pair, a.matrix.group_shift, operands[i]);
+      }
+      ES_UNROLL
+      for (int j = 0; j < kRowTiles; ++j) {
+        const Words4 x =
+            load_matrices(records + record_of(8 * j + lane % 8) + 64 * pair + lane / 8 * 16);
+        ES_UNROLL
+        for (int k = 0; k < 2 * kWarpTiles; ++k) {
+          const int i = k % kWarpTiles, second = k / kWarpTiles;
+          multiply_add<F::kFloats>(of_chunk[i][j], operands[i][second], x.at[2 * second],
+                                   x.at[2 * second + 1]);
+        }
+      }
+    }
+    ES_UNROLL
+    for (int j = 0; j < kRowTiles; ++j) {
+      ES_UNROLL
+      for (int odd = 0; odd < 2; ++odd) {
+        const float scale = load<float>(records + record_of(row_of(j, odd)) + R::kScale);
+        ES_UNROLL
+        for (int i = 0; i < kWarpTiles; ++i) {
+          sums[i][j].at[odd] = fmaf(of_chunk[i][j].at[odd], scale, sums[i][j].at[odd]);
+          sums[i][j].at[odd + 2] = fmaf(of_chunk[i][j].at[odd + 2], scale, sums[i][j].at[odd + 2]);
+        }
+      }
+    }
+    if (thread_index() < rows) {
+      squares += load<float>(records + thread_index() * R::kBytes + R::kSquares);
+    }
+  }
+
+  ES_DEVICE static int row_of(int row_tile, int odd) {
+    return 8 * row_tile + lane_index() % 4 * 2 + odd;
+  }
+
+  // Every block stores its sums, and the last to finish adds them all in the order of the splits.
+  ES_DEVICE bool merge_splits() {
+    const int splits = grid_size().z, block = block_index().y * grid_size().x + block_index().x;
+    float* const partials = a.partial_sums + u64(block) * splits * kPartialFloats;
+    const auto place = [&](int split, int i, int j) {
+      const int fragment = j * kBlockTiles + warp_index() * kWarpTiles + i;
+      const int lane = lane_index() % 4 * 8 + lane_index() / 4;  // few rows fill whole sectors
+      return partials + split * kPartialFloats + kRows + (fragment * kWarp + lane) * 4;
+    };
+    for_own_sums([&](int i, int j) { store(place(block_index().z, i, j), sums[i][j]); });
+    if (thread_index() < rows) {
+      store(partials + block_index().z * kPartialFloats + thread_index(), squares);
+    }
+    if (!arrives_last(a.counters + block, splits, reinterpret_cast<u32*>(shared_memory()))) {
+      return false;
+    }
+
+    const auto add = [](Floats4& total, Floats4 x) {
+      ES_UNROLL
+      for (int k = 0; k < 4; ++k) total.at[k] += x.at[k];
+    };
+    Floats4 all_squares = {};
+    const bool adds_squares = 4 * thread_index() < rows;
+    for_own_sums([&](int i, int j) { sums[i][j] = {}; });
+    // Loads are issued a batch at a time, since each takes a round trip to L2.
+    constexpr int kBatch = kPrepared ? 1 : 4;
+    ES_NO_UNROLL
+    for (int first = 0; first < splits; first += kBatch) {
+      Floats4 parts[kBatch][kWarpTiles][kRowTiles] = {}, square_parts[kBatch] = {};
+      ES_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        if (first + k >= splits) continue;
+        for_own_sums([&](int i, int j) { parts[k][i][j] = load<Floats4>(place(first + k, i, j)); });
+        const float* of_split = partials + (first + k) * kPartialFloats;
+        if (adds_squares) square_parts[k] = load<Floats4>(of_split + 4 * thread_index());
+      }
+      ES_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        for_own_sums([&](int i, int j) { add(sums[i][j], parts[k][i][j]); });
+        add(all_squares, square_parts[k]);
+      }
+    }
+    if (adds_squares) store(row_squares() + 4 * thread_index(), all_squares);
+    return true;
+  }
+
+  template <class Visit>
+  ES_DEVICE void for_own_sums(Visit visit) {
+    ES_UNROLL
+    for (int j = 0; j < kRowTiles; ++j) {
+      if (row_of(j, 0) >= rows) continue;
+      ES_UNROLL
+      for (int i = 0; i < kWarpTiles; ++i) visit(i, j);
+    }
+  }
+
+  ES_DEVICE void finish() {
+    const int width = a.matrix.width;
+    const auto column_of = [&](int i, int half) {
+      const int tile = first_tile + i, g = lane_index() / 4;
+      return a.swiglu ? tile * 8 + g : tile * kTileOutputs + 8 * half + g;
+    };
+    const auto for_own_outputs = [&](auto visit) {
+      for_own_sums([&](int i, int j) {
+        ES_UNROLL
+        for (int k = 0; k < 4; ++k) {
+          const int row = row_of(j, k % 2), column = column_of(i, k / 2);
+          if (row < rows && column < width) visit(sums[i][j], k, row, column);
+        }
+      });
+    };
+    const float inverse_inputs = fast_inverse(a.matrix.inputs);
+    if (a.source.gain) {
+      for_own_outputs([&](Floats4& y, int k, int row, int) {
+        const float mean_square = fmaf(load<float>(row_squares() + row), inverse_inputs, a.epsilon);
+        y.at[k] *= fast_inverse_root(mean_square);
+      });
+    }
+    if (a.bias) {
+      for_own_outputs([&](Floats4& y, int k, int, int column) {
+        y.at[k] += load<float>(a.bias + column + (a.swiglu && k >= 2 ? width : 0));
+      });
+    }
+    if (a.swiglu) {
+      for_own_outputs([&](Floats4& y, int k, int, int) {
+        if (k < 2) y.at[k] *= fast_inverse(1 + fast_exp2(-kLog2E * y.at[k])) * y.at[k + 2];
+      });
+    }
+    // All loads come before all stores, or each would wait for the one before.
+    if (a.residual) {
+      for_own_outputs([&](Floats4& y, int k, int row, int column) {
+        y.at[k] += load<float>(a.residual + (first_row + row) * width + column);
+      });
+    }
+    for_own_outputs([&](Floats4& y, int k, int row, int column) {
+      const int index = (block_index().x * kRows + row) * width + column;
+      if (k < 2 || !a.swiglu) store(a.output + index, y.at[k]);
+    });
+  }
+
+  const LinearArguments& a;
+  int first_chunk, chunks, first_row, rows, first_tile;
+  const u8* weights[kWarpTiles];
+  u8* ring;
+  Floats4 sums[kWarpTiles][kRowTiles] = {};
+  float squares = 0;  // of row thread_index()
+};
+
+// Grid: (runs of kRows rows, runs of 8 tiles, splits). Blocks that share weights run together.
+template <int kBits, int kRows, int kWarpTiles, int kStages>
+ES_KERNEL(kBlockTiles / kWarpTiles * kWarp, kRows <= kMostRowsConvertedInPlace ? 3 : 2)
+void linear(const LinearArguments a) {
+  LinearBlock<kBits, kRows, kWarpTiles, kStages>(a).run();
+}
+
+}  // namespace edgespec

@@ -1,0 +1,59 @@
+// What changes from step to step lies in device memory, so that one CUDA graph serves all steps.
+//
+// TensorRT may run a plugin on made-up inputs. So whatever is read here is first brought within
+// the sizes that the launch was given.
+#pragma once
+
+#include "common.cuh"
+
+namespace edgespec {
+
+constexpr int kMaxTreeRows = 64;
+constexpr int kMaxChunkRows = 512;
+
+struct Step {
+  int past;  // tokens in the cache
+  int rows;  // without padding
+  int is_chain;
+  int first_logit_row;
+  int kept_past, kept_count;    // a path of the previous step, to be moved into the cache
+  u8 kept[kMaxTreeRows];        // its rows
+  u64 ancestors[kMaxTreeRows];  // bit j is set if row j is this row or one of its ancestors
+  int tokens[kMaxChunkRows];
+};
+
+struct StepView {
+  const Step* step;
+  int most_rows;  // what the buffers have room for
+
+  ES_DEVICE int rows() const {
+    return most_rows == 1 ? 1 : clamp(load<int>(&step->rows), 1, most_rows);
+  }
+
+  ES_DEVICE int first_logit_row() const { return load<int>(&step->first_logit_row); }
+};
+
+// Where the rows of a step lie in the cache. Row i is in slot past + i, whatever its position.
+struct Placement {
+  ES_DEVICE Placement(StepView view, int capacity) : step(view.step) {
+    rows = smaller(view.rows(), capacity);
+    past = clamp(load<int>(&step->past), 0, capacity - rows);
+    is_chain = rows > kMaxTreeRows || load<int>(&step->is_chain);
+  }
+
+  // Not for a chain, which may have more rows than a mask has bits.
+  ES_DEVICE u64 ancestors(int row) const {
+    const u64 self = u64(1) << row;
+    return (load<u64>(&step->ancestors[row]) & (self - 1)) | self;
+  }
+
+  ES_DEVICE int position(int row) const {
+    return past + (is_chain ? row : count_ones(ancestors(row)) - 1);
+  }
+
+  const Step* step;
+  int past, rows;
+  bool is_chain;
+};
+
+}  // namespace edgespec

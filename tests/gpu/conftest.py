@@ -1,0 +1,28 @@
+import pytest
+
+from edgespec.backends.cuda.build import CudaBuilder
+from tests.support import gpu
+
+
+@pytest.fixture
+def emulator():
+    """Its settings are restored afterwards. A fault that the test did not take fails it."""
+    with gpu.emulator().restoring_settings() as machine:
+        yield machine
+    assert machine.take_fault() == ""
+
+
+@pytest.fixture
+def cuda(request):
+    """Opens a random model on the cuda backend, on a real GPU if there is one."""
+    if gpu.IS_EMULATED:
+        request.getfixturevalue("emulator")
+    opened = []
+
+    def open_model(model, context=700):
+        opened.append(model.open(CudaBuilder(1), context))
+        return opened[-1]
+
+    yield open_model
+    for backend in opened:
+        backend.close()

@@ -1,0 +1,60 @@
+"""What every exact backend must pass."""
+
+import numpy as np
+
+from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.tree import Tree
+from tests.support.graphs import RandomModel, all_logits, random_tokens, random_tree
+
+
+def two_layers(folder, bits):
+    model = RandomModel(folder, bits, 64).add_attention(qk_norm=True).add_mlp(50)
+    return model.add_attention(5, 1, 16).finish()
+
+
+def decode_plainly(backend, tokens):
+    rows = []
+    for token in tokens:
+        rows.append(all_logits(backend, Tree.chain([token]))[0])
+        backend.keep([0])
+    return np.stack(rows)
+
+
+def assert_trees_equal_plain_decoding(plain, speculative, seed):
+    random = np.random.default_rng(seed)
+    history = random_tokens(random, 2 * ATTENTION_SPLIT - 40)
+    plain.append(history)
+    speculative.append(history)
+    length, sizes = len(history), [64, 1, 2, 7, 8, 9, 33, 4]
+    # Trees lie before, across and behind a split, and each builds on a side path of the last.
+    while length < 2 * ATTENTION_SPLIT + 20:
+        sizes.append(sizes.pop(0))
+        tree = random_tree(random, sizes[-1])
+        logits = all_logits(speculative, tree)
+        for row in random.integers(len(tree), size=2):
+            plain.rewind(length)
+            path = tree.path_to(int(row))
+            expected = decode_plainly(plain, [tree.tokens[r] for r in path])
+            assert logits[path].tobytes() == expected.tobytes()
+        speculative.keep(path)
+        length += len(path)
+
+
+def with_token_7_poisoned(folder, bits, poison):
+    model = two_layers(folder, bits)
+    table = model.operators[0].weight
+    tensor = table.scales or table.values
+    with model.writer.path.open("r+b") as file:
+        file.seek(tensor.offset + 7 * tensor.nbytes // table.outputs)
+        file.write(np.array(poison, tensor.dtype).tobytes())
+    return model
+
+
+def assert_token_7_spoils_only_its_descendants(backend):
+    predictions = backend.verify(Tree([1, 7, 2, 3, 4], [-1, 0, 0, 1, 2]))
+    assert np.isnan(predictions.probabilities[:, 0]).tolist() == [False, True, False, True, False]
+    healthy = backend.logits(4)
+    assert healthy.tobytes() == all_logits(backend, Tree.chain([1, 2, 4]))[2].tobytes()
+    # In a chain, and in the slot of a later step, the spoilt values are multiplied by zero.
+    assert healthy.tobytes() == all_logits(backend, Tree.chain([1, 2, 4, 7]))[2].tobytes()
+    assert healthy.tobytes() == all_logits(backend, Tree.chain([1, 2, 4]))[2].tobytes()
