@@ -71,10 +71,12 @@ ES_DEVICE u32 count_arrival(u32* counter, u32 last) {
 }
 
 // 16 bytes from global to shared memory. They arrive by the time their group is awaited.
-ES_DEVICE void copy_async(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(to))),
-               "l"(__cvta_generic_to_global(from))
-               : "memory");
+ES_DEVICE void copy_async(void* to, const void* from, bool is_wanted = true) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;"
+      "  @wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(u32(__cvta_generic_to_shared(to))),
+      "l"(__cvta_generic_to_global(from)), "r"(int(is_wanted))
+      : "memory");
 }
 
 ES_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -110,6 +112,12 @@ ES_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
 #undef ES_MMA
 
 // ---- Arithmetic -----------------------------------------------------------------------------
+
+// Or the compiler would save the register, and compute the value again in every turn of a loop.
+ES_DEVICE int held_in_register(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
 
 ES_DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
 ES_DEVICE float float_of(u32 x) { return __uint_as_float(x); }
@@ -153,8 +161,9 @@ ES_DEVICE float from_half(u16 half) {
 
 // ptxas folds this into the operand of the instruction that uses it.
 ES_DEVICE u32 repeat_half(u32 pair, bool high) {
-  const u16 half = high ? pair >> 16 : pair;
-  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half));
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[high]));
   return pair;
 }
 

@@ -35,14 +35,17 @@ struct LinearArguments {
   int prefetched_chunks;
 };
 
-template <int kBits, int kRows, int kWarpTiles, int kStages>
+template <int kBits, int kGroup, int kRows, int kWarpTiles, int kStages>
 struct LinearBlock {
   using F = Format<kBits>;
   using R = Record<kBits>;
+  using Reader = OperandReader<kBits, kGroup>;
   static constexpr bool kPrepared = kRows > kMostRowsConvertedInPlace;
   static constexpr int kThreads = kBlockTiles / kWarpTiles * kWarp;
   static constexpr int kRowTiles = kRows / 8;
-  static constexpr int kWeightStage = kBlockTiles * F::kLargestRecord;
+  static constexpr int kLocatedTiles = kPrepared ? 1 : kRowTiles;
+  static constexpr int kTileBytes = F::record_bytes(kGroup);
+  static constexpr int kWeightStage = kBlockTiles * kTileBytes;
   static constexpr int kRowStage = kRows * R::kBytes;
   static constexpr int kPartialFloats = (kBlockTiles * kTileOutputs + 1) * kRows;
 
@@ -56,12 +59,14 @@ struct LinearBlock {
     chunks = (split + 1) * a.matrix.chunks / splits - first_chunk;
     first_row = a.first_row + block_index().x * kRows;
     first_tile = block_index().y * kBlockTiles + warp_index() * kWarpTiles;
-    ring = shared_memory() + kRingAt + warp_index() * kWarpTiles * F::kLargestRecord;
+    const int ring = kRingAt + warp_index() * kWarpTiles * kTileBytes;
+    values_at = held_in_register(ring + Reader::values_at());
+    header_at = held_in_register(ring + Reader::header_at());
     ES_UNROLL
     for (int i = 0; i < kWarpTiles; ++i) {
       // Past the last tile, a warp repeats it and stores nothing.
       const u64 tile = smaller(first_tile + i, a.matrix.tiles - 1);
-      weights[i] = a.matrix.data + (tile * a.matrix.chunks + first_chunk) * a.matrix.record_bytes;
+      weights[i] = a.matrix.data + (tile * a.matrix.chunks + first_chunk) * kTileBytes + Reader::values_at();
     }
   }
 
@@ -99,29 +104,27 @@ struct LinearBlock {
     return reinterpret_cast<float*>(shared_memory() + kSquaresAt);
   }
 
+  // Chunks must come in order.
   ES_DEVICE void fetch_weights(int chunk, int stage) {
-    if (chunk >= chunks) return;
-    const int own = lane_index() * 16;
+    const bool has_header = F::kValueBytes + Reader::values_at() < kTileBytes;
     ES_UNROLL
     for (int i = 0; i < kWarpTiles; ++i) {
-      u8* to = ring + stage * kWeightStage + i * F::kLargestRecord + own;
-      const u8* from = weights[i] + u32(chunk * a.matrix.record_bytes + own);
+      u8* to = shared_memory() + values_at + stage * kWeightStage + i * kTileBytes;
       ES_UNROLL
-      for (int at = 0; at < F::kValueBytes; at += kLoadBytes) copy_async(to + at, from + at);
-      if (F::kHeaderEntry && F::kValueBytes + own < a.matrix.record_bytes) {
-        copy_async(to + F::kValueBytes, from + F::kValueBytes);
+      for (int at = 0; at < kTileBytes; at += kLoadBytes) {
+        copy_async(to + at, weights[i] + at, chunk < chunks && (at < F::kValueBytes || has_header));
       }
+      weights[i] += kTileBytes;
     }
   }
 
   // Keeps the memory busy beyond the ring, for as long as the previous kernel takes to end.
   ES_DEVICE void prefetch_weights() {
-    const int end = smaller(kStages - 1 + a.prefetched_chunks, chunks) * a.matrix.record_bytes;
+    const int end = smaller(a.prefetched_chunks, chunks - (kStages - 1)) * kTileBytes;
     ES_NO_UNROLL
-    for (int at = (kStages - 1) * a.matrix.record_bytes + lane_index() * 128; at < end;
-         at += kWarp * 128) {
+    for (int at = lane_index() * 128; at < end; at += kWarp * 128) {
       ES_UNROLL
-      for (int i = 0; i < kWarpTiles; ++i) prefetch_to_l2(weights[i] + at);
+      for (int i = 0; i < kWarpTiles; ++i) prefetch_to_l2(weights[i] - Reader::values_at() + at);
     }
   }
 
@@ -132,7 +135,7 @@ struct LinearBlock {
     u8* to = shared_memory() + kRecordsAt + stage * kRowStage + thread_index() * 16;
     ES_UNROLL
     for (int at = 0; at < kRowStage; at += kThreads * 16) {
-      if (at + thread_index() * 16 < rows * R::kBytes) copy_async(to + at, from + at);
+      copy_async(to + at, from + at, at + thread_index() * 16 < rows * R::kBytes);
     }
   }
 
@@ -162,6 +165,7 @@ struct LinearBlock {
 
   ES_DEVICE void multiply() {
     const int window = kPrepared ? chunks : a.window_records / rows;
+    locate_rows();
     int stage = 0, free_stage = kStages - 1;
     for (int start = 0; start < chunks; start += window) {
       const int end = smaller(start + window, chunks);
@@ -182,7 +186,7 @@ struct LinearBlock {
         fetch_weights(chunk + kStages - 1, free_stage);
         commit_copies();
         const int records = kPrepared ? stage * kRowStage : (chunk - start) * rows * R::kBytes;
-        multiply_chunk(ring + stage * kWeightStage, shared_memory() + kRecordsAt + records);
+        multiply_chunk(shared_memory() + stage * kWeightStage, shared_memory() + kRecordsAt + records);
         free_stage = stage;
         stage = stage + 1 == kStages ? 0 : stage + 1;
       }
@@ -190,25 +194,32 @@ struct LinearBlock {
   }
 
   // Padding rows repeat the last row, or compute on whatever the ring holds.
-  ES_DEVICE int record_of(int row) const {
-    return (kPrepared ? row : smaller(row, rows - 1)) * R::kBytes;
+  ES_DEVICE void locate_rows() {
+    const auto record_of = [&](int row) { return (kPrepared ? row : smaller(row, rows - 1)) * R::kBytes; };
+    ES_UNROLL
+    for (int j = 0; j < kLocatedTiles; ++j) {
+      operand_at[j] = held_in_register(record_of(8 * j + lane_index() % 8) + lane_index() / 8 * 16);
+      ES_UNROLL
+      for (int odd = 0; odd < 2; ++odd) scale_at[j][odd] = held_in_register(record_of(row_of(j, odd)));
+    }
   }
 
   ES_DEVICE void multiply_chunk(const u8* stage, const u8* records) {
-    const int lane = lane_index();
+    const auto records_of = [&](int j) { return records + (kPrepared ? 8 * j * R::kBytes : 0); };
     Floats4 of_chunk[kWarpTiles][kRowTiles] = {};
-    OperandReader<kBits> readers[kWarpTiles];
+    Reader readers[kWarpTiles];
     ES_UNROLL
     for (int pair = 0; pair < F::kPairs; ++pair) {
       Words4 operands[kWarpTiles][2];
       ES_UNROLL
       for (int i = 0; i < kWarpTiles; ++i) {
-        readers[i].read(stage + i * F::kLargestRecord, pair, a.matrix.group_shift, operands[i]);
+        const u8* tile = stage + i * kTileBytes;
+ readers[i].read(tile + values_at, tile + header_at, pair, operands[i]);
       }
       ES_UNROLL
       for (int j = 0; j < kRowTiles; ++j) {
         const Words4 x =
-            load_matrices(records + record_of(8 * j + lane % 8) + 64 * pair + lane / 8 * 16);
+            load_matrices(records_of(j) + operand_at[j % kLocatedTiles] + 64 * pair);
         ES_UNROLL
         for (int k = 0; k < 2 * kWarpTiles; ++k) {
           const int i = k % kWarpTiles, second = k / kWarpTiles;
@@ -221,7 +232,7 @@ struct LinearBlock {
     for (int j = 0; j < kRowTiles; ++j) {
       ES_UNROLL
       for (int odd = 0; odd < 2; ++odd) {
-        const float scale = load<float>(records + record_of(row_of(j, odd)) + R::kScale);
+        const float scale = load<float>(records_of(j) + scale_at[j % kLocatedTiles][odd] + R::kScale);
         ES_UNROLL
         for (int i = 0; i < kWarpTiles; ++i) {
           sums[i][j].at[odd] = fmaf(of_chunk[i][j].at[odd], scale, sums[i][j].at[odd]);
@@ -340,17 +351,17 @@ struct LinearBlock {
 
   const LinearArguments& a;
   int first_chunk, chunks, first_row, rows, first_tile;
-  const u8* weights[kWarpTiles];
-  u8* ring;
+  const u8* weights[kWarpTiles];  // this lane's part of the next chunk to fetch
+  int values_at, header_at, operand_at[kLocatedTiles], scale_at[kLocatedTiles][2];
   Floats4 sums[kWarpTiles][kRowTiles] = {};
   float squares = 0;  // of row thread_index()
 };
 
 // Grid: (runs of kRows rows, runs of 8 tiles, splits). Blocks that share weights run together.
-template <int kBits, int kRows, int kWarpTiles, int kStages>
+template <int kBits, int kGroup, int kRows, int kWarpTiles, int kStages>
 ES_KERNEL(kBlockTiles / kWarpTiles * kWarp, kRows <= kMostRowsConvertedInPlace ? 3 : 2)
 void linear(const LinearArguments a) {
-  LinearBlock<kBits, kRows, kWarpTiles, kStages>(a).run();
+  LinearBlock<kBits, kGroup, kRows, kWarpTiles, kStages>(a).run();
 }
 
 }  // namespace edgespec

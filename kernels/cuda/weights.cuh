@@ -21,8 +21,7 @@ constexpr int kTileOutputs = 16;
 struct Matrix {
   const u8* data;
   int tiles, chunks;
-  int record_bytes;
-  int group_shift;  // a group has 32 << group_shift inputs
+  int group_size;
   int inputs;
   int width;  // of the result
 };
@@ -33,9 +32,12 @@ struct Format {
   static constexpr int kChunk = kBits <= 8 ? 128 : 1024 / kBits;
   static constexpr int kValueBytes = kTileOutputs * kChunk * kBits / 8;
   static constexpr int kHeaderEntry = kBits == 4 ? 8 : kBits == 8 ? 4 : 0;
-  static constexpr int kLargestRecord = kValueBytes + kChunk / 32 * 8 * kHeaderEntry;
   // Operands are made two at a time. With integers, such a pair lies within one group.
   static constexpr int kPairs = kBits <= 8 ? 4 : 2;
+
+  ES_DEVICE static constexpr int record_bytes(int group_size) {
+    return kValueBytes + kChunk / group_size * 8 * kHeaderEntry;
+  }
 };
 
 constexpr int kLoadBytes = 16 * kWarp;
@@ -66,31 +68,35 @@ ES_DEVICE Words4 int8_operand(u32 first, u32 second, u32 scales) {
 }
 
 // Reads a record in shared memory, a pair of operands at a time and in order.
-template <int kBits>
+template <int kBits, int kGroup>
 struct OperandReader {
   using F = Format<kBits>;
 
-  ES_DEVICE void read(const u8* record, int pair, int group_shift, Words4 (&operands)[2]) {
-    const u8* values = record + lane_index() * 16;
-    const int entry = (pair >> group_shift) * 8 + lane_index() / 4;
-    const u8* header = record + F::kValueBytes + entry * F::kHeaderEntry;
+  // Where this lane's first values and its first header entry lie in a record.
+  ES_DEVICE static int values_at() { return lane_index() * 16; }
+  ES_DEVICE static int header_at() { return F::kValueBytes + lane_index() / 4 * F::kHeaderEntry; }
+
+  ES_DEVICE void read(const u8* values, const u8* header, int pair, Words4 (&operands)[2]) {
+    const bool starts_group = pair * 32 % kGroup == 0;
+    const u8* entry = header + pair * 32 / kGroup * 8 * F::kHeaderEntry;
     if constexpr (kBits == 4) {
       if (pair % 2 == 0) words = load<Words4>(values + pair / 2 * kLoadBytes);
-      const Words2 scales = load<Words2>(header);
+      if (starts_group) scales = load<Words2>(entry);
       operands[0] = int4_operand(words.at[pair % 2 * 2], scales);
       operands[1] = int4_operand(words.at[pair % 2 * 2 + 1], scales);
     } else if constexpr (kBits == 8) {
       words = load<Words4>(values + pair * kLoadBytes);
-      const u32 scales = load<u32>(header);
-      operands[0] = int8_operand(words.at[0], words.at[1], scales);
-      operands[1] = int8_operand(words.at[2], words.at[3], scales);
+      if (starts_group) scales.at[0] = load<u32>(entry);
+      operands[0] = int8_operand(words.at[0], words.at[1], scales.at[0]);
+      operands[1] = int8_operand(words.at[2], words.at[3], scales.at[0]);
     } else {
       operands[0] = load<Words4>(values + 2 * pair * kLoadBytes);
       operands[1] = load<Words4>(values + (2 * pair + 1) * kLoadBytes);
     }
   }
 
-  Words4 words;
+  Words4 words = {};
+  Words2 scales = {};
 };
 
 // One weight, in full precision.
@@ -105,10 +111,10 @@ ES_DEVICE float weight_at(const Matrix& matrix, int output, int input) {
   const int lane = row % 8 * 4 + column / kPerRegister % 4;
 
   const u64 index = u64(output / kTileOutputs) * matrix.chunks + input / F::kChunk;
-  const u8* record = matrix.data + index * matrix.record_bytes;
+  const u8* record = matrix.data + index * F::record_bytes(matrix.group_size);
   const u8* bytes = record + operand / kOperandsPerLoad * kLoadBytes + lane * 16 +
                     operand % kOperandsPerLoad * (16 / kOperandsPerLoad);
-  const int entry = (column / 32 >> matrix.group_shift) * 8 + row % 8;
+  const int entry = column / matrix.group_size * 8 + row % 8;
   const u8* header = record + F::kValueBytes + (2 * entry + row / 8) * F::kHeaderEntry / 2;
   if constexpr (kBits == 4) {
     const float nibble = load<u32>(bytes) >> 4 * (r + 4 * element) & 15;

@@ -67,7 +67,7 @@ inline u32 count_arrival(u32* counter, u32 last) {
   return before;
 }
 
-inline void copy_async(void* to, const void* from) { emulator::start_copy(to, from); }
+inline void copy_async(void* to, const void* from, bool is_wanted = true) { if (is_wanted) emulator::start_copy(to, from); }
 inline void commit_copies() { emulator::commit_copy_group(); }
 
 template <int kPendingGroups>
@@ -95,6 +95,7 @@ inline void mma_tf32(Floats4& sums, Words4 a, u32 b0, u32 b1) {
   mma(emulator::multiply_tf32, sums, a, b0, b1);
 }
 
+inline int held_in_register(int x) { return x; }
 inline u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 inline float float_of(u32 x) { return __builtin_bit_cast(float, x); }
 inline int count_ones(u64 x) { return __builtin_popcountll(x); }

@@ -82,8 +82,7 @@ class OperatorLaunches:
             data=self._at.weight,
             tiles=layout.tiles,
             chunks=layout.chunks,
-            record_bytes=layout.record_bytes,
-            group_shift=layout.group_size // 64,
+            group_size=layout.group_size,
             inputs=layout.inputs,
             width=layout.width,
         )
@@ -97,7 +96,7 @@ class OperatorLaunches:
     def _linear(self, rows_at_a_time: int | None = None) -> Iterator[Launch]:
         op, at, gpu, rows = self._op, self._at, self._shape.gpu, self._shape.rows
         layout, matrix = self._matrix()
-        variant = tuning.linear_variant(layout.bits, rows)
+        variant = tuning.linear_variant(layout, rows)
         source = arguments.Activations(at.input, at.norm, layout.inputs)
         prepared = 0
         if variant.needs_prepared_rows:

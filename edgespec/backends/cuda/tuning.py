@@ -1,6 +1,6 @@
 """How work is cut into blocks. Only `count_splits` can change a result, and it ignores the rows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 from edgespec.backends.cuda.driver import Gpu
 from edgespec.backends.cuda.packing import Layout, divide_up
@@ -23,13 +23,14 @@ class LinearVariant:
     """The template arguments of `linear`."""
 
     bits: int
+    group_size: int
     rows: int
     warp_tiles: int
     stages: int
 
     @property
     def kernel(self) -> str:
-        return f"linear<{self.bits}, {self.rows}, {self.warp_tiles}, {self.stages}>"
+        return f"linear<{', '.join(map(str, astuple(self)))}>"
 
     @property
     def threads(self) -> int:
@@ -45,14 +46,15 @@ class LinearVariant:
 
     @property
     def shared_bytes(self) -> int:
-        largest_record = Layout(self.bits, 32, outputs=1, inputs=1).record_bytes
+        tile_bytes = Layout(self.bits, self.group_size, outputs=1, inputs=1).record_bytes
         records = self.stages * self.rows if self.needs_prepared_rows else WINDOW_RECORDS
-        return 384 + self.stages * BLOCK_TILES * largest_record + records * self.row_record_bytes
+        return 384 + self.stages * BLOCK_TILES * tile_bytes + records * self.row_record_bytes
 
 
-def linear_variant(bits: int, rows: int) -> LinearVariant:
-    block_rows = min(max(rows, 8), 64)
-    variant = LinearVariant(bits, block_rows, 1 if rows <= 16 else 2, 4 if bits == 4 else 3)
+def linear_variant(layout: Layout, rows: int) -> LinearVariant:
+    bits, block_rows = layout.bits, min(max(rows, 8), 64)
+    group_size = layout.group_size if bits <= 8 else 32
+    variant = LinearVariant(bits, group_size, block_rows, 1 if rows <= 16 else 2, 4 if bits == 4 else 3)
     while variant.shared_bytes > 80 << 10 and variant.stages > 2:
         variant = replace(variant, stages=variant.stages - 1)
     return variant
