@@ -55,7 +55,7 @@ class BuildFiles:
             checksum = _extend(checksum, of_piece)
             yield offset, piece
         if checksum != self.checksums[name]:
-            raise DamagedBuildError
+            raise DamagedBuildError(f"{name} is not what was written")
 
 
 def _checksum(path: Path) -> int:

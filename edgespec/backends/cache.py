@@ -12,6 +12,7 @@ from edgespec.backends.builder import Builder
 from edgespec.backends.check import CHECK_CONTEXT, check_build
 from edgespec.bundle.manifest import WEIGHTS_FILE
 from edgespec.bundle.reader import Bundle
+from edgespec.errors import BackendError
 from edgespec.files import cache_home, read_cached_json, replacing_folder, require_disk
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,13 @@ def open_backend(
     folder = cache_home() / "builds" / bundle.id / builder.target
     backend = None if rebuild else _open_if_sound(builder, folder, context)
     if backend is None:
-        backend = builder.open(_build(builder, bundle, folder, context), context)
+        try:
+            backend = builder.open(_build(builder, bundle, folder, context), context)
+        except DamagedBuildError as error:
+            raise BackendError(
+                f"The new {builder.name} build is unusable ({error}); check the disk that holds "
+                f"{cache_home()}, or choose another --backend."
+            ) from error
     backend.measurements_path = folder / f"measured-{backend.threads}-threads.json"
     return backend
 

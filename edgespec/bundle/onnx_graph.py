@@ -37,13 +37,16 @@ def write_graph(graph: Graph, path: Path) -> None:
     writer = _GraphWriter(graph.cache_bits)
     for op in graph.operators:
         writer.add(op)
-    model = helper.make_model(
-        writer.proto,
+    path.write_bytes(make_model(writer.proto).SerializeToString())
+
+
+def make_model(graph: onnx.GraphProto) -> onnx.ModelProto:
+    return helper.make_model(
+        graph,
         producer_name="edgespec",
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", _OPSET), helper.make_opsetid(DOMAIN, 1)],
     )
-    path.write_bytes(model.SerializeToString())
 
 
 def read_graph(path: Path) -> Graph:

@@ -1,7 +1,7 @@
 import pytest
 
 from edgespec.backends.cuda.build import CudaBuilder
-from tests.support import gpu
+from tests.support import engines, gpu
 
 
 @pytest.fixture
@@ -26,3 +26,13 @@ def cuda(request):
     yield open_model
     for backend in opened:
         backend.close()
+
+
+@pytest.fixture
+def trt(monkeypatch, tmp_path):
+    return engines.use_tensorrt_rtx(monkeypatch, tmp_path / "libraries")
+
+
+@pytest.fixture
+def interpreted_engines(cuda, trt, monkeypatch):
+    engines.interpret_engines(monkeypatch)

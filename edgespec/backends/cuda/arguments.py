@@ -24,9 +24,7 @@ Step = _structure(
 )
 Prediction = _structure("Prediction", (_INT * TOP_K, "ids"), (c_float * TOP_K, "probabilities"))
 StepView = _structure("StepView", (_ADDRESS, "step"), (_INT, "most_rows"))
-Matrix = _structure(
-    "Matrix", (_ADDRESS, "data"), (_INT, "tiles chunks group_size inputs width")
-)
+Matrix = _structure("Matrix", (_ADDRESS, "data"), (_INT, "tiles chunks group_size inputs width"))
 Activations = _structure("Activations", (_ADDRESS, "rows gain"), (_INT, "width"))
 KvCache = _structure("KvCache", (_ADDRESS, "data"), (_INT, "kv_heads capacity dims element_bytes"))
 Queries = _structure("Queries", (_ADDRESS, "data"), (_INT, "group"))

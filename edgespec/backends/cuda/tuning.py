@@ -54,7 +54,9 @@ class LinearVariant:
 def linear_variant(layout: Layout, rows: int) -> LinearVariant:
     bits, block_rows = layout.bits, min(max(rows, 8), 64)
     group_size = layout.group_size if bits <= 8 else 32
-    variant = LinearVariant(bits, group_size, block_rows, 1 if rows <= 16 else 2, 4 if bits == 4 else 3)
+    variant = LinearVariant(
+        bits, group_size, block_rows, 1 if rows <= 16 else 2, 4 if bits == 4 else 3
+    )
     while variant.shared_bytes > 80 << 10 and variant.stages > 2:
         variant = replace(variant, stages=variant.stages - 1)
     return variant

@@ -1,0 +1,1 @@
+"""A TensorRT engine whose layers are plugins that launch our CUDA kernels."""

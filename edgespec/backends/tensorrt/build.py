@@ -1,0 +1,108 @@
+"""Building a TensorRT engine beside the packed weights, and opening it."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from edgespec.backends.build_files import BuildFiles
+from edgespec.backends.cuda.backend import Walker
+from edgespec.backends.cuda.build import CudaBuilder, digest_of_package
+from edgespec.backends.cuda.driver import Device
+from edgespec.backends.cuda.memory import ModelMemory, Needs
+from edgespec.backends.plan import Plan
+from edgespec.backends.tensorrt import builder_process
+from edgespec.backends.tensorrt.builder_process import FAILURE, PROGRESS
+from edgespec.backends.tensorrt.library import import_tensorrt
+from edgespec.bundle.operators import Graph
+from edgespec.device.host import require_memory
+from edgespec.errors import BackendError
+
+logger = logging.getLogger(__name__)
+
+GRAPH_FILE = "engine.onnx"
+ENGINE_FILE = "engine.plan"
+# An estimate: the builder's own libraries. It runs before the weights are loaded.
+_BUILDER_BYTES = 1500 << 20
+_PROGRESS_INTERVAL_S = 5.0
+
+
+class TensorRtBuilder(CudaBuilder):
+    name = "tensorrt"
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self.key["TensorRT version"] = import_tensorrt().__version__
+        self.key["plugin code"] = digest_of_package(__file__)
+
+    def require_memory(self, graph: Graph, weight_bytes: int, context: int) -> None:
+        require_memory(
+            _BUILDER_BYTES, "TensorRT's builder and its libraries", "pass --backend cuda"
+        )
+        super().require_memory(graph, weight_bytes, context)
+
+    def _write_walker(self, plan: Plan, folder: Path) -> None:
+        # Importing onnx is slow, and a cached build does without it.
+        from edgespec.backends.tensorrt.engine_graph import engine_graph
+
+        (folder / GRAPH_FILE).write_bytes(engine_graph(plan).SerializeToString())
+        build_engine(folder / GRAPH_FILE, folder / ENGINE_FILE)
+
+    def _open_walker(
+        self, device: Device, plan: Plan, needs: Needs, memory: ModelMemory, files: BuildFiles
+    ) -> Walker:
+        # Importing the plugins needs TensorRT.
+        from edgespec.backends.tensorrt.walker import EngineWalker
+
+        return EngineWalker(device, plan, needs, memory, files.read(ENGINE_FILE))
+
+
+def build_engine(graph: Path, engine: Path) -> None:
+    logger.info("TensorRT is building the engine.")
+    command = [sys.executable, "-m", builder_process.__name__, graph.resolve(), engine.resolve()]
+    # The child must find the modules that this process found, wherever it was started.
+    search_path = os.pathsep.join(str(Path(folder).resolve()) for folder in sys.path)
+    failure, last_line, shown = None, "", time.monotonic()
+    with subprocess.Popen(
+        command,
+        cwd="/",
+        env=os.environ | {"PYTHONPATH": search_path},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as child:
+        try:
+            for line in map(str.strip, child.stdout or ()):
+                logger.debug("%s", line)
+                if line.startswith(FAILURE):
+                    failure = line.removeprefix(FAILURE)
+                elif not line.startswith(PROGRESS):
+                    last_line = line or last_line
+                elif time.monotonic() - shown >= _PROGRESS_INTERVAL_S:
+                    logger.info("TensorRT: %s", line.removeprefix(PROGRESS))
+                    shown = time.monotonic()
+        except BaseException:
+            child.kill()
+            raise
+    if child.returncode:
+        raise _build_failure(child.returncode, (failure or last_line)[:300].rstrip("."))
+
+
+def _build_failure(status: int, reason: str) -> BackendError:
+    other = "pass --backend cuda, which runs the same kernels without TensorRT"
+    if status == -signal.SIGKILL:
+        return BackendError(
+            f"TensorRT's builder was killed, most likely for lack of memory; close other "
+            f"programs, or {other}."
+        )
+    if status < 0:
+        problem = f"crashed with {signal.strsignal(-status)}"
+    else:
+        problem = "could not build the engine"
+    details = f" ({reason})" if reason else ""
+    return BackendError(f"TensorRT's builder {problem}{details}; {other}, and report a bug.")

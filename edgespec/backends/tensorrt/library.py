@@ -1,0 +1,61 @@
+"""Importing TensorRT, and its one logger."""
+
+import collections
+import functools
+import importlib
+import logging
+import platform
+from typing import Any
+
+from edgespec.errors import BackendError, first_line
+
+logger = logging.getLogger(__name__)
+
+_OLDEST, _FIRST_UNKNOWN = (10, 3), (12, 0)
+
+
+def import_tensorrt() -> Any:
+    remedy = (
+        "run `sudo apt install python3-libnvinfer`, and make the virtual environment with "
+        "--system-site-packages"
+        if platform.machine() == "aarch64"
+        else "run `pip install '.[tensorrt]'` in edgespec's folder"
+    )
+    try:
+        trt = importlib.import_module("tensorrt")
+        version = tuple(int(part) for part in trt.__version__.split(".")[:2])
+    # A bare folder of that name imports too, and has no version.
+    except (ImportError, OSError, AttributeError) as error:
+        raise BackendError(f"TensorRT does not load ({first_line(error)}); {remedy}.") from error
+    if not _OLDEST <= version < _FIRST_UNKNOWN:
+        raise BackendError(
+            f"TensorRT {trt.__version__} is not supported; install 10.3 or a later 10 or 11, as "
+            "JetPack 6.1 and later have, or pass --backend cuda."
+        )
+    return trt
+
+
+@functools.cache
+def tensorrt_logger() -> Any:
+    """TensorRT keeps the first logger that it is given, so this lives as long as the process."""
+    trt = import_tensorrt()
+
+    class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.errors: collections.deque[str] = collections.deque(maxlen=16)
+
+        def log(self, severity: Any, message: str) -> None:
+            if severity in (trt.ILogger.Severity.ERROR, trt.ILogger.Severity.INTERNAL_ERROR):
+                self.errors.append(message)
+            logger.debug("TensorRT: %s", message)
+
+    return Logger()
+
+
+def take_error() -> str:
+    """TensorRT's calls only return None or False. The reason is the first error that it logged."""
+    errors = tensorrt_logger().errors
+    reason = " ".join(errors[0].split())[:300].rstrip(".") if errors else "it gave no reason"
+    errors.clear()
+    return reason

@@ -1,0 +1,132 @@
+"""TensorRT-RTX parses our graphs and builds engines with our plugins, with no GPU."""
+
+import io
+import logging
+
+import pytest
+from onnx import TensorProto
+
+from edgespec.backends.cuda.packing import GpuPacker
+from edgespec.backends.plan import make_plan
+from edgespec.backends.tensorrt import build
+from edgespec.backends.tensorrt.engine_graph import engine_graph
+from edgespec.bundle.reader import Bundle
+from edgespec.errors import BackendError
+from edgespec_export import export_bundle
+from tests.support import checkpoints
+from tests.support.graphs import RandomModel
+
+pytestmark = [pytest.mark.tensorrt_engines, pytest.mark.usefixtures("trt")]
+
+
+class Discard(io.RawIOBase):
+    position = 0
+
+    def write(self, data):
+        self.position += memoryview(data).nbytes
+
+    def tell(self):
+        return self.position
+
+
+def graph_of(graph, weights):
+    return engine_graph(make_plan(graph, GpuPacker(weights, Discard())))
+
+
+def engine_from(model, folder):
+    (folder / "graph.onnx").write_bytes(model.SerializeToString())
+    build.build_engine(folder / "graph.onnx", folder / "engine.plan")
+    return (folder / "engine.plan").read_bytes()
+
+
+def assert_builds(path, folder):
+    bundle = Bundle(path)
+    model = graph_of(bundle.read_graph(), bundle.weights)
+    engine = engine_from(model, folder)
+    assert len(model.graph.node) == len(bundle.read_graph().operators)
+    assert not model.graph.initializer
+    for node in model.graph.node:
+        (record,) = (attribute.ints for attribute in node.attribute if attribute.name == "record")
+        assert b"".join(word.to_bytes(4, "little", signed=True) for word in record) in engine
+    return engine
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4", "fp16", "fp32"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_each_family_and_weight_format(family, weights, tmp_path):
+    checkpoint = checkpoints.save(tmp_path / "model", checkpoints.random_model(family))
+    export_bundle(str(checkpoint), tmp_path / "bundle", weights)
+    assert_builds(tmp_path / "bundle", tmp_path)
+
+
+def test_smollm2(smol_fp32, tmp_path):
+    engine = assert_builds(smol_fp32, tmp_path)
+    assert len(engine) < (smol_fp32 / "weights.bin").stat().st_size / 200
+
+
+def test_an_engine_does_not_grow_with_the_weights(tmp_path):
+    sizes = {}
+    for hidden in (64, 2048):
+        model = RandomModel(tmp_path, 8, hidden=hidden).add_attention().add_mlp(4 * hidden).finish()
+        engine = engine_from(graph_of(model.graph, model.weights), tmp_path)
+        sizes[hidden] = len(engine), model.writer.path.stat().st_size
+    assert sizes[2048][1] > 100 * sizes[64][1]
+    assert sizes[2048][0] < 1.05 * sizes[64][0]
+
+
+def test_progress_is_shown(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(build, "_PROGRESS_INTERVAL_S", 0)
+    model = RandomModel(tmp_path, 8).finish()
+    with caplog.at_level(logging.INFO, "edgespec"):
+        engine_from(graph_of(model.graph, model.weights), tmp_path)
+    assert ", step 1 of " in caplog.text
+
+
+def _weights_input(graph):
+    return next(value for value in graph.input if value.name == graph.node[1].input[3]).type
+
+
+def _shorten_a_matrix(graph):
+    _weights_input(graph).tensor_type.shape.dim[0].dim_value -= 1
+
+
+def _change_a_type(graph):
+    _weights_input(graph).tensor_type.elem_type = TensorProto.FLOAT16
+
+
+def _rename_an_operator(graph):
+    graph.node[1].op_type = "Lineal"
+
+
+def _mislabel_an_operator(graph):
+    graph.node[1].op_type = "Embed"
+
+
+def _drop_an_input(graph):
+    graph.node[1].input.pop()
+
+
+def _skip_an_operator(graph):
+    graph.node[3].input[0] = graph.node[1].output[0]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        _shorten_a_matrix,
+        _change_a_type,
+        _rename_an_operator,
+        _mislabel_an_operator,
+        _drop_an_input,
+        _skip_an_operator,
+    ],
+)
+def test_a_broken_graph_is_refused(damage, tmp_path):
+    model = RandomModel(tmp_path, 8).add_attention().finish()
+    graph = graph_of(model.graph, model.weights)
+    damage(graph.graph)
+    with pytest.raises(
+        BackendError, match=r"could not build the engine \(.+\); pass --backend cuda"
+    ):
+        engine_from(graph, tmp_path)
+    assert not (tmp_path / "engine.plan").exists()

@@ -1,0 +1,66 @@
+"""The tensorrt backend, with each plugin's `enqueue` driven in graph order."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import edgespec
+from edgespec.backends.cuda.driver import Device
+from edgespec.backends.tensorrt.build import TensorRtBuilder
+from tests.support import guarantee
+from tests.support.graphs import all_logits, random_tokens, random_tree
+
+pytestmark = [pytest.mark.tensorrt_plugins, pytest.mark.usefixtures("interpreted_engines")]
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4", "fp16", "fp32"])
+def test_the_plugins_give_the_known_answer_and_the_cuda_backends_tokens(bundles, weights):
+    tokens = {}
+    for backend in ("tensorrt", "cuda"):
+        # A build that misses the known answer raises here.
+        with edgespec.load(bundles[weights], backend=backend, tree_size=9) as model:
+            result = model.generate("Hello", max_tokens=12, temperature=0)
+        tokens[result.backend] = result.token_ids
+    assert tokens["tensorrt"] == tokens["cuda"]
+
+
+def test_the_logits_equal_the_cuda_backends_bit_for_bit(cuda, tmp_path):
+    model, random = guarantee.two_layers(tmp_path, 4), np.random.default_rng(0)
+    context, tree = random_tokens(random, 120), random_tree(random, 20)
+    with contextlib.closing(model.open(TensorRtBuilder(1), 300)) as backend:
+        other = cuda(model)
+        backend.append(context)
+        other.append(context)
+        assert all_logits(backend, tree).tobytes() == all_logits(other, tree).tobytes()
+
+
+def test_no_plugin_runs_inside_a_step(bundle, monkeypatch):
+    from edgespec.backends.tensorrt.plugins import Plugin
+
+    with edgespec.load(bundle, backend="tensorrt", tree_size=9) as model:
+        monkeypatch.setattr(Plugin, "enqueue", lambda *_: pytest.fail("Python ran"))
+        assert model.generate("Hello", max_tokens=8, temperature=0).new_tokens == 8
+
+
+@pytest.mark.usefixtures("fresh_home")
+def test_a_plugin_that_binds_the_wrong_tensor_misses_the_known_answer(bundle, monkeypatch):
+    from edgespec.backends.tensorrt import plugins
+
+    operands = plugins.Operands
+    monkeypatch.setattr(plugins, "Operands", lambda **at: operands(**at | {"residual": 0}))
+    with pytest.raises(edgespec.BackendError, match=r"tensorrt build .* misses the bundle's known"):
+        edgespec.load(bundle, backend="tensorrt")
+
+
+def test_an_error_inside_a_plugin_reaches_the_caller(bundle, monkeypatch):
+    launch = Device.launch
+
+    def fail_in_plugins(self, what, stream=None):
+        if stream is not None:
+            raise edgespec.BackendError("from the plugin")
+        launch(self, what)
+
+    monkeypatch.setattr(Device, "launch", fail_in_plugins)
+    with pytest.raises(edgespec.BackendError, match="from the plugin"):
+        edgespec.load(bundle, backend="tensorrt")

@@ -1,0 +1,133 @@
+"""TensorRT for the tests: TensorRT-RTX to build engines, and an interpreter to run their plugins."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from edgespec.backends.cuda import driver
+from edgespec.backends.tensorrt.build import GRAPH_FILE, TensorRtBuilder
+from edgespec.backends.tensorrt.library import import_tensorrt
+
+
+def use_tensorrt_rtx(monkeypatch, folder):
+    """Also in child processes."""
+    libraries = importlib.util.find_spec("tensorrt_rtx_libs")
+    if libraries is None:
+        pytest.skip("needs the package tensorrt-rtx, which exists only for x86-64")
+    monkeypatch.syspath_prepend(Path(__file__).with_name("as_tensorrt"))
+    # Its parser opens this name, which its wheel lacks, and aborts without it.
+    folder.mkdir(exist_ok=True)
+    (folder / "libtensorrt_rtx.so").symlink_to(
+        Path(libraries.origin).with_name("libtensorrt_rtx.so.1")
+    )
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder), prepend=os.pathsep)
+    return import_tensorrt()
+
+
+def interpret_engines(monkeypatch):
+    """TensorRT loads no engine without a GPU, so an interpreter runs the graph it was built from."""
+    open_walker, trt = TensorRtBuilder._open_walker, import_tensorrt()
+
+    def open_interpreted(self, device, plan, needs, memory, files):
+        graph = onnx.load_model_from_string(files.read(GRAPH_FILE)).graph
+        monkeypatch.setattr(trt, "Runtime", lambda logger: _Runtime(graph))
+        return open_walker(self, device, plan, needs, memory, files)
+
+    monkeypatch.setattr(TensorRtBuilder, "_open_walker", open_interpreted)
+
+
+class _Runtime:
+    def __init__(self, graph):
+        self._graph = graph
+
+    def deserialize_cuda_engine(self, serialised):
+        return _Engine(self._graph, serialised)
+
+
+class _Engine:
+    """Takes each plugin through its life: created, cloned, serialised and restored."""
+
+    def __init__(self, graph, serialised):
+        from edgespec.backends.tensorrt.plugins import CREATORS
+
+        trt, self.graph, self.plugins = import_tensorrt(), graph, []
+
+        def create(node, arrays, phase):
+            fields = [trt.PluginField(n, a, trt.PluginFieldType.INT32) for n, a in arrays.items()]
+            collection = trt.PluginFieldCollection(fields)
+            return CREATORS[node.op_type].create_plugin(node.name, collection, phase)
+
+        for node in graph.node:
+            numbers = {a.name: np.int32(a.ints or [a.i]) for a in node.attribute if not a.s}
+            built = create(node, numbers, trt.TensorRTPhase.BUILD).clone()
+            stored = {field.name: field.data.tobytes() for field in built.get_fields_to_serialize()}
+            assert stored["record"] in serialised, "the real engine holds another plugin"
+            arrays = {name: np.frombuffer(data, np.int32).copy() for name, data in stored.items()}
+            self.plugins.append(create(node, arrays, trt.TensorRTPhase.RUNTIME))
+        # No two values share memory, and each has room for 512 rows.
+        self.widths = {
+            n.output[0]: _output_width(p) for n, p in zip(graph.node, self.plugins, strict=True)
+        }
+        del self.widths["logits"]
+        self.device_memory_size_v2 = sum(2048 * width for width in self.widths.values())
+
+    def create_execution_context(self, strategy):
+        assert strategy == import_tensorrt().ExecutionContextAllocationStrategy.USER_MANAGED
+        return _Context(self)
+
+
+def _output_width(plugin):
+    return plugin._outputs["output"].shape[1]
+
+
+class _Context:
+    def __init__(self, engine):
+        self._engine, self._addresses = engine, {}
+        self._plugins = [plugin.attach_to_context(None) for plugin in engine.plugins]
+        self._shapes = {
+            value.name: [dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim]
+            for value in [*engine.graph.input, *engine.graph.output]
+        }
+        self._has_run = False
+
+    def set_input_shape(self, name, shape):
+        is_dynamic = self._shapes.get(name) == [-1]
+        self._shapes[name] = list(shape)
+        return is_dynamic
+
+    def set_tensor_address(self, name, address):
+        self._addresses[name] = address
+        return name in self._shapes and address % 256 == 0
+
+    def set_device_memory(self, address, size):
+        assert size >= self._engine.device_memory_size_v2
+        for name, width in self._engine.widths.items():
+            self._addresses[name], address = address, address + 2048 * width
+
+    def execute_async_v3(self, stream):
+        trt, (rows,) = import_tensorrt(), self._shapes["rows"]
+        self._shapes |= {name: [rows, width] for name, width in self._engine.widths.items()}
+        self._shapes["predictions"][0] = rows
+        if not self._has_run:
+            # As TensorRT may on its first run. A capture would not survive it.
+            driver._call("cuMemFree", driver._call("cuMemAlloc", 1))
+
+        def describe(name):
+            desc = trt.PluginTensorDesc()
+            desc.dims = trt.Dims(self._shapes[name])
+            return desc
+
+        for node, plugin in zip(self._engine.graph.node, self._plugins, strict=True):
+            descs = [[describe(name) for name in names] for names in (node.input, node.output)]
+            if not self._has_run:
+                plugin.on_shape_change(*descs)
+            places = (
+                [self._addresses[name] for name in names] for names in (node.input, node.output)
+            )
+            plugin.enqueue(*descs, *places, 0, stream)
+        self._has_run = True
+        return True
