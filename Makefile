@@ -16,6 +16,7 @@ demo: install $(DEMO_BUNDLE)/manifest.json
 
 test: lint
 	scripts/install-emulators.sh
+	scripts/install-other-versions.sh
 	$(BIN)/pytest -q
 
 lint: install

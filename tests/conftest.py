@@ -18,6 +18,8 @@ def _private_folders(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ.pop("EDGESPEC_CPU_ISA", None)
+    # Outside tests/gpu, the backend `auto` must mean the CPU on every machine.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session", autouse=True)

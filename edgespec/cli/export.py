@@ -1,3 +1,4 @@
+import contextlib
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -5,8 +6,12 @@ from typing import Annotated
 import typer
 
 from edgespec import loading
+from edgespec.backends.cache import open_backend
+from edgespec.backends.select import choose_builder
+from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import WeightsFlag, check_weights
 from edgespec.cli.output import emit, note, progress_display
+from edgespec.errors import EdgespecError
 from edgespec.files import format_bytes
 
 
@@ -18,6 +23,9 @@ def export(
         Path, typer.Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")
     ],
     weights: WeightsFlag = "int8",
+    build: Annotated[
+        bool, typer.Option(help="Also build it for this machine's GPU, if there is one.")
+    ] = True,
 ) -> None:
     """Turn a Hugging Face checkpoint into a bundle."""
     check_weights(weights)
@@ -31,4 +39,19 @@ def export(
         f"KL divergence {quality.kl_divergence:.2g} nats, "
         f"top-1 agreement {quality.top1_agreement:.1%}"
     )
+    if build:
+        _build_for_gpu(output)
     note(f'Try it: edgespec run {shlex.quote(str(output))} "Hello"')
+
+
+def _build_for_gpu(path: Path) -> None:
+    """A failure is only a warning, since the bundle is sound and may be meant for another GPU."""
+    try:
+        builder = choose_builder("auto", loading.resolve_threads(None))
+        if builder.name != "cpu":
+            bundle = Bundle(path)
+            context = loading.resolve_context(None, bundle.manifest)
+            with contextlib.closing(open_backend(builder, bundle, context=context)) as engine:
+                emit(f"Built for {engine.name} ({engine.hardware}); other devices build their own.")
+    except EdgespecError as error:
+        note(f"The bundle is complete, but was not built for this machine's GPU. {error}")

@@ -26,7 +26,12 @@ def device_name(root: Path = ROOT) -> str:
 
 
 def has_nvidia_gpu(root: Path = ROOT) -> bool:
-    return any((root / name).exists() for name in ("dev/nvidiactl", "etc/nv_tegra_release"))
+    """Not if the user has hidden them all from CUDA."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    # A desktop's driver, JetPack, and the driver that Windows lends to WSL.
+    signs = ("dev/nvidiactl", "etc/nv_tegra_release", "usr/lib/wsl/lib/libcuda.so.1")
+    return any((root / name).exists() for name in signs)
 
 
 def default_threads(root: Path = ROOT) -> int:

@@ -74,7 +74,8 @@ ES_DEVICE u32 count_arrival(u32* counter, u32 last) {
 ES_DEVICE void copy_async(void* to, const void* from, bool is_wanted = true) {
   asm volatile(
       "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;"
-      "  @wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(u32(__cvta_generic_to_shared(to))),
+      "  @wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+          u32(__cvta_generic_to_shared(to))),
       "l"(__cvta_generic_to_global(from)), "r"(int(is_wanted))
       : "memory");
 }

@@ -183,7 +183,6 @@ struct KeepArguments {
 // Grid: (KV heads, layers).
 ES_KERNEL(kKeepThreads, 1)
 void keep_path(const KeepArguments a) {
-  await_previous_kernel();
   const int count = smaller(load<int>(&a.step->kept_count), kMaxTreeRows);
   if (count <= 0) return;
   const KvCache cache = load<KvCache>(a.caches + block_index().y);

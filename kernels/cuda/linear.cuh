@@ -66,7 +66,8 @@ struct LinearBlock {
     for (int i = 0; i < kWarpTiles; ++i) {
       // Past the last tile, a warp repeats it and stores nothing.
       const u64 tile = smaller(first_tile + i, a.matrix.tiles - 1);
-      weights[i] = a.matrix.data + (tile * a.matrix.chunks + first_chunk) * kTileBytes + Reader::values_at();
+      weights[i] =
+          a.matrix.data + (tile * a.matrix.chunks + first_chunk) * kTileBytes + Reader::values_at();
     }
   }
 
@@ -186,7 +187,8 @@ struct LinearBlock {
         fetch_weights(chunk + kStages - 1, free_stage);
         commit_copies();
         const int records = kPrepared ? stage * kRowStage : (chunk - start) * rows * R::kBytes;
-        multiply_chunk(shared_memory() + stage * kWeightStage, shared_memory() + kRecordsAt + records);
+        multiply_chunk(shared_memory() + stage * kWeightStage,
+                       shared_memory() + kRecordsAt + records);
         free_stage = stage;
         stage = stage + 1 == kStages ? 0 : stage + 1;
       }
@@ -195,12 +197,15 @@ struct LinearBlock {
 
   // Padding rows repeat the last row, or compute on whatever the ring holds.
   ES_DEVICE void locate_rows() {
-    const auto record_of = [&](int row) { return (kPrepared ? row : smaller(row, rows - 1)) * R::kBytes; };
+    const auto record_of = [&](int row) {
+      return (kPrepared ? row : smaller(row, rows - 1)) * R::kBytes;
+    };
     ES_UNROLL
     for (int j = 0; j < kLocatedTiles; ++j) {
       operand_at[j] = held_in_register(record_of(8 * j + lane_index() % 8) + lane_index() / 8 * 16);
       ES_UNROLL
-      for (int odd = 0; odd < 2; ++odd) scale_at[j][odd] = held_in_register(record_of(row_of(j, odd)));
+      for (int odd = 0; odd < 2; ++odd)
+        scale_at[j][odd] = held_in_register(record_of(row_of(j, odd)));
     }
   }
 
@@ -214,12 +219,11 @@ struct LinearBlock {
       ES_UNROLL
       for (int i = 0; i < kWarpTiles; ++i) {
         const u8* tile = stage + i * kTileBytes;
- readers[i].read(tile + values_at, tile + header_at, pair, operands[i]);
+        readers[i].read(tile + values_at, tile + header_at, pair, operands[i]);
       }
       ES_UNROLL
       for (int j = 0; j < kRowTiles; ++j) {
-        const Words4 x =
-            load_matrices(records_of(j) + operand_at[j % kLocatedTiles] + 64 * pair);
+        const Words4 x = load_matrices(records_of(j) + operand_at[j % kLocatedTiles] + 64 * pair);
         ES_UNROLL
         for (int k = 0; k < 2 * kWarpTiles; ++k) {
           const int i = k % kWarpTiles, second = k / kWarpTiles;
@@ -232,7 +236,8 @@ struct LinearBlock {
     for (int j = 0; j < kRowTiles; ++j) {
       ES_UNROLL
       for (int odd = 0; odd < 2; ++odd) {
-        const float scale = load<float>(records_of(j) + scale_at[j % kLocatedTiles][odd] + R::kScale);
+        const float scale =
+            load<float>(records_of(j) + scale_at[j % kLocatedTiles][odd] + R::kScale);
         ES_UNROLL
         for (int i = 0; i < kWarpTiles; ++i) {
           sums[i][j].at[odd] = fmaf(of_chunk[i][j].at[odd], scale, sums[i][j].at[odd]);

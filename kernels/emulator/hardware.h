@@ -67,7 +67,9 @@ inline u32 count_arrival(u32* counter, u32 last) {
   return before;
 }
 
-inline void copy_async(void* to, const void* from, bool is_wanted = true) { if (is_wanted) emulator::start_copy(to, from); }
+inline void copy_async(void* to, const void* from, bool is_wanted = true) {
+  if (is_wanted) emulator::start_copy(to, from);
+}
 inline void commit_copies() { emulator::commit_copy_group(); }
 
 template <int kPendingGroups>

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <random>
 #include <string>
+#include <unordered_map>
 
 #include "fiber.h"
 #include "machine.h"
@@ -51,6 +52,8 @@ std::vector<uint8_t> shared;
 RaceDetector races;
 // Since the last barrier: whether a thread wrote global memory, and whether one published it.
 bool wrote_global, published;
+// Since then too: which thread wrote at each global address.
+std::unordered_map<uint64_t, int> global_writers;
 
 Thread& self() { return threads[position.thread]; }
 
@@ -129,6 +132,7 @@ void run_block(std::mt19937& random) {
   std::iota(warps.begin(), warps.end(), 0);
   for (bool at_barrier = true; at_barrier;) {
     at_barrier = wrote_global = published = false;
+    if (!global_writers.empty()) global_writers = {};
     std::shuffle(warps.begin(), warps.end(), random);
     std::shuffle(lane_order, lane_order + kWarp, random);
     for (const int warp : warps) {
@@ -216,6 +220,12 @@ const void* readable(const void* pointer, size_t size, size_t alignment) {
     return bytes;
   }
   const Allocation& allocation = global_allocation(address, size);
+  if (allocation.last_writer == launch_number) {
+    const auto writer = global_writers.find(address);
+    if (writer != global_writers.end() && writer->second != position.thread) {
+      fault("it read another thread's write with no barrier between them");
+    }
+  }
   if (!self().has_awaited_previous && allocation.last_writer >= launch_number - 1) {
     fault("it read what the previous kernel may still be writing");
   }
@@ -231,6 +241,7 @@ void* writable(void* pointer, size_t size, size_t alignment) {
   }
   if (published) fault("it wrote after its block's writes were published");
   wrote_global = true;
+  global_writers[address] = position.thread;
   return global_for_writing(address, size);
 }
 

@@ -54,3 +54,14 @@ def test_a_board_is_named_by_its_device_tree(tmp_path):
     assert host.device_name(tree(tmp_path, {"proc/cpuinfo": "model name\t: A CPU\n"})) == "A CPU"
     files = {"proc/device-tree/model": "NVIDIA Jetson AGX Thor Developer Kit\0"}
     assert host.device_name(tree(tmp_path, files)) == "NVIDIA Jetson AGX Thor Developer Kit"
+
+
+@pytest.mark.parametrize("sign", ["dev/nvidiactl", "etc/nv_tegra_release"])
+def test_a_gpu_counts_unless_it_is_hidden(sign, tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert not host.has_nvidia_gpu(tmp_path)
+    (tmp_path / sign).parent.mkdir()
+    (tmp_path / sign).touch()
+    assert host.has_nvidia_gpu(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert not host.has_nvidia_gpu(tmp_path)

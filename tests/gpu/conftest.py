@@ -1,7 +1,16 @@
+import os
+
 import pytest
 
 from edgespec.backends.cuda.build import CudaBuilder
 from tests.support import engines, gpu
+
+_VISIBLE_DEVICES = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+
+
+@pytest.fixture(autouse=True)
+def _visible_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", _VISIBLE_DEVICES)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import io
 import logging
 
+import numpy as np
 import pytest
 from onnx import TensorProto
 
@@ -10,10 +11,11 @@ from edgespec.backends.cuda.packing import GpuPacker
 from edgespec.backends.plan import make_plan
 from edgespec.backends.tensorrt import build
 from edgespec.backends.tensorrt.engine_graph import engine_graph
+from edgespec.backends.tensorrt.tensors import FIELD_NAMES
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import BackendError
 from edgespec_export import export_bundle
-from tests.support import checkpoints
+from tests.support import checkpoints, engines
 from tests.support.graphs import RandomModel
 
 pytestmark = [pytest.mark.tensorrt_engines, pytest.mark.usefixtures("trt")]
@@ -46,8 +48,8 @@ def assert_builds(path, folder):
     assert len(model.graph.node) == len(bundle.read_graph().operators)
     assert not model.graph.initializer
     for node in model.graph.node:
-        (record,) = (attribute.ints for attribute in node.attribute if attribute.name == "record")
-        assert b"".join(word.to_bytes(4, "little", signed=True) for word in record) in engine
+        values = {attribute.name: np.int32(attribute.i).tobytes() for attribute in node.attribute}
+        assert engines.is_stored({name: values[name] for name in FIELD_NAMES}, engine)
     return engine
 
 

@@ -64,3 +64,18 @@ def test_an_error_inside_a_plugin_reaches_the_caller(bundle, monkeypatch):
     monkeypatch.setattr(Device, "launch", fail_in_plugins)
     with pytest.raises(edgespec.BackendError, match="from the plugin"):
         edgespec.load(bundle, backend="tensorrt")
+
+
+def test_a_copy_of_the_cache_is_never_written(bundle, monkeypatch):
+    from edgespec.backends.tensorrt.plugins import Plugin
+
+    enqueue = Plugin.enqueue
+
+    def move_the_cache(self, input_descs, output_descs, inputs, *rest):
+        if self.plugin_name == "TreeAttention":
+            inputs = [inputs[0], inputs[0], *inputs[2:]]
+        enqueue(self, input_descs, output_descs, inputs, *rest)
+
+    monkeypatch.setattr(Plugin, "enqueue", move_the_cache)
+    with pytest.raises(edgespec.BackendError, match="gave TreeAttention a copy of its cache"):
+        edgespec.load(bundle, backend="tensorrt")

@@ -1,7 +1,8 @@
-"""TensorRT for the tests: TensorRT-RTX to build engines, and an interpreter to run their plugins."""
+"""TensorRT for the tests: TensorRT-RTX builds engines, and an interpreter runs their plugins."""
 
 import importlib.util
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ def use_tensorrt_rtx(monkeypatch, folder):
 
 
 def interpret_engines(monkeypatch):
-    """TensorRT loads no engine without a GPU, so an interpreter runs the graph it was built from."""
+    """TensorRT loads no engine without a GPU, so an interpreter runs the engine's graph."""
     open_walker, trt = TensorRtBuilder._open_walker, import_tensorrt()
 
     def open_interpreted(self, device, plan, needs, memory, files):
@@ -38,6 +39,12 @@ def interpret_engines(monkeypatch):
         return open_walker(self, device, plan, needs, memory, files)
 
     monkeypatch.setattr(TensorRtBuilder, "_open_walker", open_interpreted)
+
+
+def is_stored(fields, engine):
+    """Whether each name is followed by its bytes, in order."""
+    parts = (re.escape(part) for name, data in fields.items() for part in (name.encode(), data))
+    return re.search(b".{0,40}?".join(parts), engine, re.DOTALL) is not None
 
 
 class _Runtime:
@@ -62,10 +69,10 @@ class _Engine:
             return CREATORS[node.op_type].create_plugin(node.name, collection, phase)
 
         for node in graph.node:
-            numbers = {a.name: np.int32(a.ints or [a.i]) for a in node.attribute if not a.s}
+            numbers = {a.name: np.int32([a.i]) for a in node.attribute if not a.s}
             built = create(node, numbers, trt.TensorRTPhase.BUILD).clone()
             stored = {field.name: field.data.tobytes() for field in built.get_fields_to_serialize()}
-            assert stored["record"] in serialised, "the real engine holds another plugin"
+            assert is_stored(stored, serialised), "the real engine holds another plugin"
             arrays = {name: np.frombuffer(data, np.int32).copy() for name, data in stored.items()}
             self.plugins.append(create(node, arrays, trt.TensorRTPhase.RUNTIME))
         # No two values share memory, and each has room for 512 rows.

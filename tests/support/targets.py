@@ -1,5 +1,6 @@
 """Instruction sets to test on. Those that this CPU lacks run in kernels/tests/serve_model.cpp."""
 
+import fcntl
 import functools
 import os
 import platform
@@ -30,14 +31,19 @@ def build(name, program, *options):
     folder = REPOSITORY / "build" / f"test-{name}"
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     flags = ["-DEDGESPEC_TEST_PROGRAMS=ON", "-DEDGESPEC_WERROR=ON", *options]
-    for command in (
+    folder.mkdir(parents=True, exist_ok=True)
+    commands = (
         ["cmake", "-S", REPOSITORY / "kernels", "-B", folder, "-G", "Ninja", *flags],
         ["cmake", "--build", folder, "--target", program],
-    ):
-        done = subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | {"PATH": path}
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
+    )
+    # Tests run in several processes.
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for command in commands:
+            done = subprocess.run(
+                command, capture_output=True, text=True, env=os.environ | {"PATH": path}
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
     return folder / program
 
 

@@ -5,6 +5,11 @@ from typing import Any
 
 from edgespec.errors import BackendError, first_line
 
+CUDA_12_REMEDY = (
+    "upgrade the driver, or run `pip uninstall nvidia-cuda-nvrtc`, `pip install "
+    "'cuda-bindings==12.*'` and, except on a Jetson, `pip install nvidia-cuda-nvrtc-cu12`"
+)
+
 
 def import_bindings(name: str) -> Any:
     try:

@@ -8,6 +8,7 @@ from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.builder import MEMORY_REMEDY, Builder, Tolerance
 from edgespec.backends.cuda import compiler, driver
 from edgespec.backends.cuda.backend import GpuBackend, PlanWalker, Walker
+from edgespec.backends.cuda.bindings import CUDA_12_REMEDY
 from edgespec.backends.cuda.driver import Device
 from edgespec.backends.cuda.memory import ModelMemory, Needs
 from edgespec.backends.cuda.packing import GpuPacker, plan_without_weights
@@ -16,7 +17,7 @@ from edgespec.backends.plan import PACKED_FILE, Plan, make_plan
 from edgespec.bundle.operators import Graph
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import require_memory
-from edgespec.errors import ResourceError
+from edgespec.errors import BackendError, ResourceError
 from edgespec.files import format_bytes
 
 _KERNELS_FILE = "kernels.json"
@@ -48,6 +49,7 @@ class CudaBuilder(Builder):
             _require_memory(device, weight_bytes + needs.total_bytes, context)
 
     def write(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
+        _require_matching_compiler()
         kernels = Needs.of(plan_without_weights(graph), self.gpu, context=1).kernels
         cubins = compiler.compile_kernels(kernels, self.gpu.architecture)
         (folder / _KERNELS_FILE).write_text(compiler.cubins_to_json(cubins))
@@ -87,6 +89,16 @@ def digest_of_package(module_file: str) -> str:
 
 def _digest(*contents: bytes) -> str:
     return hashlib.sha256(b"\0".join(contents)).hexdigest()
+
+
+def _require_matching_compiler() -> None:
+    """The bindings take the newest NVRTC that is installed, whatever their own version."""
+    nvrtc, supported = compiler.nvrtc_version(), driver.driver_version()
+    if int(nvrtc.split(".")[0]) > int(supported.split(".")[0]):
+        raise BackendError(
+            f"The NVIDIA driver is for CUDA {supported}, which is too old for NVRTC {nvrtc}; "
+            f"{CUDA_12_REMEDY}."
+        )
 
 
 def _require_memory(device: Device, size: int, context: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.backends.cuda.bindings import bindings_major, import_bindings
+from edgespec.backends.cuda.bindings import CUDA_12_REMEDY, bindings_major, import_bindings
 from edgespec.errors import BackendError, ResourceError, first_line
 
 _OLDEST_CAPABILITY = 80  # mma on fp16, cp.async
@@ -97,8 +97,7 @@ def _initialise() -> None:
     if major < bindings_major():
         raise BackendError(
             f"The NVIDIA driver is for CUDA {driver_version()}, which is too old for cuda-bindings "
-            f"{bindings_major()}; upgrade the driver, or run `pip install 'cuda-bindings==12.*'` "
-            "and, except on a Jetson, `pip install nvidia-cuda-nvrtc-cu12`."
+            f"{bindings_major()}; {CUDA_12_REMEDY}."
         )
     (status,) = driver.cuInit(0)
     if int(status):

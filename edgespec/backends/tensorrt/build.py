@@ -16,7 +16,7 @@ from edgespec.backends.cuda.memory import ModelMemory, Needs
 from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import builder_process
 from edgespec.backends.tensorrt.builder_process import FAILURE, PROGRESS
-from edgespec.backends.tensorrt.library import import_tensorrt
+from edgespec.backends.tensorrt.library import OTHER_BACKEND, import_tensorrt
 from edgespec.bundle.operators import Graph
 from edgespec.device.host import require_memory
 from edgespec.errors import BackendError
@@ -62,12 +62,12 @@ class TensorRtBuilder(CudaBuilder):
 
 def build_engine(graph: Path, engine: Path) -> None:
     logger.info("TensorRT is building the engine.")
-    command = [sys.executable, "-m", builder_process.__name__, graph.resolve(), engine.resolve()]
+    paths = [str(path.resolve()) for path in (graph, engine)]
     # The child must find the modules that this process found, wherever it was started.
     search_path = os.pathsep.join(str(Path(folder).resolve()) for folder in sys.path)
     failure, last_line, shown = None, "", time.monotonic()
     with subprocess.Popen(
-        command,
+        [sys.executable, "-m", builder_process.__name__, *paths],
         cwd="/",
         env=os.environ | {"PYTHONPATH": search_path},
         stdin=subprocess.DEVNULL,
@@ -94,15 +94,16 @@ def build_engine(graph: Path, engine: Path) -> None:
 
 
 def _build_failure(status: int, reason: str) -> BackendError:
-    other = "pass --backend cuda, which runs the same kernels without TensorRT"
     if status == -signal.SIGKILL:
         return BackendError(
             f"TensorRT's builder was killed, most likely for lack of memory; close other "
-            f"programs, or {other}."
+            f"programs, or {OTHER_BACKEND}."
         )
     if status < 0:
         problem = f"crashed with {signal.strsignal(-status)}"
     else:
         problem = "could not build the engine"
     details = f" ({reason})" if reason else ""
-    return BackendError(f"TensorRT's builder {problem}{details}; {other}, and report a bug.")
+    return BackendError(
+        f"TensorRT's builder {problem}{details}; {OTHER_BACKEND}, and report a bug."
+    )

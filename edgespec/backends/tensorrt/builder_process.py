@@ -69,9 +69,9 @@ def _progress_monitor(trt: Any) -> Any:
     return Monitor()
 
 
-def main(graph: str, engine: str) -> int:
+def main(graph: str, output: str) -> int:
     try:
-        Path(engine).write_bytes(_build(Path(graph)))
+        Path(output).write_bytes(_build(Path(graph)))
     except Exception as error:
         print(FAILURE + " ".join(str(error).split()), flush=True)
         return 1

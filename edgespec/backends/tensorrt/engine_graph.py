@@ -1,8 +1,8 @@
 """The bundle's graph as TensorRT gets it: the same nodes, with packed weights as inputs."""
 
 import itertools
+from typing import Any
 
-import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
@@ -39,6 +39,7 @@ def engine_graph(plan: Plan) -> onnx.ModelProto:
             outputs = [f"value_{index}"]
             held[op.output] = outputs[0]
             declared.add(outputs[0])
+        fields: dict[str, Any] = tensors.to_fields(op, plan.cache_bits)
         node = helper.make_node(
             tensors.PLUGIN_NAMES[op.kind],
             [names[operand] for operand in slots],
@@ -47,8 +48,7 @@ def engine_graph(plan: Plan) -> onnx.ModelProto:
             domain=NAMESPACE,
             plugin_version=tensors.PLUGIN_VERSION,
             plugin_namespace=NAMESPACE,
-            record=np.frombuffer(bytes(op), np.int32).tolist(),
-            cache_bits=plan.cache_bits,
+            **fields,
         )
         graph.node.append(node)
     return make_model(graph)

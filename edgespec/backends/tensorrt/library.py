@@ -11,6 +11,8 @@ from edgespec.errors import BackendError, first_line
 
 logger = logging.getLogger(__name__)
 
+OTHER_BACKEND = "pass --backend cuda, which runs the same kernels without TensorRT"
+
 _OLDEST, _FIRST_UNKNOWN = (10, 3), (12, 0)
 
 

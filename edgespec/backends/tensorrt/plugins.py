@@ -4,8 +4,9 @@
 """
 
 import contextlib
+import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +15,15 @@ import numpy as np
 from edgespec.backends.cuda.driver import Device
 from edgespec.backends.cuda.launches import Operands, OperatorLaunches, StepShape
 from edgespec.backends.tensorrt import tensors
-from edgespec.backends.tensorrt.library import import_tensorrt
+from edgespec.backends.tensorrt.library import OTHER_BACKEND, import_tensorrt
 from edgespec.backends.tensorrt.tensors import Slot
 from edgespec.errors import BackendError
 from edgespec.native.binding import OperatorRecord
 
 trt = import_tensorrt()
 
-_FIELDS = ("record", "cache_bits")
+# The operands that TensorRT may place where it likes.
+_MOVABLE = ("input", "residual", "output", "predictions")
 
 
 @dataclass
@@ -29,6 +31,8 @@ class Execution:
     """One run of an engine."""
 
     device: Device
+    #: The addresses that were bound to the engine.
+    bound: Set[int]
     enqueued: int = 0
     #: TensorRT prints what a plugin raises, and goes on.
     error: BaseException | None = None
@@ -39,11 +43,11 @@ _one_execution = threading.Lock()
 
 
 @contextlib.contextmanager
-def launching_on(device: Device) -> Iterator[Execution]:
+def launching_on(device: Device, bound: Set[int]) -> Iterator[Execution]:
     """Outside this, plugins launch nothing: a builder may run them on made-up inputs."""
     global _execution
     with _one_execution:
-        _execution = execution = Execution(device)
+        _execution = execution = Execution(device, bound)
         try:
             yield execution
         finally:
@@ -56,6 +60,8 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
     """It offers one format and no tactics, so there is nothing for the builder to choose."""
 
     def __init__(self, op: OperatorRecord, cache_bits: int) -> None:
+        # The bindings free a plugin once too often when it goes, so none ever does.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         trt.IPluginV3.__init__(self)
         trt.IPluginV3OneCore.__init__(self)
         trt.IPluginV3OneBuildV2.__init__(self)
@@ -66,10 +72,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         self.plugin_version = tensors.PLUGIN_VERSION
         self.plugin_namespace = tensors.NAMESPACE
         self.num_outputs = len(self._outputs)
-        # The bindings keep only raw pointers to these three.
-        self._arrays = (np.frombuffer(bytes(op), np.int32).copy(), np.array([cache_bits], np.int32))
-        self._fields = _int32_fields(self._arrays)
-        self._collection = trt.PluginFieldCollection(self._fields)
+        self._fields = _Fields(tensors.to_fields(op, cache_bits))
 
     def get_capability_interface(self, capability: Any) -> "Plugin":
         return self
@@ -81,12 +84,15 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         return [_data_type(slot) for slot in self._outputs.values()]
 
     def get_output_shapes(
-        self, inputs: list[Any], shape_inputs: list[Any], builder: Any
+        self, inputs: list[Any], shape_inputs: list[Any], expressions: Any
     ) -> list[Any]:
         rows = inputs[0][0]
         return [
             trt.DimsExprs(
-                [rows if size == tensors.ROWS else builder.constant(size) for size in slot.shape]
+                [
+                    rows if size == tensors.ROWS else expressions.constant(size)
+                    for size in slot.shape
+                ]
             )
             for slot in self._outputs.values()
         ]
@@ -100,13 +106,13 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         )
 
     def configure_plugin(self, inputs: list[Any], outputs: list[Any]) -> None:
-        self._check_shapes([tensor.desc for tensor in inputs])
+        self._check_shapes([with_bounds.desc for with_bounds in inputs])
 
     def get_aliased_input(self, output: int) -> int:
         return -1
 
     def get_fields_to_serialize(self) -> Any:
-        return self._collection
+        return self._fields.collection
 
     def attach_to_context(self, context: Any) -> "Plugin":
         return self.clone()
@@ -134,7 +140,14 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
                 name: desc.dims[0] for name, desc in zip(self._inputs, input_descs, strict=True)
             }
             names = [*self._inputs, *self._outputs]
-            at = Operands(**dict(zip(names, [*inputs, *outputs], strict=True)))
+            addresses = dict(zip(names, [*inputs, *outputs], strict=True))
+            for name, address in addresses.items():
+                if name not in _MOVABLE and address not in execution.bound:
+                    raise BackendError(
+                        f"TensorRT gave {self.plugin_name} a copy of its {name}; {OTHER_BACKEND}, "
+                        "and report a bug."
+                    )
+            at = Operands(**addresses)
             gpu, capacity = execution.device.gpu, lengths.get("cache", 0)
             shape = StepShape(gpu, lengths["input"], capacity, self._cache_bits)
             for launch in OperatorLaunches(self._op, at, shape).launches:
@@ -157,26 +170,28 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc, name-defined]
         self.name = name
         self.plugin_version = tensors.PLUGIN_VERSION
         self.plugin_namespace = tensors.NAMESPACE
-        self._arrays = tuple(np.zeros(0, np.int32) for _ in _FIELDS)
-        self._fields = _int32_fields(self._arrays)
-        self._collection = trt.PluginFieldCollection(self._fields)
-        self.field_names = self._collection
+        self._fields = _Fields(dict.fromkeys(tensors.FIELD_NAMES, 0))
+        self.field_names = self._fields.collection
 
     def create_plugin(self, name: str, fields: Any, phase: Any) -> Plugin:
-        values = {field.name: np.array(field.data).astype(np.int32) for field in fields}
-        op = OperatorRecord.from_buffer_copy(values["record"].tobytes())
+        op, cache_bits = tensors.from_fields({field.name: int(field.data[0]) for field in fields})
         if tensors.PLUGIN_NAMES[op.kind] != self.name:
             raise ValueError(f"a {self.name} node has the record of another operator")
-        return Plugin(op, int(values["cache_bits"].item()))
+        return Plugin(op, cache_bits)
 
 
 def _data_type(slot: Slot) -> Any:
     return trt.DataType.FLOAT if slot.is_float else trt.DataType.INT32
 
 
-def _int32_fields(arrays: tuple[Any, ...]) -> list[Any]:
-    pairs = zip(_FIELDS, arrays, strict=True)
-    return [trt.PluginField(name, array, trt.PluginFieldType.INT32) for name, array in pairs]
+class _Fields:
+    """Keeps alive what the bindings hold only raw pointers to."""
+
+    def __init__(self, values: Mapping[str, int]) -> None:
+        self._arrays = {name: np.array([value], np.int32) for name, value in values.items()}
+        int32 = trt.PluginFieldType.INT32
+        self._fields = [trt.PluginField(name, array, int32) for name, array in self._arrays.items()]
+        self.collection = trt.PluginFieldCollection(self._fields)
 
 
 def _register() -> dict[str, Creator]:

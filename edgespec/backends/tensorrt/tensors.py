@@ -2,12 +2,16 @@
 
 An engine holds no weights: each matrix and vector is an input, at its place in the one packed
 allocation. The KV cache and the scratch memory are inputs too, and plugins write them in place.
-Their shapes name only their first words, so that TensorRT never allocates or copies anything of
-their size, and one engine serves every context.
+Their shapes name only their first words, so that the builder allocates nothing of their size, and
+one engine serves every context. TensorRT does not promise to pass an input without copying it, so
+each plugin checks that it got our own addresses.
 """
 
 import ctypes
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+import numpy as np
 
 from edgespec.backends.cuda import arguments
 from edgespec.backends.cuda.launches import COUNTER_BYTES, LOGIT_ROWS
@@ -27,6 +31,19 @@ PLUGIN_NAMES = {
 #: The two sizes that are chosen when the engine runs.
 ROWS, CAPACITY = "rows", "capacity"
 MOST_CAPACITY = 1 << 21
+#: A plugin's fields are single int32s: with NumPy 2, the bindings before 10.16 read an array as
+#: its first entry repeated.
+FIELD_NAMES = (*(f"record_{i}" for i in range(ctypes.sizeof(OperatorRecord) // 4)), "cache_bits")
+
+
+def to_fields(op: OperatorRecord, cache_bits: int) -> dict[str, int]:
+    words = [*np.frombuffer(bytes(op), np.int32).tolist(), cache_bits]
+    return dict(zip(FIELD_NAMES, words, strict=True))
+
+
+def from_fields(fields: Mapping[str, int]) -> tuple[OperatorRecord, int]:
+    *record, cache_bits = (fields[name] for name in FIELD_NAMES)
+    return OperatorRecord.from_buffer_copy(np.array(record, np.int32).tobytes()), cache_bits
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,12 @@ from edgespec.backends.cuda.memory import ModelMemory, Needs, weight_offsets
 from edgespec.backends.cuda.tuning import STEP_ROWS
 from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import plugins, tensors
-from edgespec.backends.tensorrt.library import import_tensorrt, take_error, tensorrt_logger
+from edgespec.backends.tensorrt.library import (
+    OTHER_BACKEND,
+    import_tensorrt,
+    take_error,
+    tensorrt_logger,
+)
 from edgespec.errors import BackendError
 
 
@@ -54,6 +59,7 @@ class EngineWalker(Walker):
             **caches,
             **{tensors.weight_name(offset): memory.weights + offset for offset in offsets},
         }
+        self._bound = set(addresses.values())
         for rows in STEP_ROWS:
             strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
             context = contexts[rows] = engine.create_execution_context(strategy)
@@ -66,7 +72,7 @@ class EngineWalker(Walker):
             context.set_device_memory(activations, activation_bytes)
 
     def enqueue(self, rows: int) -> None:
-        with plugins.launching_on(self._device) as execution:
+        with plugins.launching_on(self._device, self._bound) as execution:
             has_run = self._contexts[rows].execute_async_v3(int(self._device.stream))
         _require(has_run and execution.enqueued == self._operators, "run every operator once")
 
@@ -74,6 +80,5 @@ class EngineWalker(Walker):
 def _require(holds: bool, action: str) -> None:
     if not holds:
         raise BackendError(
-            f"TensorRT did not {action} ({take_error()}); pass --backend cuda, which runs the "
-            "same kernels without it, and report a bug."
+            f"TensorRT did not {action} ({take_error()}); {OTHER_BACKEND}, and report a bug."
         )
