@@ -49,7 +49,3 @@ class Builder(ABC):
     @abstractmethod
     def open(self, files: BuildFiles, context: int) -> Backend:
         """Checks the memory again, since a cached build may be opened at any later time."""
-
-    def disk_bytes(self, graph: Graph, weight_bytes: int) -> int:
-        """About the size of a build."""
-        return weight_bytes

@@ -60,7 +60,7 @@ def _build(builder: Builder, bundle: Bundle, folder: Path, context: int) -> Buil
     weight_bytes = manifest.files[WEIGHTS_FILE].bytes
     builder.require_memory(graph, weight_bytes, context)
     with replacing_folder(folder, _REMEDY) as staging:
-        require_disk(staging, builder.disk_bytes(graph, weight_bytes), _REMEDY)
+        require_disk(staging, weight_bytes, _REMEDY)
         logger.info("Building for %s, once.", builder.target)
         builder.write(graph, bundle.weights, staging)
         files = BuildFiles.of(staging)

@@ -85,8 +85,8 @@ def _operators(
         return end(start(folder, hidden, bits), hidden)
 
     def head(folder: Path) -> RandomModel:
-        model = start(folder, hidden)
-        return model.finish(model.matrix(vocab_size, hidden))
+        model = RandomModel(folder, bits, GROUP_SIZES[bits], hidden, vocab_size)
+        return model.finish(model.table)
 
     def linear(folder: Path, outputs: int, inputs: int, expands: bool, swiglu: bool) -> RandomModel:
         model = start(folder, inputs)

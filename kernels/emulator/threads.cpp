@@ -241,7 +241,9 @@ void* writable(void* pointer, size_t size, size_t alignment) {
   }
   if (published) fault("it wrote after its block's writes were published");
   wrote_global = true;
-  global_writers[address] = position.thread;
+  if (global_writers.emplace(address, position.thread).first->second != position.thread) {
+    fault("it overwrote another thread's write with no barrier between them");
+  }
   return global_for_writing(address, size);
 }
 

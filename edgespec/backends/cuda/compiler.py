@@ -98,7 +98,9 @@ def _compile(kernel: str, architecture: str) -> Cubin:
     names, expression = [name.encode() for name in sources], f"edgespec::{kernel}".encode()
     # Contraction could fuse a multiply and an add in one variant of a kernel and not in another.
     flags = [f"--gpu-architecture={architecture}", "--std=c++17", "--fmad=false"]
-    options = [flag.encode() for flag in (*flags, "--ptxas-options=-v")]
+    # NVRTC 12.6 would take a generic lambda for host code.
+    flags += ["--device-as-default-execution-space", "--ptxas-options=-v"]
+    options = [flag.encode() for flag in flags]
     program = call(
         "nvrtcCreateProgram", source, b"kernel.cu", len(names), [*sources.values()], names
     )
