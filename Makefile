@@ -17,7 +17,7 @@ demo: install $(DEMO_BUNDLE)/manifest.json
 test: lint
 	scripts/install-emulators.sh
 	scripts/install-other-versions.sh
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

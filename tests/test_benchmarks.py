@@ -4,9 +4,10 @@ import json
 import re
 import sys
 
-from benchmarks import acceptance, demo, quantisation, questions, speed
+from benchmarks import acceptance, demo, gpu_estimate, quantisation, questions, speed
 from edgespec.bundle.reader import Bundle
 from tests.support.checkpoints import TEXT
+from tests.support.targets import REPOSITORY
 
 
 def output_of(module, arguments, monkeypatch, capsys):
@@ -48,3 +49,14 @@ def test_quantisation(checkpoint, bundles, tmp_path, monkeypatch, capsys):
 def test_demo(bundle, capsys):
     demo.main(bundle)
     assert len(re.findall(r"(RACER|plain): +[\d.]+ tokens/s", capsys.readouterr().out)) == 2
+
+
+def test_every_shape_fills_every_multiprocessor():
+    for gpu in gpu_estimate.GPUS:
+        for model in gpu_estimate.MODELS:
+            blocks = gpu_estimate.estimate(gpu_estimate.SHAPES[model], gpu).working_blocks
+            assert min(blocks.values()) >= gpu.multiprocessors, (model, gpu.name, blocks)
+
+
+def test_the_documented_estimate_is_current():
+    assert gpu_estimate.table() in (REPOSITORY / "docs" / "gpu.md").read_text("utf-8")

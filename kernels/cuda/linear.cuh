@@ -364,7 +364,7 @@ struct LinearBlock {
 
 // Grid: (runs of kRows rows, runs of 8 tiles, splits). Blocks that share weights run together.
 template <int kBits, int kGroup, int kRows, int kWarpTiles, int kStages>
-ES_KERNEL(kBlockTiles / kWarpTiles * kWarp, kRows <= kMostRowsConvertedInPlace ? 3 : 2)
+ES_KERNEL(kBlockTiles / kWarpTiles * kWarp, kBits == 4 && kRows <= 16 ? 3 : 2)
 void linear(const LinearArguments a) {
   LinearBlock<kBits, kGroup, kRows, kWarpTiles, kStages>(a).run();
 }
