@@ -53,7 +53,9 @@ class RandomModel:
     @property
     def newest(self) -> str:
         """The name of the last operator's output."""
-        return f"x{len(self.operators) - 1}"
+        last = self.operators[-1]
+        assert not isinstance(last, Head)
+        return last.output
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return self.writer.write(f"at{self.writer.path.stat().st_size}", array)

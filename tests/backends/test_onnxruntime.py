@@ -277,7 +277,7 @@ def test_use_after_close(model):
     backend.close()
     for use in (
         lambda: backend.verify(Tree.chain([1])),
-        lambda: backend.choose(0, Sampling(temperature=0), 1, NOTHING_PENALISED),
+        lambda: backend.choose(0, Sampling(temperature=1), 1, NOTHING_PENALISED),
         lambda: backend.logits(0),
         lambda: backend.keep([0]),
         lambda: backend.rewind(0),
