@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.cuda.driver import Gpu
-from edgespec.backends.cuda.launches import Operands, OperatorLaunches, StepShape, kv_cache_bytes
+from edgespec.backends.cuda.launches import OperatorLaunches, kv_cache_bytes
+from edgespec.backends.cuda.operands import Operands, StepShape
 from edgespec.backends.cuda.packing import Layout, divide_up
 from edgespec.native import binding
 from edgespec.native.binding import MatrixRecord, OperatorRecord

@@ -25,7 +25,7 @@ from edgespec.bundle.tensors import Floats
 from edgespec.device.host import default_threads
 from edgespec.tree import MAX_TREE_ROWS
 from edgespec_export import export_bundle, quantise
-from edgespec_export.families.decoder import DenseDecoder
+from edgespec_export.families.decoder import Decoder
 from edgespec_export.original import OriginalModel
 from edgespec_export.quality import compare
 
@@ -45,7 +45,7 @@ def _alternatives() -> Iterator[tuple[str, str, list[Any]]]:
     patch = functools.partial(mock.patch.object, quantise)
     groups_of = {size: patch("INT4", quantise.Scheme(4, size)) for size in (32, 128)}
     uncalibrated = mock.patch.object(OriginalModel, "input_importance", return_value={})
-    yield "int8", "unbalanced", [mock.patch.object(DenseDecoder, "junctions", return_value=[])]
+    yield "int8", "unbalanced", [mock.patch.object(Decoder, "junctions", return_value=[])]
     yield "int4", "symmetric, groups of 32", [groups_of[32], patch("_fit_int4", _fit_symmetric)]
     yield "int4", "affine, groups of 64, uncalibrated", [uncalibrated]
     yield "int4", "affine, groups of 32", [groups_of[32]]

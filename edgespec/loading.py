@@ -42,14 +42,18 @@ def load(
     context: int | None = None,
     drafter: str | Drafter = DEFAULT_DRAFTER,
     tree_size: int | str = "auto",
+    dense_experts: bool = False,
     record: bool = True,
 ) -> Model:
     """Opens a bundle, and builds it for this device the first time.
 
     A Hub id or a checkpoint's folder is exported into the cache first. With `record`, each answer
-    adds a line to the run records.
+    adds a line to the run records. `dense_experts` computes every expert, as a baseline.
     """
     builder = choose_builder(backend, resolve_threads(threads))
+    if not isinstance(dense_experts, bool):
+        raise OptionError(f"dense_experts is {dense_experts!r}; give True or False.")
+    builder.dense_experts = dense_experts
     make_drafter = (lambda _: drafter) if isinstance(drafter, Drafter) else drafter_factory(drafter)
     rows = _fixed_tree_size(tree_size)
     context = check_context(context)
@@ -62,7 +66,7 @@ def load(
     encoder = PromptEncoder(tokenizer, template, manifest.special_tokens, context)
     engine = open_backend(builder, opened, context=context)
     chosen = make_drafter(manifest.sizes.vocab_size)
-    decoder = Decoder(engine, chosen, _tree_sizer(rows, chosen, engine))
+    decoder = Decoder(engine, chosen, _tree_sizer(rows, chosen, engine, manifest))
     return Model(manifest, tokenizer, encoder, decoder, record=record)
 
 
@@ -147,7 +151,11 @@ def _fixed_tree_size(tree_size: int | str) -> int | None:
     return check_integer("tree_size", tree_size, 1, MAX_TREE_ROWS)
 
 
-def _tree_sizer(rows: int | None, drafter: Drafter, backend: Backend) -> TreeSizer:
+def _tree_sizer(
+    rows: int | None, drafter: Drafter, backend: Backend, manifest: Manifest
+) -> TreeSizer:
     if isinstance(drafter, NoDrafter):
         return TreeSizer(1)
-    return MeasuredTreeSizer(row_costs(backend)) if rows is None else TreeSizer(rows)
+    if rows is not None:
+        return TreeSizer(rows)
+    return MeasuredTreeSizer(row_costs(backend, manifest.known_answer.prompt))

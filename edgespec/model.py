@@ -168,5 +168,6 @@ class Model:
                 mean_accepted=result.mean_accepted,
                 ttft_s=result.ttft_s,
                 decode_tokens_per_s=result.decode_tokens_per_s,
+                expert_share=result.expert_share,
             )
         )

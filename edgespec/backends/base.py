@@ -44,6 +44,8 @@ class Backend(ABC):
     #: Whether the promise above holds to the last bit.
     exact = True
     gpu_name: str | None = None
+    #: Routed experts, over all layers.
+    experts = 0
     _last_step: tuple[int, Predictions]
 
     @property
@@ -91,6 +93,10 @@ class Backend(ABC):
     @abstractmethod
     def logits(self, row: int) -> NDArray[np.float32]:
         """Of one of the last step's last 64 rows."""
+
+    @abstractmethod
+    def experts_read(self) -> int:
+        """By the last step, over all layers."""
 
     @abstractmethod
     def keep(self, path: Sequence[int]) -> None:

@@ -19,9 +19,10 @@ class Tolerance:
     floor: float
     share: float = 0.0
 
-    def at(self, rounding_error: float) -> float:
+    def at(self, rounding_error: float, routing_error: float = 0.0) -> float:
+        """Any rounding at all can tip a near tie between experts, so each backend allows that."""
         never_tolerated = 0.7
-        return min(self.floor + self.share * rounding_error, never_tolerated)
+        return min(self.floor + self.share * rounding_error + 1.5 * routing_error, never_tolerated)
 
 
 class Builder(ABC):
@@ -33,6 +34,8 @@ class Builder(ABC):
     #: All that a build depends on, apart from the bundle. The names appear in messages.
     key: dict[str, str]
     threads: int
+    #: Whether what it opens computes every expert. The build is the same.
+    dense_experts = False
 
     @abstractmethod
     def tolerance(self, weights: str) -> Tolerance:

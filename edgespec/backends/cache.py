@@ -35,7 +35,8 @@ def open_backend(
                 f"The new {builder.name} build is unusable ({error}); check the disk that holds "
                 f"{cache_home()}, or choose another --backend."
             ) from error
-    backend.measurements_path = folder / f"measured-{backend.threads}-threads.json"
+    dense = "-dense" * builder.dense_experts
+    backend.measurements_path = folder / f"measured-{backend.threads}-threads{dense}.json"
     return backend
 
 
@@ -66,7 +67,7 @@ def _build(builder: Builder, bundle: Bundle, folder: Path, context: int) -> Buil
         files = BuildFiles.of(staging)
         with contextlib.closing(builder.open(files, CHECK_CONTEXT)) as trial:
             known, tolerance = manifest.known_answer, builder.tolerance(manifest.weights)
-            check_build(trial, known, tolerance.at(known.rounding_error))
+            check_build(trial, known, tolerance.at(known.rounding_error, known.routing_error or 0))
         description = {"key": builder.key, "checksums": files.checksums}
         (staging / _DESCRIPTION_FILE).write_text(json.dumps(description))
     logger.info("Built and checked in %.1f s.", time.perf_counter() - start)

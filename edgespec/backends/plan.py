@@ -17,12 +17,13 @@ from edgespec.bundle.operators import (
     Head,
     Linear,
     Operator,
+    SparseExperts,
     TreeAttention,
     values_read_by,
 )
 from edgespec.bundle.tensors import Matrix, Tensor, WeightFile
 from edgespec.native import binding
-from edgespec.native.binding import ABSENT, MatrixRecord, OperatorRecord
+from edgespec.native.binding import ABSENT, ExpertsRecord, MatrixRecord, OperatorRecord
 
 PACKED_FILE = "packed.bin"
 _PLAN_FILE = "plan.bin"
@@ -43,6 +44,11 @@ class Plan:
     @property
     def attentions(self) -> list[OperatorRecord]:
         return [op for op in self.operators if op.kind == binding.TREE_ATTENTION]
+
+    @property
+    def experts(self) -> int:
+        """Over all layers."""
+        return sum(op.experts.count for op in self.operators)
 
     def write(self, folder: Path) -> None:
         (folder / _PLAN_FILE).write_bytes(bytes([self.cache_bits]) + self.records)
@@ -69,6 +75,9 @@ class Packer(ABC):
     @abstractmethod
     def bias(self, bias: Tensor, swiglu: bool) -> int: ...
 
+    def expert(self, up: Matrix, down: Matrix) -> tuple[MatrixRecord, MatrixRecord]:
+        return self.matrix(up, False), self.matrix(down, False)
+
     def vector(self, vector: Tensor) -> int:
         return self._place(vector, [self._weights.read(vector)])
 
@@ -89,7 +98,7 @@ def make_plan(graph: Graph, packer: Packer) -> Plan:
         record = _record(op, packer)
         if not isinstance(op, Embed):
             record.input = buffers[op.input]
-        if isinstance(op, Linear) and op.residual is not None:
+        if isinstance(op, Linear | SparseExperts) and op.residual is not None:
             record.residual = buffers[op.residual]
         if not isinstance(op, Head):
             # Chosen before the inputs are released, so that no operator works in place.
@@ -113,6 +122,10 @@ def _record(op: Operator, packer: Packer) -> OperatorRecord:
         vectors = {"norm": op.norm}
         if op.bias is not None:
             record.bias = packer.bias(op.bias, op.swiglu)
+    elif isinstance(op, SparseExperts):
+        record.kind, record.epsilon = binding.SPARSE_EXPERTS, op.epsilon
+        record.weight, record.experts = packer.matrix(op.router, False), _experts(op, packer)
+        vectors = {"norm": op.norm}
     elif isinstance(op, Head):
         record.kind, record.epsilon = binding.HEAD, op.epsilon
         vectors = {"norm": op.norm}
@@ -121,6 +134,19 @@ def _record(op: Operator, packer: Packer) -> OperatorRecord:
     for name, tensor in vectors.items():
         if tensor is not None:
             setattr(record, name, packer.vector(tensor))
-    if not isinstance(op, TreeAttention):
+    if not isinstance(op, TreeAttention | SparseExperts):
         record.weight = packer.matrix(op.weight, bool(record.swiglu))
     return record
+
+
+def _experts(op: SparseExperts, packer: Packer) -> ExpertsRecord:
+    """Each expert's two matrices lie together, and so the experts at equal distances."""
+    (up, down), *others = (packer.expert(*op.expert(index)) for index in range(op.experts))
+    gate_scales, activation_norm = (
+        ABSENT if vector is None else packer.vector(vector)
+        for vector in (op.gate_scales, op.activation_norm)
+    )
+    stride = others[0][0].offset - up.offset if others else 0
+    return ExpertsRecord(
+        up, down, stride, gate_scales, activation_norm, op.experts, op.top_k, op.normalise_gates
+    )

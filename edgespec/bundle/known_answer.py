@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgespec.bundle.manifest import KnownAnswer
-from edgespec.bundle.operators import Graph
-from edgespec.bundle.reference import product, run_graph
+from edgespec.bundle.operators import Graph, SparseExperts
+from edgespec.bundle.reference import product, route, run_graph
 from edgespec.bundle.tensors import Floats, Matrix, WeightFile
 
 _PROMPT_TOKENS = 24
@@ -15,6 +16,8 @@ _ROWS = 8
 _BEST_IDS = 8
 _SPREAD_IDS = 24
 _ACTIVATION_BLOCK = 32
+# Router logits this close, over their spread, may change places when activations are rounded.
+_NEAR_TIE = 0.1
 
 
 def record_known_answer(
@@ -29,7 +32,23 @@ def record_known_answer(
     known = KnownAnswer(prompt, ids, values, rounding_error=0.0)
     # Models differ widely in how they amplify rounding, so no one tolerance would suit all.
     rounded = run_graph(graph, weights, prompt, multiply=_product_of_int8_activations)
-    return dataclasses.replace(known, rounding_error=known_answer_error(known, rounded[-_ROWS:]))
+    known = dataclasses.replace(known, rounding_error=known_answer_error(known, rounded[-_ROWS:]))
+    if not any(isinstance(op, SparseExperts) and op.top_k for op in graph.operators):
+        return known
+    rerouted = run_graph(graph, weights, prompt, router=_route_near_ties_the_other_way)
+    return dataclasses.replace(known, routing_error=known_answer_error(known, rerouted[-_ROWS:]))
+
+
+def _route_near_ties_the_other_way(
+    op: SparseExperts, weights: WeightFile, logits: Floats
+) -> tuple[NDArray[np.bool_], Floats]:
+    if 0 < op.top_k < op.experts:
+        logits = logits.copy()
+        for row in logits:
+            pair = np.argsort(-row)[op.top_k - 1 : op.top_k + 1]
+            if row[pair[0]] - row[pair[1]] < _NEAR_TIE * row.std():
+                row[pair] = row[pair[::-1]]
+    return route(op, weights, logits)
 
 
 def _product_of_int8_activations(x: Floats, matrix: Matrix, weights: WeightFile) -> Floats:

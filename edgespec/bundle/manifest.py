@@ -66,6 +66,8 @@ class KnownAnswer:
     logits: list[list[float]]
     #: The error that the reference itself makes if it rounds activations to int8.
     rounding_error: float
+    #: The same if it takes the other expert at every near tie. None without top-k routing.
+    routing_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ class Manifest:
             "known_answer": 0 < len(known.ids) == len(known.logits) <= len(known.prompt)
             and len(widths) == 1
             and 0 not in widths
-            and known.rounding_error >= 0
+            and min(known.rounding_error, known.routing_error or 0) >= 0
             and all(0 <= token < self.sizes.vocab_size for token in ids),
         }
         for key, holds in conditions.items():

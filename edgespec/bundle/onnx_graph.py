@@ -18,6 +18,7 @@ from edgespec.bundle.operators import (
     Head,
     Linear,
     Operator,
+    SparseExperts,
     TreeAttention,
     check_graph,
     output_width,
@@ -82,6 +83,8 @@ class _GraphWriter:
 
     def add(self, op: Operator) -> None:
         inputs: list[str | Tensor]
+        names: tuple[str, ...]
+        attributes: dict[str, Any]
         optional: dict[str, str | Tensor | None] = {}
         if isinstance(op, TreeAttention):
             past, present = self._new_cache(op)
@@ -90,13 +93,18 @@ class _GraphWriter:
             optional = {"query_norm": op.query_norm, "key_norm": op.key_norm}
             names = ("heads", "kv_heads", "head_dim", "scale", "epsilon")
             attributes = {name: getattr(op, name) for name in names}
+        elif isinstance(op, SparseExperts):
+            inputs = [op.input, *op.router.tensors, *op.up.tensors, *op.down.tensors]
+            outputs = [op.output]
+            names = ("norm", "gate_scales", "activation_norm", "residual")
+            optional = {name: getattr(op, name) for name in names}
+            attributes = {"experts": op.experts, "top_k": op.top_k, "epsilon": op.epsilon}
+            attributes |= {"normalise_gates": int(op.normalise_gates)}
+            for name in ("router", "up", "down"):
+                attributes |= _matrix_attributes(getattr(op, name), f"{name}_")
         else:
             weight = op.weight
-            attributes = {
-                "bits": weight.bits,
-                "group_size": weight.group_size,
-                "columns": weight.inputs,
-            }
+            attributes = _matrix_attributes(weight)
             if isinstance(op, Embed):
                 inputs, outputs = ["tokens", *weight.tensors], [op.output]
             elif isinstance(op, Linear):
@@ -156,6 +164,11 @@ class _GraphWriter:
             for key, entry in place.items():
                 tensor.external_data.add(key=key, value=str(entry))
         return value.name
+
+
+def _matrix_attributes(matrix: Matrix, prefix: str = "") -> dict[str, int]:
+    values = {"bits": matrix.bits, "group_size": matrix.group_size, "columns": matrix.inputs}
+    return {prefix + name: value for name, value in values.items()}
 
 
 def _value(name: str, element_type: int, *shape: Any) -> onnx.ValueInfoProto:
@@ -219,6 +232,22 @@ class _NodeReader:
                 key_norm=self._optional_tensor("key_norm"),
                 epsilon=float(take("epsilon")),
             )
+        if self._node.op_type == "SparseExperts":
+            return SparseExperts(
+                source,
+                output,
+                experts=int(take("experts")),
+                router=self._matrix("router_"),
+                up=self._matrix("up_"),
+                down=self._matrix("down_"),
+                top_k=int(take("top_k")),
+                normalise_gates=bool(take("normalise_gates")),
+                norm=self._optional_tensor("norm"),
+                gate_scales=self._optional_tensor("gate_scales"),
+                activation_norm=self._optional_tensor("activation_norm"),
+                residual=self._inputs.pop(0) if take("has_residual") else None,
+                epsilon=float(take("epsilon")),
+            )
         if self._node.op_type == "Head":
             del self._inputs[0]
             return Head(source, self._matrix(), self._tensor(), float(take("epsilon")))
@@ -230,8 +259,8 @@ class _NodeReader:
     def _optional_tensor(self, name: str) -> Tensor | None:
         return self._tensor() if self._attributes.pop(f"has_{name}") else None
 
-    def _matrix(self) -> Matrix:
-        take = self._attributes.pop
-        bits, group_size, inputs = int(take("bits")), int(take("group_size")), int(take("columns"))
+    def _matrix(self, prefix: str = "") -> Matrix:
+        names = ("bits", "group_size", "columns")
+        bits, group_size, inputs = (int(self._attributes.pop(prefix + name)) for name in names)
         tensors = [self._tensor() for _ in range({4: 3, 8: 2}.get(bits, 1))]
         return Matrix(bits, group_size, inputs, *tensors)

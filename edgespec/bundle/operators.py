@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from edgespec.bundle.tensors import Matrix, Tensor
 
 MAX_HEAD_DIM = 256
+MAX_EXPERTS = 512
+#: By bits. Each further one would need GPU kernels of its own.
+EXPERT_GROUP_SIZES = {4: 64, 8: 32, 16: 32, 32: 32}
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,47 @@ class TreeAttention:
 
 
 @dataclass(frozen=True)
+class SparseExperts:
+    """Optional RMSNorm, a router, the weighted sum of the experts that it chose, and a residual.
+
+    With `top_k`, the gates are the largest shares of a softmax, and `normalise_gates` makes them
+    add up to 1. With 0, they are the positive logits, and it divides them by their RMS.
+
+    `up` and `down` hold one expert after another. If `up` has twice the rows that `down` has
+    inputs, an expert is gated, and its first half goes through the activation. The activation is
+    SiLU, after an optional mean has been taken off and an optional RMSNorm. That mean is one more
+    row of the router.
+    """
+
+    input: str
+    output: str
+    experts: int
+    router: Matrix
+    up: Matrix
+    down: Matrix
+    top_k: int = 0
+    normalise_gates: bool = False
+    gate_scales: Tensor | None = None
+    activation_norm: Tensor | None = None
+    norm: Tensor | None = None
+    epsilon: float = 0.0
+    residual: str | None = None
+
+    @property
+    def is_gated(self) -> bool:
+        return self.up.outputs == 2 * self.experts * self.down.inputs
+
+    @property
+    def subtracts_mean(self) -> bool:
+        return self.router.outputs > self.experts
+
+    def expert(self, index: int) -> tuple[Matrix, Matrix]:
+        """Its parts of `up` and `down`."""
+        up_rows, down_rows = self.up.outputs // self.experts, self.router.inputs
+        return self.up.rows(index * up_rows, up_rows), self.down.rows(index * down_rows, down_rows)
+
+
+@dataclass(frozen=True)
 class Head:
     """The final norm, and logits for the rows that ask."""
 
@@ -64,7 +108,7 @@ class Head:
     epsilon: float
 
 
-Operator = Embed | Linear | TreeAttention | Head
+Operator = Embed | Linear | TreeAttention | SparseExperts | Head
 
 
 @dataclass(frozen=True)
@@ -84,7 +128,8 @@ class Graph:
 def values_read_by(op: Operator) -> list[str]:
     if isinstance(op, Embed):
         return []
-    return [op.input, op.residual] if isinstance(op, Linear) and op.residual else [op.input]
+    residual = op.residual if isinstance(op, Linear | SparseExperts) else None
+    return [op.input, residual] if residual else [op.input]
 
 
 def output_width(op: Operator) -> int:
@@ -92,6 +137,8 @@ def output_width(op: Operator) -> int:
         return op.weight.inputs
     if isinstance(op, TreeAttention):
         return op.heads * op.head_dim
+    if isinstance(op, SparseExperts):
+        return op.router.inputs
     return op.weight.outputs // (2 if isinstance(op, Linear) and op.swiglu else 1)
 
 
@@ -120,6 +167,8 @@ def _fits(op: Operator, widths: dict[str | None, int]) -> bool:
             and _is_vector(op.query_norm, op.head_dim)
             and _is_vector(op.key_norm, op.head_dim)
         )
+    if isinstance(op, SparseExperts):
+        return _experts_fit(op, widths)
     if not op.weight.is_well_formed():
         return False
     if isinstance(op, Embed):
@@ -130,6 +179,24 @@ def _fits(op: Operator, widths: dict[str | None, int]) -> bool:
         _is_vector(op.bias, op.weight.outputs)
         and not (op.swiglu and op.weight.outputs % 2)
         and (op.residual is None or widths.get(op.residual) == output_width(op))
+    )
+
+
+def _experts_fit(op: SparseExperts, widths: dict[str | None, int]) -> bool:
+    hidden, inner = op.router.inputs, op.down.inputs
+    return (
+        all(matrix.is_well_formed() for matrix in (op.router, op.up, op.down))
+        and all(m.group_size == EXPERT_GROUP_SIZES[m.bits] for m in (op.router, op.up, op.down))
+        and op.router.bits == 32
+        and 0 <= op.top_k <= op.experts
+        and 0 < op.experts <= MAX_EXPERTS
+        and op.router.outputs - op.experts in (0, 1)
+        and op.up.outputs in (op.experts * inner, 2 * op.experts * inner)
+        and op.down.outputs == op.experts * hidden
+        and all(widths.get(name) == hidden == op.up.inputs for name in values_read_by(op))
+        and _is_vector(op.norm, hidden)
+        and _is_vector(op.gate_scales, op.experts)
+        and _is_vector(op.activation_norm, inner)
     )
 
 

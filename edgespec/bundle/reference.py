@@ -1,12 +1,20 @@
 """The definition of each operator, in NumPy. Every backend is compared with this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.bundle.operators import Embed, Graph, Head, Linear, TreeAttention, values_read_by
+from edgespec.bundle.operators import (
+    Embed,
+    Graph,
+    Head,
+    Linear,
+    SparseExperts,
+    TreeAttention,
+    values_read_by,
+)
 from edgespec.bundle.tensors import Floats, Matrix, WeightFile
 
 _OUTPUTS_AT_A_TIME = 4096
@@ -15,6 +23,11 @@ _OUTPUTS_AT_A_TIME = 4096
 def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
     normalised: Floats = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
     return normalised
+
+
+def silu(x: Floats) -> Floats:
+    activated: Floats = x / (1 + np.exp(np.minimum(-x, 80)))
+    return activated
 
 
 def product(x: Floats, matrix: Matrix, weights: WeightFile) -> Floats:
@@ -39,8 +52,51 @@ def linear(
         y = y + weights.read(op.bias)
     if op.swiglu:
         gate, up = np.split(y, 2, axis=1)
-        y = gate / (1 + np.exp(np.minimum(-gate, 80))) * up
+        y = silu(gate) * up
     return y if residual is None else y + residual
+
+
+def route(
+    op: SparseExperts, weights: WeightFile, logits: Floats
+) -> tuple[NDArray[np.bool_], Floats]:
+    """Which experts each row chooses, and its gates. A tie goes to the lower expert."""
+    if op.top_k:
+        chosen = np.argsort(-logits, axis=1, kind="stable").argsort(axis=1) < op.top_k
+        shares = np.exp(logits - logits.max(axis=1, keepdims=True))
+        total = (shares * chosen if op.normalise_gates else shares).sum(axis=1, keepdims=True)
+        gates = shares * chosen / total
+    else:
+        chosen, gates = logits > 0, np.maximum(logits, 0)
+        if op.normalise_gates:
+            gates = rms_norm(gates, np.ones(op.experts, np.float32), op.epsilon)
+    return chosen, gates if op.gate_scales is None else gates * weights.read(op.gate_scales)
+
+
+Router = Callable[[SparseExperts, WeightFile, Floats], tuple[NDArray[np.bool_], Floats]]
+
+
+def sparse_experts(
+    op: SparseExperts,
+    weights: WeightFile,
+    x: Floats,
+    residual: Floats | None,
+    multiply: Product = product,
+    router: Router = route,
+) -> Floats:
+    if op.norm is not None:
+        x = rms_norm(x, weights.read(op.norm), op.epsilon)
+    logits, inner = product(x, op.router, weights), op.down.inputs
+    chosen, gates = router(op, weights, logits[:, : op.experts])
+    y = np.zeros_like(x) if residual is None else residual.copy()
+    for expert in np.flatnonzero(chosen.any(axis=0)):
+        rows, (up, down) = chosen[:, expert], op.expert(int(expert))
+        projected = multiply(x[rows], up, weights)
+        z = projected[:, :inner] - (logits[rows, -1:] if op.subtracts_mean else np.float32(0))
+        if op.activation_norm is not None:
+            z = rms_norm(z, weights.read(op.activation_norm), op.epsilon)
+        activated = silu(z) * projected[:, inner:] if op.is_gated else silu(z)
+        y[rows] += multiply(activated * gates[rows, expert][:, None], down, weights)
+    return y
 
 
 def head(op: Head, weights: WeightFile, x: Floats, multiply: Product = product) -> Floats:
@@ -109,8 +165,22 @@ def run_graph(
     tokens: Sequence[int],
     parents: Sequence[int] | None = None,
     multiply: Product = product,
+    router: Router = route,
 ) -> Floats:
     """The logits of every row. There is no cache: a context is the chain above a tree."""
+    values = run_operators(graph, weights, tokens, parents, multiply, router)
+    return next(value for name, value in values if name is None)
+
+
+def run_operators(
+    graph: Graph,
+    weights: WeightFile,
+    tokens: Sequence[int],
+    parents: Sequence[int] | None = None,
+    multiply: Product = product,
+    router: Router = route,
+) -> Iterator[tuple[str | None, Floats]]:
+    """Each operator's output, with its name. The logits have none."""
     ancestry = Ancestry.of(range(-1, len(tokens) - 1) if parents is None else parents)
     last_reader = {name: op for op in graph.operators for name in values_read_by(op)}
     values: dict[str, Floats] = {}
@@ -118,17 +188,15 @@ def run_graph(
         if isinstance(op, Embed):
             y = embed(op, weights, tokens)
         elif isinstance(op, Linear):
-            y = linear(
-                op,
-                weights,
-                values[op.input],
-                values[op.residual] if op.residual else None,
-                multiply,
-            )
+            y = linear(op, weights, values[op.input], values.get(op.residual or ""), multiply)
+        elif isinstance(op, SparseExperts):
+            residual = values.get(op.residual or "")
+            y = sparse_experts(op, weights, values[op.input], residual, multiply, router)
         elif isinstance(op, TreeAttention):
             y = tree_attention(op, weights, values[op.input], ancestry, graph.cache_bits)
         else:
-            return head(op, weights, values[op.input], multiply)
+            yield None, head(op, weights, values[op.input], multiply)
+            return
         values = {name: x for name, x in values.items() if last_reader.get(name, op) is not op}
         values[op.output] = y
-    raise ValueError("the graph has no Head")
+        yield op.output, y

@@ -1,6 +1,6 @@
 """Weights in the bundle's neutral order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,10 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def rows(self, start: int, count: int) -> "Tensor":
+        offset = self.offset + start * (self.nbytes // self.shape[0])
+        return replace(self, shape=(count, *self.shape[1:]), offset=offset)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,10 @@ class Matrix:
     @property
     def tensors(self) -> list[Tensor]:
         return [t for t in (self.values, self.scales, self.offsets) if t is not None]
+
+    def rows(self, start: int, count: int) -> "Matrix":
+        parts = (tensor.rows(start, count) for tensor in self.tensors)
+        return Matrix(self.bits, self.group_size, self.inputs, *parts)
 
     def is_well_formed(self) -> bool:
         if self.bits not in WEIGHT_BITS.values() or self.group_size not in GROUP_SIZES:

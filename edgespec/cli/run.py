@@ -50,6 +50,10 @@ def run(
     tree_size: Annotated[
         str, typer.Option(metavar="N|auto", help="Rows verified per step, 1 to 64.")
     ] = "auto",
+    dense_experts: Annotated[
+        bool,
+        typer.Option("--dense-experts", help="Compute every expert: slower, with the same text."),
+    ] = False,
     temperature: Annotated[
         float | None, typer.Option(metavar="T", help="0 is greedy. Default: the model's.")
     ] = None,
@@ -104,6 +108,7 @@ def run(
         context=context,
         drafter=drafter,
         tree_size=int(tree_size) if tree_size.isdecimal() else tree_size,
+        dense_experts=dense_experts,
     ) as model:
 
         def answer(question: Prompt) -> Result:
@@ -152,6 +157,8 @@ def _figures(result: Result) -> str:
     if result.decode_tokens_per_s is not None:
         figures.append(f"{result.decode_tokens_per_s:.1f} tokens/s")
         figures.append(f"{result.mean_accepted:.2f} per step")
+    if result.expert_share is not None:
+        figures.append(f"{result.expert_share:.0%} of the experts read")
     if result.ttft_s is not None:
         figures.append(f"first after {result.ttft_s:.2f} s")
     if result.seed is not None:

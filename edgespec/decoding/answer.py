@@ -27,6 +27,7 @@ class Result:
     backend: str
     drafter: str
     seed: int | None
+    expert_share: float | None = None
 
 
 @dataclass(frozen=True)

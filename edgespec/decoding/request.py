@@ -14,6 +14,7 @@ class Request:
         self._cancelled = cancelled
         self._cached_tokens = 0
         self._steps = 0
+        self._experts_read = 0
         self._first_token_s: float | None = None
         # Only our own time counts, not what a slow reader takes between chunks.
         self._decode_s = 0.0
@@ -36,12 +37,14 @@ class Request:
             self._first_token_s = elapsed
         else:
             self._steps += 1
+            self._experts_read += decoder.backend.experts_read() if decoder.backend.experts else 0
             self._decode_s += elapsed
 
     def result(self) -> Result:
         answer = self.answer
         token_ids = answer.history[answer.prompt_tokens :]
         decoded = answer.chosen - 1
+        experts = self._steps * self._decoder.backend.experts
         return Result(
             text=answer.text,
             token_ids=token_ids,
@@ -56,4 +59,5 @@ class Request:
             backend=self._decoder.backend.name,
             drafter=self._decoder.drafter.name,
             seed=answer.sampling.seed if answer.sampling.temperature else None,
+            expert_share=self._experts_read / experts if experts else None,
         )

@@ -38,6 +38,7 @@ class RunRecord:
     mean_accepted: float
     ttft_s: float | None
     decode_tokens_per_s: float | None
+    expert_share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ def _median(values: Iterable[float | None]) -> float | None:
 
 def _parse(line: str) -> RunRecord | None:
     try:
-        stored = json.loads(line)
+        stored = {"expert_share": None} | json.loads(line)
         if stored["format_version"] != FORMAT_VERSION:
             return None
         fields = dataclasses.fields(RunRecord)

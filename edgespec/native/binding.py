@@ -16,7 +16,7 @@ import edgespec.native
 from edgespec.errors import BackendError, ResourceError
 from edgespec.tree import MAX_TREE_ROWS, TOP_K, Predictions, Tree
 
-EMBED, LINEAR, TREE_ATTENTION, HEAD = range(4)
+EMBED, LINEAR, TREE_ATTENTION, HEAD, SPARSE_EXPERTS = range(5)
 ABSENT = -1
 _OUT_OF_MEMORY = 2
 
@@ -29,6 +29,14 @@ class MatrixRecord(ctypes.Structure):
     _fields_ = (("offset", c_int64), *_fields(c_int32, "bits group_size outputs inputs"))
 
 
+class ExpertsRecord(ctypes.Structure):
+    _fields_ = (
+        *_fields(MatrixRecord, "up down"),
+        *_fields(c_int64, "stride gate_scales activation_norm"),
+        *_fields(c_int32, "count top_k normalise_gates unused"),
+    )
+
+
 class OperatorRecord(ctypes.Structure):
     _fields_ = (
         *_fields(c_int32, "kind input output residual"),
@@ -36,11 +44,15 @@ class OperatorRecord(ctypes.Structure):
         *_fields(c_int64, "norm bias query_norm key_norm frequencies"),
         *_fields(c_float, "epsilon scale"),
         *_fields(c_int32, "swiglu heads kv_heads head_dim"),
+        ("experts", ExpertsRecord),
     )
 
 
 class _CpuOptions(ctypes.Structure):
-    _fields_ = (("isa", ctypes.c_char * 16), *_fields(c_int32, "threads context cache_bits"))
+    _fields_ = (
+        ("isa", ctypes.c_char * 16),
+        *_fields(c_int32, "threads context cache_bits dense_experts"),
+    )
 
 
 class SamplingRecord(ctypes.Structure):
@@ -58,6 +70,7 @@ _CHECKED_FUNCTIONS = {
     "es_cpu_keep": [_POINTER, _POINTER, _INT],
     "es_cpu_rewind": [_POINTER, _INT],
     "es_cpu_logits": [_POINTER, _INT, _POINTER],
+    "es_cpu_experts_read": [_POINTER, _POINTER],
     "es_cpu_stream_weights": [_POINTER, _INT],
     "es_sample": [_POINTER, _INT, POINTER(SamplingRecord), _INT, _POINTER, _INT, _POINTER],
     "es_racer_create": [_INT, _INT, _INT, _POINTER],
@@ -152,6 +165,7 @@ class CpuModel:
         threads: int,
         context: int,
         cache_bits: int,
+        dense_experts: bool,
     ) -> None:
         count, rest = divmod(len(plan), ctypes.sizeof(OperatorRecord))
         if rest:
@@ -159,7 +173,7 @@ class CpuModel:
         self._handle: c_void_p | None = c_void_p()
         self._library = _library()
         self._library.es_cpu_create(
-            _CpuOptions(isa.encode(), *_ints([threads, context, cache_bits])),
+            _CpuOptions(isa.encode(), *_ints([threads, context, cache_bits, dense_experts])),
             plan,
             count,
             _address(weights, np.uint8, (weights.size,)),
@@ -210,6 +224,11 @@ class CpuModel:
         logits = np.empty(self.vocab_size, np.float32)
         ctypes.memmove(logits.ctypes.data, address, logits.nbytes)
         return logits
+
+    def experts_read(self) -> int:
+        count = c_int32()
+        self._library.es_cpu_experts_read(self._open_handle(), byref(count))
+        return count.value
 
     def stream_weights(self, streams: int) -> None:
         self._library.es_cpu_stream_weights(self._open_handle(), streams)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,13 @@ from edgespec.decoding.tree_size import TreeSizer
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.plain import NoDrafter
 from edgespec.drafters.racer import Racer
-from edgespec.selftest.random_model import RandomModel, all_logits, random_tree, relative_error
+from edgespec.selftest.random_model import (
+    ExpertShape,
+    RandomModel,
+    all_logits,
+    random_tree,
+    relative_error,
+)
 from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, Shape
 from edgespec.text.tokenizer import Tokenizer
 from edgespec.tree import MAX_TREE_ROWS, Tree
@@ -30,6 +36,7 @@ _CHUNK_ROWS = MAX_TREE_ROWS + 6
 _FEW_TOKENS = 96
 _CONTEXT = 3 * ATTENTION_SPLIT
 _NEW_TOKENS = 48
+_SMALL_EXPERTS = (ExpertShape(7, 24), ExpertShape(4, 40, top_k=2))
 # What rounding activations to int8 costs a random operator, and the small model.
 _ROUNDING_OF_ONE, _ROUNDING_OF_MODEL = 0.01, 0.03
 
@@ -99,6 +106,10 @@ def _operators(
         model.add_tree_attention(shape.heads, shape.kv_heads, shape.head_dim, qk_norm=True)
         return end(model, attended)
 
+    def experts(folder: Path, width: int, layer: ExpertShape) -> RandomModel:
+        model = start(folder, width).add_shared_direction()
+        return end(model.add_experts(replace(layer, shared_width=0)), width)
+
     hidden, attended = shape.hidden, shape.heads * shape.head_dim
     # Tables of real models are int8, and a float one would take gigabytes.
     vocab_size = shape.vocab_size if bits == 8 else min(shape.vocab_size, 4099)
@@ -114,9 +125,22 @@ def _operators(
             linear, outputs=outputs, inputs=inputs, expands=expands, swiglu=swiglu
         )
         yield name, f"{outputs} x {inputs}", make, 0
+    for width, layer in _expert_layers(shape):
+        routing = f"top {layer.top_k}" if layer.top_k else "ReLU"
+        make = functools.partial(experts, width=width, layer=layer)
+        yield "SparseExperts", f"{routing} of {layer.experts} x {layer.width} x {width}", make, 0
     if bits >= 16:
         sizes = f"{shape.heads} heads, {shape.kv_heads} KV heads of {shape.head_dim}"
         yield "TreeAttention", sizes, attention, 2 * ATTENTION_SPLIT - 5
+
+
+def _expert_layers(shape: Shape) -> list[tuple[int, ExpertShape]]:
+    """With their hidden sizes. A dense shape borrows those of sparse models."""
+    if shape.experts:
+        return [(shape.hidden, shape.experts)]
+    if shape == SHAPES["tiny"]:
+        return [(shape.hidden, layer) for layer in _SMALL_EXPERTS]
+    return [(other.hidden, other.experts) for other in SHAPES.values() if other.experts]
 
 
 def _against_reference(
@@ -158,8 +182,10 @@ def _against_reference(
 
 def _speculation(builder: Builder, shape: Shape, folder: Path) -> Outcome:
     model = RandomModel(folder, 8, GROUP_SIZES[8], shape.hidden, _FEW_TOKENS)
-    for _ in range(shape.layers):
-        model.add_attention(shape.heads, shape.kv_heads, shape.head_dim, True).add_mlp(shape.inner)
+    model.add_shared_direction()
+    for layer in _SMALL_EXPERTS:
+        model.add_attention(shape.heads, shape.kv_heads, shape.head_dim, True).add_experts(layer)
+        model.add_mlp(shape.inner)
     prompt = model.random.integers(_FEW_TOKENS, size=ATTENTION_SPLIT - _NEW_TOKENS // 2).tolist()
     samplings = {
         "greedy": Sampling(),

@@ -1,5 +1,6 @@
 """Graphs with random weights, built straight from the operators, and random trees."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,29 @@ from edgespec.bundle.operators import (
     Head,
     Linear,
     Operator,
+    SparseExperts,
     TreeAttention,
     check_graph,
     output_width,
 )
 from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile, WeightWriter
+from edgespec.selftest.random_routing import shift_router
 from edgespec.tree import Tree
 
 _EPSILON = 1e-5
+_SAMPLED_TOKENS = 48
 # The standard deviations of uniform bytes and nibbles.
 _BYTE_SPREAD, _NIBBLE_SPREAD = 74, 4.6
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    """DECO's kind of layer, or with `top_k` a mixture of SwiGLU experts."""
+
+    experts: int
+    width: int
+    top_k: int = 0
+    shared_width: int = 0
 
 
 class RandomModel:
@@ -144,6 +158,59 @@ class RandomModel:
         self.add_linear((heads + 2 * kv_heads) * head_dim, expands=True, spread=spread)
         self.add_tree_attention(heads, kv_heads, head_dim, qk_norm)
         return self.add_linear(self.hidden, expands=False, residual=stream)
+
+    def add_experts(self, shape: ExpertShape, share: float = 0.2) -> "RandomModel":
+        """Without `top_k`, about `share` of the experts are active for random tokens."""
+        stream, hidden, experts = self.newest, self.hidden, shape.experts
+        if shape.shared_width:
+            self.add_mlp(shape.shared_width)
+        norm, is_deco = self.vector(hidden), not shape.top_k
+        up = self.matrix(experts * shape.width * (1 if is_deco else 2), hidden)
+        router = self.random.normal(0, hidden**-0.5, (experts, hidden)).astype(np.float32)
+        if is_deco:
+            inputs = reference.rms_norm(self._sample(stream), self.weights.read(norm), _EPSILON)
+            mean = self.weights.dequantise(up).mean(axis=0)
+            router = np.vstack([shift_router(router, inputs, share), mean])
+        self.operators.append(
+            SparseExperts(
+                stream,
+                f"x{len(self.operators)}",
+                experts,
+                self.float_matrix(router),
+                up,
+                self.matrix(experts * hidden, shape.width),
+                shape.top_k,
+                normalise_gates=not is_deco,
+                # Some are negative.
+                gate_scales=self.vector(experts, mean=0.3) if is_deco else None,
+                activation_norm=self.vector(shape.width) if is_deco else None,
+                norm=norm,
+                epsilon=_EPSILON,
+                residual=self.newest,
+            )
+        )
+        return self
+
+    def float_matrix(self, rows: Floats) -> Matrix:
+        padded = np.pad(rows.astype(np.float32), [(0, 0), (0, -rows.shape[1] % 32)])
+        return Matrix(32, 32, rows.shape[1], self.tensor(padded))
+
+    def add_shared_direction(self) -> "RandomModel":
+        """Trained models' hidden states share one, and ReLU routing needs it to be sparse."""
+        identity, output = (
+            self.float_matrix(np.eye(self.hidden, dtype=np.float32)),
+            len(self.operators),
+        )
+        direction = self.tensor(self.random.normal(0, 1, self.hidden).astype(np.float32))
+        self.operators.append(Linear(self.newest, f"x{output}", identity, bias=direction))
+        return self
+
+    def _sample(self, name: str) -> Floats:
+        """A value of the graph so far, for random tokens."""
+        tokens = self.random.integers(self.vocab_size, size=_SAMPLED_TOKENS).tolist()
+        graph = Graph(tuple(self.operators), cache_bits=32)
+        values = reference.run_operators(graph, self.weights, tokens)
+        return next(value for output, value in values if output == name)
 
     def finish(self, head: Matrix | None = None) -> "RandomModel":
         width = output_width(self.operators[-1])

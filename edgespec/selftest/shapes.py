@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from edgespec.bundle.operators import Linear, TreeAttention
-from edgespec.selftest.random_model import RandomModel
+from edgespec.bundle.operators import EXPERT_GROUP_SIZES, Linear, SparseExperts, TreeAttention
+from edgespec.selftest.random_model import ExpertShape, RandomModel
 
 # As `edgespec export` writes them.
-GROUP_SIZES = {4: 64, 8: 32, 16: 32, 32: 32}
+GROUP_SIZES = EXPERT_GROUP_SIZES
 # More layers than this repeat these weights: they are already many times any GPU's L2.
 _DISTINCT_LAYERS = 4
 
@@ -21,6 +21,8 @@ class Shape:
     kv_heads: int
     head_dim: int
     vocab_size: int
+    #: In place of every layer's MLP.
+    experts: ExpertShape | None = None
 
     @property
     def qkv_width(self) -> int:
@@ -31,16 +33,26 @@ class Shape:
         model = RandomModel(
             folder, bits, GROUP_SIZES[bits], self.hidden, self.vocab_size, max(bits, 8)
         )
-        for _ in range(min(self.layers, _DISTINCT_LAYERS)):
+        if self.experts and not self.experts.top_k:
+            model.add_shared_direction()
+        start, distinct = len(model.operators), min(self.layers, _DISTINCT_LAYERS)
+        for _ in range(distinct):
             model.add_attention(self.heads, self.kv_heads, self.head_dim, qk_norm=True)
-            model.add_mlp(self.inner)
-        period = len(model.operators) - 1
-        while len(model.operators) <= period * self.layers // min(self.layers, _DISTINCT_LAYERS):
+            if self.experts:
+                model.add_experts(self.experts)
+            else:
+                model.add_mlp(self.inner)
+        period = len(model.operators) - start
+
+        def later(name: str) -> str:
+            return f"x{int(name[1:]) + period}"
+
+        while len(model.operators) < start + period // distinct * self.layers:
             op = model.operators[-period]
-            assert isinstance(op, Linear | TreeAttention)
-            op = replace(op, input=model.newest, output=f"x{len(model.operators)}")
-            if isinstance(op, Linear) and op.residual:
-                op = replace(op, residual=f"x{int(op.residual[1:]) + period}")
+            assert isinstance(op, Linear | TreeAttention | SparseExperts)
+            op = replace(op, input=later(op.input), output=later(op.output))
+            if not isinstance(op, TreeAttention) and op.residual:
+                op = replace(op, residual=later(op.residual))
             model.operators.append(op)
         return model.finish(head=model.table)
 
@@ -49,5 +61,7 @@ SHAPES = {
     "qwen3-8b": Shape(4096, 12288, 36, 32, 8, 128, 151936),
     "qwen3-1.7b": Shape(2048, 6144, 28, 16, 8, 128, 151936),
     "smollm2-135m": Shape(576, 1536, 30, 9, 3, 64, 49152),
+    "deco-1.2b": Shape(1792, 4480, 32, 14, 14, 128, 73448, ExpertShape(102, 64, shared_width=128)),
+    "granite-1b": Shape(1024, 512, 24, 16, 8, 64, 49155, ExpertShape(32, 512, top_k=8)),
     "tiny": Shape(128, 256, 2, 4, 2, 32, 512),
 }

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from edgespec.backends.base import Backend
 from edgespec.backends.builder import Builder
-from edgespec.bundle.operators import Graph, Head, Linear
-from edgespec.bundle.tensors import WEIGHT_BITS
+from edgespec.bundle.operators import Graph, Head, Linear, SparseExperts
+from edgespec.bundle.tensors import WEIGHT_BITS, Matrix
 from edgespec.decoding.row_costs import bushy_tree, time_step
 from edgespec.selftest.shapes import Shape
-from edgespec.tree import MAX_CHUNK_ROWS
+from edgespec.tree import MAX_CHUNK_ROWS, Tree
 
 CONTEXT = 256
 ROWS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
@@ -29,6 +29,7 @@ class StepTime:
     milliseconds: float
     #: Over the time of one row.
     cost: float
+    expert_share: float | None
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,15 @@ class Timing:
     prefill_tokens_per_s: float
 
 
-def weight_bytes_per_step(graph: Graph) -> int:
-    matrices = [op.weight for op in graph.operators if isinstance(op, Linear | Head)]
-    return sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors)
+def weight_bytes_per_step(graph: Graph, expert_share: float) -> int:
+    def size(*matrices: Matrix) -> int:
+        return sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors)
+
+    sparse = [op for op in graph.operators if isinstance(op, SparseExperts)]
+    dense = size(*(op.weight for op in graph.operators if isinstance(op, Linear | Head)))
+    return dense + round(
+        sum(size(op.router) + expert_share * size(op.up, op.down) for op in sparse)
+    )
 
 
 def measure(builder: Builder, shape: Shape, weights: str, folder: Path) -> Timing:
@@ -54,22 +61,32 @@ def measure(builder: Builder, shape: Shape, weights: str, folder: Path) -> Timin
     with contextlib.closing(model.open(builder, 2 * MAX_CHUNK_ROWS)) as backend:
         prompt = model.random.integers(model.vocab_size, size=MAX_CHUNK_ROWS).tolist()
         backend.append(prompt[:CONTEXT])
-        seconds = _time_steps(backend)
+        trees = {rows: Tree(prompt[-rows:], bushy_tree(rows).parents) for rows in ROWS}
+        seconds = _time_steps(backend, trees)
+        shares = {rows: _expert_share(backend, tree) for rows, tree in trees.items()}
         bandwidth = backend.read_bandwidth()
         prefill = statistics.median(_time_prefill(backend, prompt) for _ in range(_LEAST_ROUNDS))
-    step_bytes = weight_bytes_per_step(model.graph)
+    step_bytes = weight_bytes_per_step(model.graph, shares[1] or 0)
     return Timing(
         context=CONTEXT,
         weight_bytes_per_step=step_bytes,
         bandwidth_bytes_per_s=bandwidth,
         bandwidth_share=bandwidth and step_bytes / seconds[1] / bandwidth,
-        steps=[StepTime(rows, 1e3 * s, s / seconds[1]) for rows, s in seconds.items()],
+        steps=[
+            StepTime(rows, 1e3 * s, s / seconds[1], shares[rows]) for rows, s in seconds.items()
+        ],
         prefill_tokens_per_s=len(prompt) / prefill,
     )
 
 
-def _time_steps(backend: Backend) -> dict[int, float]:
-    trees = {rows: bushy_tree(rows) for rows in ROWS}
+def _expert_share(backend: Backend, tree: Tree) -> float | None:
+    if not backend.experts:
+        return None
+    backend.verify(tree)
+    return backend.experts_read() / backend.experts
+
+
+def _time_steps(backend: Backend, trees: dict[int, Tree]) -> dict[int, float]:
     warm = time.perf_counter() + _WARM_UP_S
     while time.perf_counter() < warm:
         backend.verify(trees[1])

@@ -18,6 +18,8 @@ class Junction:
 
     producers: list[str]
     consumers: list[str]
+    #: Whether the one producer is a norm, whose output calibration saw.
+    follows_norm: bool = False
 
 
 class Balance:
@@ -30,8 +32,10 @@ class Balance:
         self._row_divisors: dict[str, torch.Tensor] = {}
         self._column_factors: dict[str, torch.Tensor] = {}
         for junction in junctions:
-            weights = sum(tensors[name].float().square().sum(0) for name in junction.consumers)
-            factors = _factors(importance[junction.consumers[0]], weights)
+            matrices = (tensors[name].flatten(0, -2) for name in junction.consumers)
+            weights = sum(matrix.float().square().sum(0) for matrix in matrices)
+            measured = junction.producers[0] if junction.follows_norm else junction.consumers[0]
+            factors = _factors(importance[measured], weights)
             self._row_divisors |= dict.fromkeys(junction.producers, factors)
             self._column_factors |= dict.fromkeys(junction.consumers, factors)
 

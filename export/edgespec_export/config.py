@@ -10,7 +10,8 @@ import transformers
 
 from edgespec.errors import ExportError, first_line
 from edgespec_export.families import FAMILIES
-from edgespec_export.refusals import refusal
+from edgespec_export.families.deco_config import is_deco, split_config
+from edgespec_export.refusals import refusal, require_count
 from edgespec_export.source import read_json
 
 logger = logging.getLogger("edgespec.export")
@@ -55,6 +56,8 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
             "scale_depth",
             "num_experts",
             "num_local_experts",
+            "shared_intermediate_size",
+            "shared_expert_intermediate_size",
             "add_cross_attention",
             "is_encoder_decoder",
         ),
@@ -63,10 +66,18 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 }
 _NOT_ARITHMETIC = re.compile(
     r"_.*|.*_token_id|.*_version|.*dropout.*|unsloth.*|transformers\.js_config|auto_map"
-    r"|is_llama_config|max_sequence_length|torch_dtype|pretraining_tp"
+    r"|is_llama_config|router_aux_loss_coef|max_sequence_length|torch_dtype|pretraining_tp"
 )
 # Read by us whether or not the family's own config has them.
 _IMPLEMENTED = {"rope_theta", "rope_scaling", "head_dim", "sliding_window", "layer_types"}
+_IMPLEMENTED_BY_ITS_FAMILIES = {
+    "attention_multiplier",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "logits_scaling",
+    "num_experts",
+    "num_local_experts",
+}
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -83,22 +94,27 @@ _SIZES = (
 def read_config(folder: Path) -> Any:
     """transformers' config object, which knows old spellings and each family's defaults."""
     fields = read_json(folder / "config.json")
+    deco = None
+    if is_deco(fields):
+        fields, deco = split_config(fields)
     family = _family_of(fields)
+    config_class = transformers.CONFIG_MAPPING[family]
+    own_fields = {*config_class().to_dict(), *config_class.attribute_map}
     for name in _SIZES:
         value = fields.get(name)
         unused = name == "sliding_window" and fields.get("use_sliding_window") is False
-        if value is not None and not unused and (type(value) is not int or value < 1):
-            raise refusal(name, value, "it must be a whole number above 0")
+        if value is not None and not unused:
+            require_count(name, value)
     epsilon = fields.get("rms_norm_eps", 0)
     if type(epsilon) not in (int, float) or not 0 <= epsilon < 1:
         raise refusal("rms_norm_eps", epsilon, "it must be a small number")
     for name, neutral in _NEUTRAL_VALUES.items():
-        if fields.get(name) is not None and fields[name] not in neutral:
+        is_implemented = name in own_fields and name in _IMPLEMENTED_BY_ITS_FAMILIES
+        if not is_implemented and fields.get(name) not in (None, *neutral):
             raise refusal(name, fields[name])
 
-    config_class = transformers.CONFIG_MAPPING[family]
     generation_fields = transformers.GenerationConfig().to_dict()
-    _check_unknown(fields, {*config_class().to_dict(), *generation_fields})
+    _check_unknown(fields, {*own_fields, *generation_fields})
     fields.pop("auto_map", None)
     try:
         config = config_class.from_dict(fields | {"return_dict": True})
@@ -109,7 +125,14 @@ def read_config(folder: Path) -> Any:
     layer_types = getattr(config, "layer_types", None)
     if isinstance(layer_types, list) and "sliding_attention" not in layer_types:
         config.sliding_window = None
+    if deco:
+        config.deco = deco
     return config
+
+
+def family_name(config: Any) -> str:
+    """A key of FAMILIES. To transformers, a DECO config is a Llama's."""
+    return "deco" if hasattr(config, "deco") else str(config.model_type)
 
 
 def _family_of(fields: Mapping[str, Any]) -> str:
@@ -119,7 +142,9 @@ def _family_of(fields: Mapping[str, Any]) -> str:
             f"The architecture (model_type) {family!r} is not supported; "
             f"choose a model of one of these: {', '.join(FAMILIES)}."
         )
-    if classes and f"{family}forcausallm" not in str(classes).lower():
+    if family == "deco":
+        raise refusal("use_blockffn", None, "a DECO checkpoint must set it")
+    if classes and f"{family.replace('_', '')}forcausallm" not in str(classes).lower():
         raise refusal("architectures", classes)
     return family
 

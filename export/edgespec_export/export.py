@@ -19,7 +19,7 @@ from edgespec.files import replacing_folder, require_disk, sha256_of, user_path
 from edgespec.tree import MAX_CHUNK_ROWS, TOP_K
 from edgespec_export.balance import Balance
 from edgespec_export.checkpoint import read_tensors
-from edgespec_export.config import read_config
+from edgespec_export.config import family_name, read_config
 from edgespec_export.families import FAMILIES
 from edgespec_export.generation import read_generation_settings
 from edgespec_export.original import OriginalModel, quiet_transformers
@@ -45,7 +45,8 @@ def export_bundle(
     progress(f"Reading {model}", 0, 0)
     source = ModelSource(model)
     config = read_config(source.folder)
-    decoder = FAMILIES[config.model_type](config)
+    family = family_name(config)
+    decoder = FAMILIES[family](config)
     tokenizer = read_tokenizer(source.folder, config)
     sampling, end_ids = read_generation_settings(source.folder, config, tokenizer.original)
     # Rows that only pad the vocabulary are left out, so that they can never be chosen.
@@ -55,7 +56,7 @@ def export_bundle(
 
     source.fetch_weights()
     tensors = read_tensors(source.folder)
-    survey = WeightSurvey(tensors, weights)
+    survey = WeightSurvey(tensors, weights, decoder.spellings, decoder.field_behind)
     decoder.operators(survey, vocab_size)
     survey.check_all_used()
     largest = max(tensor.numel() for tensor in tensors.values())
@@ -71,7 +72,7 @@ def export_bundle(
     with replacing_folder(output, _OTHER_OUTPUT) as folder:
         require_disk(folder, survey.bytes + len(tokenizer.definition), _OTHER_OUTPUT)
         progress("Running the original in transformers", 0, 0)
-        original = OriginalModel(source.folder, config, {t.dtype for t in tensors.values()})
+        original = OriginalModel(decoder.load_original, source.folder, config, tensors)
         tokens = text("comparison", MAX_CHUNK_ROWS)
         expected = original.logits(tokens)[:, :vocab_size]
         importance = {}
@@ -80,7 +81,8 @@ def export_bundle(
             importance = original.input_importance(text("calibration", _CALIBRATION_TOKENS))
         del original
         # At four bits the weights' error is nearly all, and balancing gains nothing.
-        balance = Balance(decoder.junctions() if weights == "int8" else [], tensors, importance)
+        junctions = decoder.junctions(survey) if weights == "int8" else []
+        balance = Balance(junctions, tensors, importance)
 
         written = _counter(progress, f"Writing {weights} weights", survey.parameters)
         writer = WeightWriter(folder / names.WEIGHTS_FILE)
@@ -99,7 +101,7 @@ def export_bundle(
         check_quality(quality, weights)
         manifest = Manifest(
             exported_by=f"edgespec {importlib.metadata.version('edgespec')}",
-            source=Source(source.name, source.revision, config.model_type),
+            source=Source(source.name, source.revision, family),
             weights=weights,
             sizes=Sizes(
                 parameters=survey.parameters,

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +12,33 @@ import transformers
 from edgespec.bundle.tensors import Floats
 from edgespec.errors import ExportError, first_line
 
+#: From a checkpoint's folder, config and tensors to a model with transformers' interface.
+Loader = Callable[[Path, Any, Mapping[str, torch.Tensor]], Any]
+
+
+def load_with_transformers(folder: Path, config: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    stored_types = {tensor.dtype for tensor in tensors.values()}
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
+        dtype=stored_types.pop() if len(stored_types) == 1 else torch.float32,
+        attn_implementation="sdpa",
+        experts_implementation="eager",
+        generation_config=transformers.GenerationConfig(),
+        local_files_only=True,
+        trust_remote_code=False,
+        weights_only=True,
+    )
+
 
 class OriginalModel:
     """Computes in float32, but widens one module at a time, which halves the memory needed."""
 
-    def __init__(self, folder: Path, config: Any, stored_types: set[torch.dtype]) -> None:
-        exact_type = next(iter(stored_types)) if len(stored_types) == 1 else torch.float32
+    def __init__(
+        self, load: Loader, folder: Path, config: Any, tensors: Mapping[str, torch.Tensor]
+    ) -> None:
         try:
-            self._model = transformers.AutoModelForCausalLM.from_pretrained(
-                folder,
-                config=config,
-                dtype=exact_type,
-                attn_implementation="sdpa",
-                generation_config=transformers.GenerationConfig(),
-                local_files_only=True,
-                trust_remote_code=False,
-                weights_only=True,
-            )
+            self._model = load(folder, config, tensors)
         except MemoryError:
             raise
         except Exception as error:  # transformers raises no common type
@@ -37,7 +47,7 @@ class OriginalModel:
                 "download or save the checkpoint again."
             ) from error
         for module in self._model.modules():
-            _widen_while_running(module)
+            widen_while_running(module)
 
     def logits(self, tokens: Sequence[int]) -> Floats:
         with torch.no_grad():
@@ -46,23 +56,28 @@ class OriginalModel:
         return logits
 
     def input_importance(self, tokens: Sequence[int]) -> dict[str, torch.Tensor]:
-        """The mean square of each input of each weight matrix, by tensor name."""
+        """The mean square of each input of each weight matrix, by tensor name.
+
+        Experts see only some rows, so theirs is under the name of the norm before them.
+        """
         importance = {}
 
-        def record(name: str, _: object, inputs: tuple[torch.Tensor, ...]) -> None:
+        def record(name: str, _: object, inputs: tuple[torch.Tensor, ...], output: Any) -> None:
+            values = output if name.endswith("post_attention_layernorm") else inputs[0]
             # The first position, which attention uses as a sink, would drown all others.
-            importance[f"{name}.weight"] = inputs[0][0, 1:].square().mean(0)
+            importance[f"{name}.weight"] = values.flatten(0, -2)[1:].square().mean(0)
 
         with contextlib.ExitStack() as hooks, torch.no_grad():
             for name, module in self._model.named_modules():
-                if isinstance(module, torch.nn.Linear):
-                    hook = module.register_forward_pre_hook(functools.partial(record, name))
+                is_plain_matrix = isinstance(module, torch.nn.Linear) and "expert_" not in name
+                if is_plain_matrix or name.endswith("post_attention_layernorm"):
+                    hook = module.register_forward_hook(functools.partial(record, name))
                     hooks.enter_context(hook)
             self._model(torch.tensor([tokens]), use_cache=False, logits_to_keep=1)
         return importance
 
 
-def _widen_while_running(module: Any) -> None:
+def widen_while_running(module: Any) -> None:
     stored = [(parameter, parameter.data) for parameter in module.parameters(recurse=False)]
 
     def widen(*_: object) -> None:

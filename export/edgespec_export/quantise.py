@@ -26,6 +26,7 @@ class Scheme:
         return outputs * -(-inputs // self.group_size) * (self.group_size * self.bits // 8 + header)
 
 
+FLOAT32 = Scheme(32, 32)
 INT8 = Scheme(8, 32)
 INT4 = Scheme(4, 64)
 
@@ -34,7 +35,7 @@ def scheme_for(weights: str, *, is_table: bool) -> Scheme:
     """Under int4 the embedding and the head stay int8: at four bits they double the loss."""
     if weights == "int4" and not is_table:
         return INT4
-    return {"fp32": Scheme(32, 32), "fp16": Scheme(16, 32)}.get(weights, INT8)
+    return {"fp32": FLOAT32, "fp16": Scheme(16, 32)}.get(weights, INT8)
 
 
 def quantise(

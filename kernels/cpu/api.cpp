@@ -25,7 +25,7 @@ int es_cpu_create(const EsCpuOptions* options, const EsOperator* operators, int3
     require(options->threads >= 1 && options->threads <= 1024, "the thread count is out of range");
     require(options->context >= 1 && options->context <= 1 << 24, "the context is out of range");
     *model = new EsCpuModel({operators, count, weights, weight_bytes, options->cache_bits},
-                            *kernels, options->threads, options->context);
+                            *kernels, options->threads, options->context, options->dense_experts);
   });
 }
 
@@ -47,6 +47,10 @@ int es_cpu_rewind(EsCpuModel* model, int32_t length) {
 
 int es_cpu_logits(const EsCpuModel* model, int32_t row, const float** logits) {
   return guarded([&] { *logits = model->logits(row); });
+}
+
+int es_cpu_experts_read(const EsCpuModel* model, int32_t* count) {
+  return guarded([&] { *count = model->experts_read(); });
 }
 
 int es_cpu_stream_weights(EsCpuModel* model, int32_t streams) {

@@ -86,6 +86,17 @@ struct LinearJob {
   int output_stride;
 };
 
+// How a row's router logits become gates, and an expert's projection the input of its `down`.
+struct ExpertRules {
+  int experts, top_k;
+  bool normalise_gates;
+  const float* gate_scales;  // optional
+  int width;                 // of an expert
+  bool is_gated;
+  const float* activation_norm;  // optional
+  float epsilon;
+};
+
 // Where a row sits in the sequence. Its first `in_place` positions are in the cache slots of the
 // same number. The others, up to `length`, are its ancestors and itself, in slots past + path[].
 struct RowPlace {
@@ -145,6 +156,18 @@ struct KernelTable {
   void (*prepare_row)(const LinearJob& job, int row);
   // 16 outputs of all rows, with their epilogue.
   void (*multiply)(const LinearJob& job, int output_panel);
+
+  // Writes a gate and a flag for every expert.
+  void (*route)(const ExpertRules& rules, const float* logits, float* gates, bool* chosen);
+  // Copies some prepared rows, so that they fill tiles as the rows of another job.
+  void (*gather_rows)(const LinearJob& job, const int* rows, int count, void* activations);
+  // Starts to fetch the weights that `multiply` reads first.
+  void (*prefetch_panel)(const Matrix& matrix, int panel);
+  void (*activate)(const ExpertRules& rules, const float* projected, float mean, float gate,
+                   float* output);
+  // output = first + each term in order. `first` may be null, or be the output.
+  void (*add_rows)(const float* first, const float* const* terms, int count, int start, int stop,
+                   float* output);
 
   // Norm and RoPE for one row and KV head. Stores its key and value in slot past + row.
   void (*write_kv)(const AttentionJob& job, int kv_head, int row);

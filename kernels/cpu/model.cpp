@@ -13,7 +13,8 @@ static_assert(kChunk % kTileRowsMultiple == 0);
 
 }  // namespace
 
-CpuModel::CpuModel(Plan plan, const KernelTable& kernels, int threads, int context)
+CpuModel::CpuModel(Plan plan, const KernelTable& kernels, int threads, int context,
+                   bool dense_experts)
     : plan_(std::move(plan)),
       kernels_(kernels),
       context_(context),
@@ -30,6 +31,7 @@ CpuModel::CpuModel(Plan plan, const KernelTable& kernels, int threads, int conte
       parents_(kChunk),
       places_(kChunk) {
   cache_memory_.prefer_huge_pages();
+  if (plan_.most_experts) experts_.emplace(plan_, kernels_, threads, dense_experts);
   uint8_t* next = cache_memory_.as<uint8_t>();
   for (const EsOperator& op : plan_.operators) {
     if (op.kind != ES_TREE_ATTENTION) continue;
@@ -51,6 +53,7 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
   place_rows(parents, rows);
   rows_ = rows;
   first_logit_row_ = first_logit_row;
+  if (experts_) experts_->experts_read = 0;
 
   pool_.run([&](Worker& worker) {
     const KvCache* cache = caches_.data();
@@ -70,6 +73,9 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
             rotated = &op;
           }
           attention(worker, op, *cache++);
+          break;
+        case ES_SPARSE_EXPERTS:
+          experts_->run(worker, op, linear_job(op));
           break;
         case ES_HEAD:
           head(worker, op, top_ids, top_probabilities);
@@ -96,13 +102,14 @@ void CpuModel::place_rows(const int32_t* parents, int rows) {
 
 void CpuModel::embed(Worker& worker, const EsOperator& op, const int32_t* tokens) {
   worker.parallel(rows_, [&](size_t row) {
-    kernels_.embed(plan_.matrix(op), tokens[row], buffer(op.output) + row * plan_.row_stride);
+    kernels_.embed(plan_.matrix(op.weight), tokens[row],
+                   buffer(op.output) + row * plan_.row_stride);
   });
 }
 
 LinearJob CpuModel::linear_job(const EsOperator& op) const {
   LinearJob job{};
-  job.weight = plan_.matrix(op);
+  job.weight = plan_.matrix(op.weight, op.swiglu);
   job.rows = rows_;
   job.input = buffer(op.input);
   job.norm = plan_.floats(op.norm);

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
+#include "experts.h"
 #include "pages.h"
 #include "plan.h"
 #include "thread_pool.h"
@@ -11,13 +13,14 @@ namespace edgespec {
 // Runs a plan: owns the KV cache and all working memory, and deals the kernels out to threads.
 class CpuModel {
  public:
-  CpuModel(Plan plan, const KernelTable& kernels, int threads, int context);
+  CpuModel(Plan plan, const KernelTable& kernels, int threads, int context, bool dense_experts);
 
   void step(const int32_t* tokens, const int32_t* parents, int rows, int first_logit_row,
             int32_t* top_ids, float* top_probabilities);
   void keep(const int32_t* path, int count);
   void rewind(int length);
   const float* logits(int row) const;
+  int experts_read() const { return experts_ ? experts_->experts_read : 0; }
   void stream_weights(int streams);
 
  private:
@@ -34,7 +37,7 @@ class CpuModel {
   float* buffer(int index) const {
     return buffers_.as<float>() + size_t{ES_MAX_CHUNK_ROWS} * plan_.row_stride * index;
   }
-  int logit_stride() const { return round_up(plan_.vocab_size, 2 * kLanes) + kLanes; }
+  int logit_stride() const { return stride_for(plan_.vocab_size); }
 
   // With fewer blocks of queries than this, threads share out the splits of each.
   int enough_query_blocks() const { return 4 * pool_.threads(); }
@@ -46,6 +49,7 @@ class CpuModel {
   Pages cache_memory_;  // [split][layer][head], so that a short context touches few pages
   Pages buffers_, activations_, queries_, rotations_, partials_, logits_;
   std::vector<KvCache> caches_;
+  std::optional<ExpertRunner> experts_;
 
   int length_ = 0;
 

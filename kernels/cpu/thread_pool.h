@@ -17,6 +17,7 @@ class ThreadPool {
   class Worker {
    public:
     int threads() const { return pool_.threads(); }
+    int index() const { return index_; }
 
     // One phase: runs task(0) ... task(tasks - 1) across the threads, then waits for all of them.
     // Each thread takes a contiguous share, which keeps its reads sequential, then helps the

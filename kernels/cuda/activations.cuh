@@ -16,9 +16,9 @@ struct Activations {
   int width;
 };
 
-template <int kBits>
+template <int kBits, int kMostChunk = kWideChunk>
 struct Record {
-  using F = Format<kBits>;
+  using F = Format<kBits, kMostChunk>;
   static constexpr int kLanes = F::kChunk / 8;  // that make one record together
   static constexpr int kScale = F::kPairs * 64, kSquares = kScale + 4;
   static constexpr int kBytes = kScale + 16;
@@ -47,9 +47,9 @@ ES_DEVICE Eight load_eight(const float* row, int first, int width) {
 }
 
 // A lane's eighth of the work, in two halves so that many loads can be in flight.
-template <int kBits>
+template <int kBits, int kMostChunk = kWideChunk>
 struct RecordPart {
-  using R = Record<kBits>;
+  using R = Record<kBits, kMostChunk>;
 
   ES_DEVICE void read(const Activations& source, int row, int chunk) {
     const int first = chunk * R::F::kChunk + lane_index() % R::kLanes * 8;

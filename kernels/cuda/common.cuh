@@ -26,6 +26,8 @@ ES_DEVICE int warp_index() { return u32(thread_index()) / kWarp; }
 ES_DEVICE float minus_infinity() { return float_of(0xff800000); }
 ES_DEVICE float not_a_number() { return float_of(0x7fffffff); }
 
+ES_DEVICE float sigmoid(float x) { return fast_inverse(1 + fast_exp2(-kLog2E * x)); }
+
 // As integers, magnitudes keep their order, and NaN and infinity are the largest.
 ES_DEVICE u32 magnitude_of(float x) { return bits_of(x) & 0x7fffffff; }
 ES_DEVICE bool is_finite(u32 magnitude) { return magnitude < 0x7f800000; }

@@ -35,12 +35,34 @@ struct LinearArguments {
   int prefetched_chunks;
 };
 
-template <int kBits, int kGroup, int kRows, int kWarpTiles, int kStages>
+// Which records a block multiplies: here, its split of an ordinary matrix. experts.cuh has others.
+struct WholeMatrix {
+  static constexpr int kMostChunk = kWideChunk;
+  static constexpr bool kIsAlwaysPrepared = false;
+
+  ES_DEVICE explicit WholeMatrix(const Matrix& matrix)
+      : tiles(matrix.tiles), columns(matrix.width), chunks_of_row(matrix.chunks) {
+    const int splits = grid_size().z, split = block_index().z;
+    first_chunk = split * matrix.chunks / splits;
+    chunks = (split + 1) * matrix.chunks / splits - first_chunk;
+  }
+
+  // The offset of a tile's first record, and the distance to its next, which is asked in order.
+  ES_DEVICE u64 start_of(int tile, int record_bytes) const {
+    return (u64(tile) * chunks_of_row + first_chunk) * record_bytes;
+  }
+  ES_DEVICE int advance(int record_bytes) { return record_bytes; }
+
+  int tiles, columns;
+  int chunks_of_row, first_chunk, chunks;
+};
+
+template <int kBits, int kGroup, int kRows, int kWarpTiles, int kStages, class Walk>
 struct LinearBlock {
-  using F = Format<kBits>;
-  using R = Record<kBits>;
-  using Reader = OperandReader<kBits, kGroup>;
-  static constexpr bool kPrepared = kRows > kMostRowsConvertedInPlace;
+  using F = Format<kBits, Walk::kMostChunk>;
+  using R = Record<kBits, Walk::kMostChunk>;
+  using Reader = OperandReader<kBits, kGroup, Walk::kMostChunk>;
+  static constexpr bool kPrepared = Walk::kIsAlwaysPrepared || kRows > kMostRowsConvertedInPlace;
   static constexpr int kThreads = kBlockTiles / kWarpTiles * kWarp;
   static constexpr int kRowTiles = kRows / 8;
   static constexpr int kLocatedTiles = kPrepared ? 1 : kRowTiles;
@@ -53,10 +75,8 @@ struct LinearBlock {
   static constexpr int kSquaresAt = 16, kRingAt = 384,
                        kRecordsAt = kRingAt + kStages * kWeightStage;
 
-  ES_DEVICE explicit LinearBlock(const LinearArguments& arguments) : a(arguments) {
-    const int splits = grid_size().z, split = block_index().z;
-    first_chunk = split * a.matrix.chunks / splits;
-    chunks = (split + 1) * a.matrix.chunks / splits - first_chunk;
+  ES_DEVICE LinearBlock(const LinearArguments& arguments, const Walk& own_walk)
+      : a(arguments), walk(own_walk), first_chunk(walk.first_chunk), chunks(walk.chunks) {
     first_row = a.first_row + block_index().x * kRows;
     first_tile = block_index().y * kBlockTiles + warp_index() * kWarpTiles;
     const int ring = kRingAt + warp_index() * kWarpTiles * kTileBytes;
@@ -65,9 +85,8 @@ struct LinearBlock {
     ES_UNROLL
     for (int i = 0; i < kWarpTiles; ++i) {
       // Past the last tile, a warp repeats it and stores nothing.
-      const u64 tile = smaller(first_tile + i, a.matrix.tiles - 1);
-      weights[i] =
-          a.matrix.data + (tile * a.matrix.chunks + first_chunk) * kTileBytes + Reader::values_at();
+      const int tile = smaller(first_tile + i, walk.tiles - 1);
+      weights[i] = a.matrix.data + walk.start_of(tile, kTileBytes) + Reader::values_at();
     }
   }
 
@@ -108,6 +127,7 @@ struct LinearBlock {
   // Chunks must come in order.
   ES_DEVICE void fetch_weights(int chunk, int stage) {
     const bool has_header = F::kValueBytes + Reader::values_at() < kTileBytes;
+    const auto distance = walk.advance(kTileBytes);
     ES_UNROLL
     for (int i = 0; i < kWarpTiles; ++i) {
       u8* to = shared_memory() + values_at + stage * kWeightStage + i * kTileBytes;
@@ -115,7 +135,7 @@ struct LinearBlock {
       for (int at = 0; at < kTileBytes; at += kLoadBytes) {
         copy_async(to + at, weights[i] + at, chunk < chunks && (at < F::kValueBytes || has_header));
       }
-      weights[i] += kTileBytes;
+      weights[i] += distance;
     }
   }
 
@@ -131,7 +151,7 @@ struct LinearBlock {
 
   ES_DEVICE void fetch_rows(int chunk, int stage) {
     if (chunk >= chunks) return;
-    const u64 index = first_row / kRows * a.matrix.chunks + first_chunk + chunk;
+    const u64 index = first_row / kRows * walk.chunks_of_row + first_chunk + chunk;
     const u8* from = a.prepared + index * kRowStage + thread_index() * 16;
     u8* to = shared_memory() + kRecordsAt + stage * kRowStage + thread_index() * 16;
     ES_UNROLL
@@ -148,7 +168,7 @@ struct LinearBlock {
     const int warp_first = warp_index() * (kWarp / R::kLanes), own = lane_index() / R::kLanes;
     ES_NO_UNROLL
     for (int base = warp_first; base < records; base += kInFlight * kAtOnce) {
-      RecordPart<kBits> parts[kInFlight];
+      RecordPart<kBits, Walk::kMostChunk> parts[kInFlight];
       ES_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const int index = base + i * kAtOnce + own, chunk = index * inverse_rows >> 16;
@@ -279,7 +299,7 @@ struct LinearBlock {
     const bool adds_squares = 4 * thread_index() < rows;
     for_own_sums([&](int i, int j) { sums[i][j] = {}; });
     // Loads are issued a batch at a time, since each takes a round trip to L2.
-    constexpr int kBatch = kPrepared ? 1 : 4;
+    constexpr int kBatch = kRows > 16 ? 1 : 4;
     ES_NO_UNROLL
     for (int first = 0; first < splits; first += kBatch) {
       Floats4 parts[kBatch][kWarpTiles][kRowTiles] = {}, square_parts[kBatch] = {};
@@ -321,7 +341,7 @@ struct LinearBlock {
         ES_UNROLL
         for (int k = 0; k < 4; ++k) {
           const int row = row_of(j, k % 2), column = column_of(i, k / 2);
-          if (row < rows && column < width) visit(sums[i][j], k, row, column);
+          if (row < rows && column < walk.columns) visit(sums[i][j], k, row, column);
         }
       });
     };
@@ -339,7 +359,7 @@ struct LinearBlock {
     }
     if (a.swiglu) {
       for_own_outputs([&](Floats4& y, int k, int, int) {
-        if (k < 2) y.at[k] *= fast_inverse(1 + fast_exp2(-kLog2E * y.at[k])) * y.at[k + 2];
+        if (k < 2) y.at[k] *= sigmoid(y.at[k]) * y.at[k + 2];
       });
     }
     // All loads come before all stores, or each would wait for the one before.
@@ -355,6 +375,7 @@ struct LinearBlock {
   }
 
   const LinearArguments& a;
+  Walk walk;
   int first_chunk, chunks, first_row, rows, first_tile;
   const u8* weights[kWarpTiles];  // this lane's part of the next chunk to fetch
   int values_at, header_at, operand_at[kLocatedTiles], scale_at[kLocatedTiles][2];
@@ -366,7 +387,8 @@ struct LinearBlock {
 template <int kBits, int kGroup, int kRows, int kWarpTiles, int kStages>
 ES_KERNEL(kBlockTiles / kWarpTiles * kWarp, kBits == 4 && kRows <= 16 ? 3 : 2)
 void linear(const LinearArguments a) {
-  LinearBlock<kBits, kGroup, kRows, kWarpTiles, kStages>(a).run();
+  LinearBlock<kBits, kGroup, kRows, kWarpTiles, kStages, WholeMatrix>(a, WholeMatrix(a.matrix))
+      .run();
 }
 
 }  // namespace edgespec

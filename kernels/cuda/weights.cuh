@@ -26,14 +26,16 @@ struct Matrix {
   int width;  // of the result
 };
 
-template <int kBits>
+constexpr int kWideChunk = 128;
+
+template <int kBits, int kMostChunk = kWideChunk>
 struct Format {
   static constexpr bool kFloats = kBits == 32;
-  static constexpr int kChunk = kBits <= 8 ? 128 : 1024 / kBits;
+  static constexpr int kChunk = kBits <= 8 ? kMostChunk : 1024 / kBits;
   static constexpr int kValueBytes = kTileOutputs * kChunk * kBits / 8;
   static constexpr int kHeaderEntry = kBits == 4 ? 8 : kBits == 8 ? 4 : 0;
   // Operands are made two at a time. With integers, such a pair lies within one group.
-  static constexpr int kPairs = kBits <= 8 ? 4 : 2;
+  static constexpr int kPairs = kFloats ? 2 : kChunk / 32;
 
   ES_DEVICE static constexpr int record_bytes(int group_size) {
     return kValueBytes + kChunk / group_size * 8 * kHeaderEntry;
@@ -68,9 +70,9 @@ ES_DEVICE Words4 int8_operand(u32 first, u32 second, u32 scales) {
 }
 
 // Reads a record in shared memory, a pair of operands at a time and in order.
-template <int kBits, int kGroup>
+template <int kBits, int kGroup, int kMostChunk>
 struct OperandReader {
-  using F = Format<kBits>;
+  using F = Format<kBits, kMostChunk>;
 
   // Where this lane's first values and its first header entry lie in a record.
   ES_DEVICE static int values_at() { return lane_index() * 16; }

@@ -464,7 +464,7 @@ ES_EXPORT int64_t* es_emulator_variable(const char* name) {
       VARIABLE(downloaded_bytes), VARIABLE(driver_version),  VARIABLE(graph_launches),
       VARIABLE(init_status),      VARIABLE(integrated),      VARIABLE(l2_bytes),
       VARIABLE(memory_bytes),     VARIABLE(multiprocessors), VARIABLE(seed),
-      VARIABLE(spinning_waits),
+      VARIABLE(spinning_waits),   VARIABLE(forbidden_start), VARIABLE(forbidden_end),
   };
   return variables.count(name) ? variables.at(name) : nullptr;
 }

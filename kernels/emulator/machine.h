@@ -14,6 +14,9 @@ struct Machine {
   int64_t init_status = 0;
   int64_t seed = 0;  // of the order of blocks, warps and lanes
 
+  // Reading or prefetching these device addresses is a fault.
+  int64_t forbidden_start = 0, forbidden_end = 0;
+
   int64_t allocated_bytes = 0, downloaded_bytes = 0;
   int64_t direct_launches = 0, graph_launches = 0, spinning_waits = 0;
 

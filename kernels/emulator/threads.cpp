@@ -156,6 +156,10 @@ uint8_t* shared_bytes(uint64_t address, size_t size) {
 Allocation& global_allocation(uint64_t address, size_t size) {
   Allocation* allocation = find_allocation(address, size);
   if (!allocation) fault("an access lies outside every allocation");
+  if (address + size > uint64_t(machine.forbidden_start) &&
+      address < uint64_t(machine.forbidden_end)) {
+    fault("it touched forbidden memory");
+  }
   return *allocation;
 }
 

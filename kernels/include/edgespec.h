@@ -12,9 +12,9 @@ extern "C" {
 
 #define ES_API __attribute__((visibility("default")))
 
-enum { ES_MAX_TREE_ROWS = 64, ES_MAX_CHUNK_ROWS = 512, ES_TOP_K = 8 };
+enum { ES_MAX_TREE_ROWS = 64, ES_MAX_CHUNK_ROWS = 512, ES_TOP_K = 8, ES_MAX_EXPERTS = 512 };
 enum { ES_OK = 0, ES_INVALID = 1, ES_OUT_OF_MEMORY = 2 };
-enum { ES_EMBED = 0, ES_LINEAR = 1, ES_TREE_ATTENTION = 2, ES_HEAD = 3 };
+enum { ES_EMBED = 0, ES_LINEAR = 1, ES_TREE_ATTENTION = 2, ES_HEAD = 3, ES_SPARSE_EXPERTS = 4 };
 
 ES_API const char* es_last_error(void);
 
@@ -29,6 +29,14 @@ typedef struct {
   int32_t inputs;
 } EsMatrix;
 
+// See SparseExperts in edgespec/bundle/operators.py. The operator's own `weight` is the router.
+typedef struct {
+  EsMatrix up, down;  // of the first expert
+  int64_t stride;     // bytes from one expert to the next
+  int64_t gate_scales, activation_norm;
+  int32_t count, top_k, normalise_gates, unused;
+} EsExperts;
+
 typedef struct {
   int32_t kind;
   int32_t input, output, residual;  // buffer numbers
@@ -36,6 +44,7 @@ typedef struct {
   int64_t norm, bias, query_norm, key_norm, frequencies;  // float32 vectors
   float epsilon, scale;
   int32_t swiglu, heads, kv_heads, head_dim;
+  EsExperts experts;
 } EsOperator;
 
 // ---- The CPU backend ------------------------------------------------------------------------
@@ -45,6 +54,7 @@ typedef struct EsCpuModel EsCpuModel;
 typedef struct {
   char isa[16];
   int32_t threads, context, cache_bits;
+  int32_t dense_experts;  // whether every expert is computed, chosen or not
 } EsCpuOptions;
 
 // The instruction sets that this CPU can run, best first; null past the last.
@@ -68,6 +78,9 @@ ES_API int es_cpu_rewind(EsCpuModel* model, int32_t length);
 
 // The logits of a row of the last step, valid until the next. Only the last 64 rows keep theirs.
 ES_API int es_cpu_logits(const EsCpuModel* model, int32_t row, const float** logits);
+
+// How many experts the last step read, over all layers.
+ES_API int es_cpu_experts_read(const EsCpuModel* model, int32_t* count);
 
 // Reads all weights once as `streams` sequences per thread and computes nothing: the speed limit
 // of a step.

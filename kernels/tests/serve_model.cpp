@@ -33,7 +33,7 @@ void check(int status) {
   std::exit(1);
 }
 
-enum Command { kStep, kKeep, kRewind, kLogits };
+enum Command { kStep, kKeep, kRewind, kLogits, kExpertsRead };
 
 }  // namespace
 
@@ -66,6 +66,9 @@ int main(int count, char**) {
       const float* logits = nullptr;
       check(es_cpu_logits(model, words[1], &logits));
       send(logits, plan.back().weight.outputs);
+    } else if (words[0] == kExpertsRead) {
+      check(es_cpu_experts_read(model, words.data()));
+      send(words.data(), 1);
     }
   }
   es_cpu_destroy(model);

@@ -32,7 +32,7 @@ def test_trees_shrink_to_one_row_on_unpredictable_text_and_grow_back(bundle, mon
     expected = edgespec.load(bundle, drafter="none").generate("Hi", **options).token_ids
     assert len(expected) == 400
     wrong_then_right = [token + 1 & 255 for token in expected[:150]] + expected[150:]
-    monkeypatch.setattr(loading, "row_costs", lambda _: WITHOUT_VNNI)
+    monkeypatch.setattr(loading, "row_costs", lambda *_: WITHOUT_VNNI)
     model = edgespec.load(bundle, drafter=ScriptedDrafter(wrong_then_right))
     sizes, verify = [], CpuBackend.verify
     monkeypatch.setattr(CpuBackend, "verify", lambda s, t: (sizes.append(len(t)), verify(s, t))[1])
@@ -45,7 +45,8 @@ def test_trees_shrink_to_one_row_on_unpredictable_text_and_grow_back(bundle, mon
 
 def test_costs_are_relative_and_stop_where_they_are_hopeless(bundle, monkeypatch):
     monkeypatch.setattr(row_costs, "time_step", lambda _, tree: 0.008 + 0.002 * len(tree))
-    costs = row_costs.measure_row_costs(edgespec.load(bundle, drafter="none")._decoder.backend)
+    backend = edgespec.load(bundle, drafter="none")._decoder.backend
+    costs = row_costs.measure_row_costs(backend, [3, 4, 5])
     assert costs == pytest.approx({1: 1, 2: 1.2, 3: 1.4, 4: 1.6, 6: 2, 8: 2.4, 12: 3.2})
 
 

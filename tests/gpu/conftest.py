@@ -28,8 +28,10 @@ def cuda(request):
         request.getfixturevalue("emulator")
     opened = []
 
-    def open_model(model, context=700):
-        opened.append(model.open(CudaBuilder(1), context))
+    def open_model(model, context=700, dense_experts=False):
+        builder = CudaBuilder(1)
+        builder.dense_experts = dense_experts
+        opened.append(model.open(builder, context))
         return opened[-1]
 
     yield open_model

@@ -9,6 +9,8 @@ import pytest
 from edgespec.backends.base import ATTENTION_SPLIT, Sampling
 from edgespec.backends.cuda import compiler, tuning
 from edgespec.errors import BackendError
+from edgespec.selftest.random_model import ExpertShape
+from tests.support import experts
 from tests.support.graphs import RandomModel, all_logits, random_tokens, random_tree, relative_error
 
 pytestmark = pytest.mark.kernels
@@ -23,7 +25,7 @@ SYNCHRONISATIONS = [
 
 @pytest.mark.parametrize("bits", [4, 32])
 def test_random_bytes_as_a_step_stay_within_bounds(cuda, emulator, bits, tmp_path):
-    backend = cuda(RandomModel(tmp_path, bits).add_attention(2, 1).finish(), context=200)
+    backend = cuda(experts.with_attention(tmp_path, bits), context=200)
     device, random = backend._device, np.random.default_rng(0)
     words = backend._step_bytes.view(np.int32)
     edges = [-(2**31), -1, 0, 1, 63, 64, 65, 127, 128, 255, 319, 320, 383, 384, 512, 2**31 - 1]
@@ -41,7 +43,7 @@ def test_random_bytes_as_a_step_stay_within_bounds(cuda, emulator, bits, tmp_pat
 
 
 def test_the_search_finds_the_synchronisations():
-    assert len(SYNCHRONISATIONS) >= 28
+    assert len(SYNCHRONISATIONS) >= 33
 
 
 @pytest.fixture
@@ -49,7 +51,8 @@ def probe(cuda, emulator, tmp_path, monkeypatch):
     """Steps that reach every barrier. Returns whether they all gave the right logits."""
     monkeypatch.setattr(tuning, "count_splits", lambda layout, _: min(2, layout.chunks))
     monkeypatch.setattr(tuning, "WINDOW_RECORDS", 16)
-    model = RandomModel(tmp_path, 8, hidden=1100).add_attention(3, 1).finish()
+    model = RandomModel(tmp_path, 8, hidden=1100).add_attention(3, 1)
+    model.add_experts(ExpertShape(2, 8, top_k=2)).finish()
     backend, random = cuda(model), np.random.default_rng(0)
     context = random_tokens(random, ATTENTION_SPLIT + 2)
     backend.append(context)

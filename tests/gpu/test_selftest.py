@@ -14,7 +14,7 @@ from tests.support import commands
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("fresh_home")]
 
-OPERATORS = {"Embed", "Head", "Linear", "TreeAttention", "Whole", "Speculation"}
+OPERATORS = {"Embed", "Head", "Linear", "TreeAttention", "SparseExperts", "Whole", "Speculation"}
 
 
 @pytest.fixture(autouse=True)
@@ -58,12 +58,14 @@ def test_it_passes_and_writes_its_report(backend, request, tmp_path, capsys, mon
 def test_a_failure_names_the_operator_and_the_shape(tmp_path, monkeypatch):
     records = packing._records
 
-    def spoil_gates(matrix, weights, swiglu):
-        return (np.roll(piece, int(swiglu), axis=0) for piece in records(matrix, weights, swiglu))
+    def spoil_gates(matrix, weights, layout):
+        return (
+            np.roll(piece, int(layout.swiglu), axis=0) for piece in records(matrix, weights, layout)
+        )
 
     monkeypatch.setattr(packing, "_records", spoil_gates)
     only_checks(monkeypatch, lambda check: check.weights == "int4")
-    named = r"2 of 7 checks failed, first Linear with SwiGLU \(int4, 512 x 128\): it differs"
+    named = r"2 of 9 checks failed, first Linear with SwiGLU \(int4, 512 x 128\): it differs"
     with pytest.raises(BackendError, match=named):
         selftest("cuda", tmp_path / "report.json")
     written = json.loads((tmp_path / "report.json").read_text())

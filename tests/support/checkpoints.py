@@ -35,6 +35,24 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_MULTIPLIERS = {
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 0.7,
+}
+_FIELDS_OF_FAMILIES = {
+    "granite": _MULTIPLIERS,
+    "granitemoe": _MULTIPLIERS | {"num_local_experts": 7, "num_experts_per_tok": 3},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3": {"head_dim": 20},
+    "qwen3_moe": {
+        "head_dim": 20,
+        "num_experts": 9,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 21,
+    },
+}
 
 
 @functools.cache
@@ -88,9 +106,11 @@ def save_sentencepiece_tokenizer(folder, template=INST):
 
 def random_model(family="llama", **fields):
     torch.manual_seed(0)
-    extra = {"head_dim": 20} if family == "qwen3" else {}
+    extra = _FIELDS_OF_FAMILIES.get(family, {})
     config = transformers.AutoConfig.for_model(family, **(SIZES | extra | fields))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, experts_implementation="eager"
+    ).eval()
     # transformers starts norms at one and biases at zero, which would hide a mix-up.
     with torch.no_grad():
         for parameter in model.parameters():

@@ -33,6 +33,7 @@ class Emulator:
     @contextlib.contextmanager
     def restoring_settings(self):
         names = "capability multiprocessors integrated memory_bytes driver_version init_status"
+        names += " forbidden_start forbidden_end"
         before = {name: self[name] for name in names.split()}
         self["seed"] = 0
         try:

@@ -33,10 +33,10 @@ class RandomModel(random_model.RandomModel):
         plan = make_plan(self.graph, CpuPacker(self.weights, file))
         return plan.records, np.frombuffer(file.getvalue(), np.uint8)
 
-    def backend(self, isa, threads=1, context=700):
+    def backend(self, isa, threads=1, context=700, **options):
         bits = self.graph.cache_bits
         return CpuBackend(
-            *self.packed(), cache_bits=bits, isa=isa, threads=threads, context=context
+            *self.packed(), cache_bits=bits, isa=isa, threads=threads, context=context, **options
         )
 
 

@@ -41,7 +41,10 @@ def assert_trees_equal_plain_decoding(plain, speculative, seed):
 
 
 def with_token_7_poisoned(folder, bits, poison):
-    model = two_layers(folder, bits)
+    return poison_token_7(two_layers(folder, bits), poison)
+
+
+def poison_token_7(model, poison):
     table = model.operators[0].weight
     tensor = table.scales or table.values
     with model.writer.path.open("r+b") as file:

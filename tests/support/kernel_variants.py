@@ -11,9 +11,12 @@ from edgespec.backends.cuda import compiler
 from edgespec.backends.cuda.bindings import bindings_major
 from edgespec.backends.cuda.build import CudaBuilder
 from edgespec.backends.cuda.driver import Gpu
-from edgespec.backends.cuda.launches import Operands, OperatorLaunches, StepShape
+from edgespec.backends.cuda.launches import OperatorLaunches
+from edgespec.backends.cuda.operands import Operands, StepShape
 from edgespec.backends.cuda.packing import plan_without_weights
 from edgespec.backends.cuda.tuning import STEP_ROWS
+from edgespec.bundle.operators import EXPERT_GROUP_SIZES
+from edgespec.selftest.random_model import ExpertShape
 from edgespec.tree import Tree
 from tests.support import gpu
 from tests.support.graphs import FORMATS, RandomModel, all_logits, relative_error
@@ -24,10 +27,12 @@ GPUS = [Gpu("Orin", 87, 16, 4 << 20, True), Gpu("RTX 4090", 89, 128, 72 << 20, F
 def shared_bytes_by_kernel():
     """The most that each is launched with."""
     most = dict.fromkeys(["keep_path", "sample", "read_memory"], 0)
-    for bits, group_size in FORMATS:
+    for bits, group_size in {*FORMATS, *EXPERT_GROUP_SIZES.items()}:
         with tempfile.TemporaryDirectory() as folder:
-            model = RandomModel(Path(folder), bits, group_size).add_attention(8, 2, 256).finish()
-        plan = plan_without_weights(model.graph)
+            model = RandomModel(Path(folder), bits, group_size).add_attention(8, 2, 256)
+            if group_size == EXPERT_GROUP_SIZES[bits]:
+                model.add_experts(ExpertShape(3, 8, top_k=1))
+            plan = plan_without_weights(model.finish().graph)
         shapes = [StepShape(g, rows, 256, plan.cache_bits) for g in GPUS for rows in STEP_ROWS]
         every = [OperatorLaunches(op, Operands(), s) for op in plan.operators for s in shapes]
         for launch in (launch for some in every for launch in some.launches):

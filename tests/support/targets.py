@@ -22,7 +22,7 @@ NAMES = ["avx512-vnni", "avx2", "neon-dot", "portable", "portable-on-arm"]
 _ARM_COMPILER = "aarch64-linux-gnu-g++"
 _ARM = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64")
 _HOST_ISAS = binding.supported_isas()
-_STEP, _KEEP, _REWIND, _LOGITS = range(4)
+_STEP, _KEEP, _REWIND, _LOGITS, _EXPERTS_READ = range(5)
 
 
 @functools.cache
@@ -85,10 +85,12 @@ def isas_of(command):
 class RemoteModel:
     """`binding.CpuModel`, in another process."""
 
-    def __init__(self, command, plan, weights, *, isa, threads, context, cache_bits):
+    def __init__(self, command, plan, weights, *, isa, threads, context, cache_bits, dense_experts):
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.close = weakref.finalize(self, _stop, self._process)
-        options = isa.encode().ljust(16, b"\0") + _words(threads, context, cache_bits)
+        options = isa.encode().ljust(16, b"\0") + _words(
+            threads, context, cache_bits, dense_experts
+        )
         self._send(options, plan, weights.tobytes())
         size = len(bytes(binding.OperatorRecord()))
         self.vocab_size = binding.OperatorRecord.from_buffer_copy(plan[-size:]).weight.outputs
@@ -106,6 +108,10 @@ class RemoteModel:
     def logits(self, row):
         self._send(_words(_LOGITS, row))
         return self._receive(np.float32)
+
+    def experts_read(self):
+        self._send(_words(_EXPERTS_READ))
+        return int(self._receive(np.int32)[0])
 
     def _send(self, *messages):
         for message in messages:

@@ -5,6 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.base import Backend
+from edgespec.backends.plan import Plan
 from edgespec.native import binding
 from edgespec.tree import Predictions
 
@@ -23,16 +24,27 @@ class CpuBackend(Backend):
         isa: str,
         threads: int,
         context: int,
+        dense_experts: bool = False,
     ) -> None:
         self._model = binding.CpuModel(
-            plan, weights, isa=isa, threads=threads, context=context, cache_bits=cache_bits
+            plan,
+            weights,
+            isa=isa,
+            threads=threads,
+            context=context,
+            cache_bits=cache_bits,
+            dense_experts=dense_experts,
         )
         self.isa, self.threads, self.context = isa, threads, context
         self.vocab_size = self._model.vocab_size
         self.weight_bytes = weights.size
+        self.experts = Plan(plan, cache_bits).experts
 
     def logits(self, row: int) -> NDArray[np.float32]:
         return self._model.logits(row)
+
+    def experts_read(self) -> int:
+        return self._model.experts_read()
 
     def keep(self, path: Sequence[int]) -> None:
         self._model.keep(path)

@@ -22,7 +22,7 @@ from edgespec.tree import MAX_TREE_ROWS
 ISA_VARIABLE = "EDGESPEC_CPU_ISA"
 
 # Raise this when the packed layout or the files of a build change.
-_LAYOUT_VERSION = "2"
+_LAYOUT_VERSION = "3"
 _WORKING_BYTES = 64 << 20
 
 
@@ -78,6 +78,7 @@ class CpuBuilder(Builder):
             isa=self._isa,
             threads=self.threads,
             context=context,
+            dense_experts=self.dense_experts,
         )
 
 

@@ -1,9 +1,10 @@
 """The structures of kernels/cuda, field for field. A test compares their layouts."""
 
 import ctypes
-from ctypes import c_float, c_int32, c_uint8, c_uint64
+from ctypes import c_float, c_int32, c_int64, c_uint8, c_uint64
 from typing import Any
 
+from edgespec.bundle.operators import MAX_EXPERTS
 from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS, TOP_K
 
 _ADDRESS, _INT = c_uint64, c_int32
@@ -47,6 +48,28 @@ LinearArguments = _structure(
     (_ADDRESS, "prepared bias residual output partial_sums counters"),
     (c_float, "epsilon"),
     (_INT, "swiglu first_row only_asked_rows window_records prefetched_chunks"),
+)
+Union = _structure(
+    "Union", (_INT * (MAX_EXPERTS + 1), "slots_before"), (_INT * (MAX_EXPERTS + 3), "experts")
+)
+RouteArguments = _structure(
+    "RouteArguments",
+    (StepView, "step"),
+    (_ADDRESS, "logits gate_scales gates unions experts_read"),
+    (_INT, "experts logit_width top_k normalise_gates is_dense"),
+    (c_float, "epsilon"),
+)
+Experts = _structure(
+    "Experts", (_ADDRESS, "list"), (c_int64, "stride"), (_INT, "count most_slots split_chunks")
+)
+ExpertArguments = _structure("ExpertArguments", (LinearArguments, "linear"), (Experts, "experts"))
+ActivateArguments = _structure(
+    "ActivateArguments",
+    (StepView, "step"),
+    (Experts, "experts"),
+    (_ADDRESS, "projected means gates norm records"),
+    (_INT, "first_row block_rows width projected_width logit_width is_gated"),
+    (c_float, "epsilon"),
 )
 WriteKvArguments = _structure(
     "WriteKvArguments",

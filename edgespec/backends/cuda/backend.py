@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from edgespec.backends.base import Backend, Sampling
 from edgespec.backends.cuda import arguments, launches, tuning
 from edgespec.backends.cuda.driver import Device
-from edgespec.backends.cuda.launches import LOGIT_ROWS, Operands, OperatorLaunches, StepShape
+from edgespec.backends.cuda.launches import LOGIT_ROWS, OperatorLaunches
 from edgespec.backends.cuda.memory import ModelMemory, Needs, output_width, weight_offsets
+from edgespec.backends.cuda.operands import EXPERTS_READ_AT, Operands, StepShape
 from edgespec.backends.cursor import Cursor
 from edgespec.backends.plan import Plan
 from edgespec.native import binding
@@ -29,7 +30,7 @@ class Walker(ABC):
     needs_warm_up = False
 
     @abstractmethod
-    def enqueue(self, rows: int) -> None:
+    def enqueue(self, rows: int, dense_experts: bool) -> None:
         """`rows` is one of STEP_ROWS."""
 
 
@@ -57,8 +58,9 @@ class PlanWalker(Walker):
             for op in plan.operators
         ]
 
-    def enqueue(self, rows: int) -> None:
-        shape = StepShape(self._device.gpu, rows, self._capacity, self._plan.cache_bits)
+    def enqueue(self, rows: int, dense_experts: bool) -> None:
+        gpu, cache_bits = self._device.gpu, self._plan.cache_bits
+        shape = StepShape(gpu, rows, self._capacity, cache_bits, dense_experts)
         for op, operands in self._operators:
             for launch in OperatorLaunches(op, operands, shape).launches:
                 self._device.launch(launch)
@@ -68,13 +70,20 @@ class GpuBackend(Backend):
     threads = 1
 
     def __init__(
-        self, device: Device, plan: Plan, memory: ModelMemory, walker: Walker, context: int
+        self,
+        device: Device,
+        plan: Plan,
+        memory: ModelMemory,
+        walker: Walker,
+        context: int,
+        dense_experts: bool,
     ) -> None:
         """Needs the device to be current."""
         self.name, self.isa, self.context = walker.name, device.gpu.architecture, context
         self.gpu_name = device.gpu.name
         self.vocab_size = output_width(plan.operators[-1])
-        self.prefill_rows = tuning.prefill_rows(device.gpu)
+        self.experts = plan.experts
+        self.prefill_rows = tuning.prefill_rows(device.gpu, bool(self.experts))
         self._device, self._memory = device, memory
         self._cursor = Cursor(context, self.vocab_size)
         self._in_flight = False
@@ -83,6 +92,7 @@ class GpuBackend(Backend):
         self._step = arguments.Step.from_buffer(self._step_bytes.data)
         results = device.allocate_pinned(MAX_CHUNK_ROWS * ctypes.sizeof(arguments.Prediction))
         self._results = results.view(np.int32).reshape(MAX_CHUNK_ROWS, 2 * TOP_K)
+        self._experts_total, self._experts_before = device.allocate_pinned(4).view(np.uint32), 0
         self._choice = device.allocate_pinned(4 * (1 + self.vocab_size)).view(np.int32)
         self._choice_address = device.allocate(self._choice.nbytes)
 
@@ -91,7 +101,9 @@ class GpuBackend(Backend):
         def enqueue(rows: int) -> None:
             device.upload(memory.step, self._step_bytes[: arguments.Step.tokens.offset + 4 * rows])
             device.launch(keep)
-            walker.enqueue(rows)
+            walker.enqueue(rows, dense_experts)
+            if self.experts:
+                device.download(self._experts_total, memory.scratch + EXPERTS_READ_AT)
             device.download(self._results[:rows], memory.predictions)
 
         self._graphs = {}
@@ -107,6 +119,10 @@ class GpuBackend(Backend):
             self._device.download(logits, self._logits_address(row))
             self._device.wait()
         return logits
+
+    def experts_read(self) -> int:
+        with self._device.current():
+            return (int(self._experts_total[0]) - self._experts_before) % 2**32
 
     def keep(self, path: Sequence[int]) -> None:
         with self._device.current():
@@ -153,6 +169,7 @@ class GpuBackend(Backend):
             step.is_chain = ancestors is None
             if ancestors is not None:
                 step.ancestors[:rows] = ancestors
+            self._experts_before = int(self._experts_total[0])
             graph = next(graph for size, graph in self._graphs.items() if size >= rows)
             self._device.replay(graph)
             self._in_flight = True

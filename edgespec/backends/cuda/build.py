@@ -68,7 +68,7 @@ class CudaBuilder(Builder):
                     device.load_kernel(kernel, cubin.symbol, cubin.image, MOST_SHARED_BYTES)
                 memory = ModelMemory(device, plan, needs, files)
                 walker = self._open_walker(device, plan, needs, memory, files)
-                return GpuBackend(device, plan, memory, walker, context)
+                return GpuBackend(device, plan, memory, walker, context, self.dense_experts)
         except BaseException:
             device.close()
             raise

@@ -14,12 +14,16 @@ from edgespec.errors import BackendError, first_line
 from edgespec.native.binding import library_path
 
 _HEADERS = {
+    "activate_experts": "experts.cuh",
     "attend": "attention.cuh",
+    "contract_experts": "experts.cuh",
     "embed": "embed.cuh",
     "keep_path": "kv_cache.cuh",
     "linear": "linear.cuh",
     "prepare_rows": "activations.cuh",
+    "project_experts": "experts.cuh",
     "read_memory": "bandwidth.cuh",
+    "route": "routing.cuh",
     "sample": "sampler.cuh",
     "top_k": "top_k.cuh",
     "write_kv": "kv_cache.cuh",

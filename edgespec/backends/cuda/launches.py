@@ -2,54 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from edgespec.backends.base import ATTENTION_SPLIT, Sampling
 from edgespec.backends.cuda import arguments, tuning
-from edgespec.backends.cuda.driver import Gpu, Launch
-from edgespec.backends.cuda.packing import TILE_OUTPUTS, Layout, divide_up
+from edgespec.backends.cuda.driver import Launch
+from edgespec.backends.cuda.expert_launches import ExpertLaunches
+from edgespec.backends.cuda.linear_launches import linear_launches, matrix_at
+from edgespec.backends.cuda.operands import COUNTER_BYTES, FLOAT_BYTES, Operands, Scratch, StepShape
+from edgespec.backends.cuda.packing import Layout, divide_up
 from edgespec.native import binding
 from edgespec.native.binding import OperatorRecord
 from edgespec.tree import MAX_TREE_ROWS
 
-#: The scratch memory starts with counters, which are zero between launches.
-COUNTER_BYTES = 64 << 10
 #: The head computes this many rows at a time, and row r leaves its logits in row r % LOGIT_ROWS.
 LOGIT_ROWS = MAX_TREE_ROWS
 
-_FLOAT_BYTES = 4
 _SHORTLIST_BYTES = 80
-
-
-@dataclass(frozen=True)
-class Operands:
-    """Device addresses. Zero stands for what an operator does not have."""
-
-    step: int = 0
-    scratch: int = 0
-    input: int = 0
-    residual: int = 0
-    weight: int = 0
-    norm: int = 0
-    bias: int = 0
-    query_norm: int = 0
-    key_norm: int = 0
-    frequencies: int = 0
-    cache: int = 0
-    output: int = 0
-    predictions: int = 0
-
-
-@dataclass(frozen=True)
-class StepShape:
-    """All that launches depend on, besides their operator and its addresses."""
-
-    gpu: Gpu
-    rows: int
-    #: Slots of the KV cache.
-    capacity: int
-    cache_bits: int
 
 
 class OperatorLaunches:
@@ -58,92 +27,34 @@ class OperatorLaunches:
     def __init__(self, op: OperatorRecord, at: Operands, shape: StepShape) -> None:
         self._op, self._at, self._shape = op, at, shape
         self._step = arguments.StepView(at.step, shape.rows)
-        self.scratch_bytes = COUNTER_BYTES
+        self._scratch = Scratch(at.scratch)
         make = {
             binding.EMBED: self._embed,
             binding.LINEAR: self._linear,
             binding.TREE_ATTENTION: self._attention,
+            binding.SPARSE_EXPERTS: self._experts,
             binding.HEAD: self._head,
         }[op.kind]
         self.launches = list(make())
-
-    def _scratch(self, size: int) -> int:
-        address = self._at.scratch + self.scratch_bytes
-        self.scratch_bytes += size + -size % 256
-        return address
-
-    def _counters(self, count: int) -> int:
-        assert 4 * count <= COUNTER_BYTES
-        return self._at.scratch
-
-    def _matrix(self) -> tuple[Layout, object]:
-        layout = Layout.of(self._op.weight, self._op.swiglu)
-        return layout, arguments.Matrix(
-            data=self._at.weight,
-            tiles=layout.tiles,
-            chunks=layout.chunks,
-            group_size=layout.group_size,
-            inputs=layout.inputs,
-            width=layout.width,
-        )
+        self.scratch_bytes = self._scratch.used_bytes
 
     def _embed(self) -> Iterator[Launch]:
-        layout, table = self._matrix()
+        layout, at = Layout.of(self._op.weight), self._at
         grid = (divide_up(layout.inputs, 256), self._shape.rows, 1)
-        embed = arguments.EmbedArguments(self._step, table, self._at.output)
+        embed = arguments.EmbedArguments(self._step, matrix_at(at.weight, layout), at.output)
         yield Launch(f"embed<{layout.bits}>", grid, 256, 0, embed)
 
-    def _linear(self, rows_at_a_time: int | None = None) -> Iterator[Launch]:
-        op, at, gpu, rows = self._op, self._at, self._shape.gpu, self._shape.rows
-        layout, matrix = self._matrix()
-        variant = tuning.linear_variant(layout, rows)
-        source = arguments.Activations(at.input, at.norm, layout.inputs)
-        prepared = 0
-        if variant.needs_prepared_rows:
-            padded_rows = rows + -rows % variant.rows
-            prepared = self._scratch(padded_rows * layout.chunks * variant.row_record_bytes)
-            grid = (divide_up(layout.chunks * layout.chunk_inputs, 8 * 128), rows, 1)
-            prepare = arguments.PrepareArguments(
-                self._step, source, layout.chunks, variant.rows, prepared
-            )
-            yield Launch(f"prepare_rows<{layout.bits}>", grid, 128, 0, prepare)
+    def _linear(self) -> Iterator[Launch]:
+        return linear_launches(self._op, self._at, self._shape, self._scratch, self._shape.rows)
 
-        row_blocks = divide_up(min(rows, rows_at_a_time or rows), variant.rows)
-        columns, splits = (
-            divide_up(layout.tiles, tuning.BLOCK_TILES),
-            tuning.count_splits(layout, gpu),
-        )
-        merged = row_blocks * columns * (splits > 1)
-        floats = (tuning.BLOCK_TILES * TILE_OUTPUTS + 1) * variant.rows
-        partial_sums = self._scratch(merged * splits * floats * _FLOAT_BYTES)
-        for first_row in range(0, rows, row_blocks * variant.rows):
-            linear = arguments.LinearArguments(
-                step=self._step,
-                matrix=matrix,
-                source=source,
-                prepared=prepared,
-                bias=at.bias,
-                residual=at.residual,
-                output=at.output,
-                partial_sums=partial_sums,
-                counters=self._counters(merged),
-                epsilon=op.epsilon,
-                swiglu=op.swiglu,
-                first_row=first_row,
-                only_asked_rows=op.kind == binding.HEAD,
-                window_records=tuning.WINDOW_RECORDS,
-                prefetched_chunks=tuning.prefetched_chunks(
-                    layout, row_blocks * columns * splits, gpu
-                ),
-            )
-            grid = (row_blocks, columns, splits)
-            yield Launch(variant.kernel, grid, variant.threads, variant.shared_bytes, linear)
+    def _experts(self) -> Iterator[Launch]:
+        return iter(ExpertLaunches(self._op, self._at, self._shape, self._scratch))
 
     def _head(self) -> Iterator[Launch]:
         vocab_size, rows = self._op.weight.outputs, min(self._shape.rows, LOGIT_ROWS)
         blocks = min(divide_up(vocab_size, 2048), 32)
-        shortlists = self._scratch(rows * blocks * _SHORTLIST_BYTES)
-        for launch in self._linear(LOGIT_ROWS):
+        shortlists = self._scratch.take(rows * blocks * _SHORTLIST_BYTES)
+        for launch in linear_launches(self._op, self._at, self._shape, self._scratch, LOGIT_ROWS):
             yield launch
             if isinstance(launch.arguments, arguments.LinearArguments):
                 top_k = arguments.TopKArguments(
@@ -151,7 +62,7 @@ class OperatorLaunches:
                     logits=self._at.output,
                     predictions=self._at.predictions,
                     shortlists=shortlists,
-                    counters=self._counters(rows),
+                    counters=self._scratch.counters(rows),
                     vocab_size=vocab_size,
                     first_row=launch.arguments.first_row,
                 )
@@ -161,7 +72,9 @@ class OperatorLaunches:
         op, at, shape = self._op, self._at, self._shape
         cache = kv_cache(op, at.cache, shape.capacity, shape.cache_bits)
         group, row_bytes = op.heads // op.kv_heads, cache.dims * cache.element_bytes
-        queries = arguments.Queries(self._scratch(op.heads * shape.rows * (row_bytes + 16)), group)
+        queries = arguments.Queries(
+            self._scratch.take(op.heads * shape.rows * (row_bytes + 16)), group
+        )
         write = arguments.WriteKvArguments(
             step=self._step,
             cache=cache,
@@ -188,8 +101,8 @@ class OperatorLaunches:
             cache=cache,
             queries=queries,
             output=at.output,
-            partial_sums=self._scratch(merged * splits * per_block * 130 * _FLOAT_BYTES),
-            counters=self._counters(merged),
+            partial_sums=self._scratch.take(merged * splits * per_block * 130 * FLOAT_BYTES),
+            counters=self._scratch.counters(merged),
             head_dim=op.head_dim,
         )
         # The parts are listed in AttentionBlock.

@@ -10,7 +10,8 @@ from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.cuda import arguments, launches
 from edgespec.backends.cuda.driver import Device, Gpu
-from edgespec.backends.cuda.launches import LOGIT_ROWS, Operands, OperatorLaunches, StepShape
+from edgespec.backends.cuda.launches import LOGIT_ROWS, OperatorLaunches
+from edgespec.backends.cuda.operands import Operands, StepShape
 from edgespec.backends.cuda.packing import Layout
 from edgespec.backends.cuda.tuning import STEP_ROWS
 from edgespec.backends.plan import PACKED_FILE, Plan
@@ -25,12 +26,17 @@ def output_width(op: OperatorRecord) -> int:
     if op.kind == binding.TREE_ATTENTION:
         return int(op.heads * op.head_dim)
     layout = Layout.of(op.weight, op.swiglu)
-    return layout.inputs if op.kind == binding.EMBED else layout.width
+    return layout.inputs if op.kind in (binding.EMBED, binding.SPARSE_EXPERTS) else layout.width
 
 
 def weight_offsets(op: OperatorRecord) -> dict[str, int]:
     """By the name of the operand."""
-    offsets = {name: getattr(op, name) for name in VECTORS if getattr(op, name) != ABSENT}
+    offsets = {name: getattr(op, name) for name in VECTORS}
+    if op.kind == binding.SPARSE_EXPERTS:
+        e = op.experts
+        offsets |= {"up": e.up.offset, "down": e.down.offset}
+        offsets |= {"gate_scales": e.gate_scales, "activation_norm": e.activation_norm}
+    offsets = {name: offset for name, offset in offsets.items() if offset != ABSENT}
     return offsets if op.kind == binding.TREE_ATTENTION else {"weight": op.weight.offset} | offsets
 
 
@@ -52,11 +58,9 @@ class Needs:
         capacity = slots + -slots % ATTENTION_SPLIT
         *body, head = operators = plan.operators
         alike = {_without_places(op): op for op in operators}
-        every = [
-            OperatorLaunches(op, Operands(), StepShape(gpu, rows, capacity, plan.cache_bits))
-            for op in alike.values()
-            for rows in STEP_ROWS
-        ]
+        # Computing every expert takes the most.
+        shapes = [StepShape(gpu, rows, capacity, plan.cache_bits, True) for rows in STEP_ROWS]
+        every = [OperatorLaunches(op, Operands(), s) for op in alike.values() for s in shapes]
         buffers: dict[int, int] = {}
         for op in body:
             size = 4 * MAX_CHUNK_ROWS * output_width(op)
@@ -81,7 +85,9 @@ class Needs:
 
 
 def _without_places(op: OperatorRecord) -> tuple[object, ...]:
-    return op.kind, op.heads, op.kv_heads, op.head_dim, Layout.of(op.weight, op.swiglu)
+    e = op.experts
+    layouts = Layout.of(op.weight, op.swiglu), Layout.of(e.up), Layout.of(e.down)
+    return op.kind, op.heads, op.kv_heads, op.head_dim, e.count, e.top_k, *layouts
 
 
 class ModelMemory:

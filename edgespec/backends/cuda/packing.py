@@ -32,10 +32,13 @@ class Layout:
     outputs: int
     inputs: int
     swiglu: bool = False
+    #: Whether it is an expert's `down`, whose chunks are shorter.
+    narrow: bool = False
 
     @staticmethod
-    def of(matrix: Matrix | MatrixRecord, swiglu: object = False) -> "Layout":
-        return Layout(matrix.bits, matrix.group_size, matrix.outputs, matrix.inputs, bool(swiglu))
+    def of(matrix: Matrix | MatrixRecord, swiglu: object = False, narrow: bool = False) -> "Layout":
+        sizes = matrix.bits, matrix.group_size, matrix.outputs, matrix.inputs
+        return Layout(*sizes, bool(swiglu), narrow)
 
     @property
     def width(self) -> int:
@@ -48,7 +51,7 @@ class Layout:
 
     @property
     def chunk_inputs(self) -> int:
-        return 128 if self.bits <= 8 else 1024 // self.bits
+        return min(64 if self.narrow else 128, 1024 // self.bits)
 
     @property
     def chunks(self) -> int:
@@ -69,7 +72,13 @@ class GpuPacker(Packer):
     alignment = 256
 
     def matrix(self, matrix: Matrix, swiglu: bool) -> MatrixRecord:
-        offset = self._place((matrix, swiglu), _records(matrix, self._weights, swiglu))
+        return self._pack(matrix, Layout.of(matrix, swiglu))
+
+    def expert(self, up: Matrix, down: Matrix) -> tuple[MatrixRecord, MatrixRecord]:
+        return self.matrix(up, False), self._pack(down, Layout.of(down, narrow=True))
+
+    def _pack(self, matrix: Matrix, layout: Layout) -> MatrixRecord:
+        offset = self._place((matrix, layout), _records(matrix, self._weights, layout))
         return MatrixRecord(offset, matrix.bits, matrix.group_size, matrix.outputs, matrix.inputs)
 
     def bias(self, bias: Tensor, swiglu: bool) -> int:
@@ -89,8 +98,7 @@ def plan_without_weights(graph: Graph) -> Plan:
     return make_plan(graph, _SkippingPacker(WeightFile(Path()), io.BytesIO()))
 
 
-def _records(matrix: Matrix, weights: WeightFile, swiglu: bool) -> Iterator[NDArray[np.uint8]]:
-    layout = Layout.of(matrix, swiglu)
+def _records(matrix: Matrix, weights: WeightFile, layout: Layout) -> Iterator[NDArray[np.uint8]]:
     at_a_time = divide_up(_WEIGHTS_AT_A_TIME, TILE_OUTPUTS * matrix.inputs)
     for first in range(0, layout.tiles, at_a_time):
         tiles = range(first, min(first + at_a_time, layout.tiles))

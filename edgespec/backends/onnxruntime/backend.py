@@ -23,7 +23,14 @@ class OnnxRuntimeBackend(Backend):
     exact = False
 
     def __init__(
-        self, provider: Provider, files: BuildFiles, *, threads: int, context: int
+        self,
+        provider: Provider,
+        files: BuildFiles,
+        *,
+        threads: int,
+        context: int,
+        experts: int,
+        dense_experts: bool,
     ) -> None:
         # A tree takes a slot per row, so it may reach past the last position.
         self._sessions: Sessions | None = Sessions(
@@ -34,6 +41,7 @@ class OnnxRuntimeBackend(Backend):
         self._on_gpu = provider.device == "cuda"
         self._cursor = Cursor(context, self.vocab_size)
         self._rows = 0
+        self.experts, self._dense_experts = experts, np.array([dense_experts], np.float32)
 
     @property
     def hardware(self) -> str:
@@ -43,6 +51,9 @@ class OnnxRuntimeBackend(Backend):
         sessions = self._open_sessions()
         self._cursor.check_has_logits(row)
         return np.array(sessions.logits()[row - self._rows])
+
+    def experts_read(self) -> int:
+        return self._open_sessions().experts_read
 
     def keep(self, path: Sequence[int]) -> None:
         sessions, past = self._open_sessions(), self._cursor.length
@@ -92,6 +103,7 @@ class OnnxRuntimeBackend(Backend):
             "span": np.array([span], np.int64),
             "visible": visible,
             "logit_rows": np.array(asked, np.int64) - rows.start,
+            "dense_experts": self._dense_experts,
         }
 
     def _open_sessions(self) -> Sessions:

@@ -10,7 +10,7 @@ from edgespec.backends.builder import MEMORY_REMEDY, Builder, Tolerance
 from edgespec.backends.onnxruntime.backend import OnnxRuntimeBackend
 from edgespec.backends.onnxruntime.layout import DATA_FILE, PASS_ROWS, PIECE_WEIGHTS
 from edgespec.backends.onnxruntime.provider import Provider
-from edgespec.bundle.operators import Graph, TreeAttention, output_width
+from edgespec.bundle.operators import Graph, SparseExperts, TreeAttention, output_width
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import device_name, require_memory
 from edgespec.tree import MAX_TREE_ROWS
@@ -18,7 +18,7 @@ from edgespec.tree import MAX_TREE_ROWS
 logger = logging.getLogger(__name__)
 
 # Raise this when the lowering or the files of a build change.
-_LAYOUT_VERSION = "1"
+_LAYOUT_VERSION = "2"
 _FOOTPRINT_FILE = "footprint.json"
 # Estimates: the library itself, with cuBLAS and cuDNN on a GPU.
 _LIBRARY_BYTES = {"cpu": 128 << 20, "cuda": 768 << 20}
@@ -60,7 +60,14 @@ class OnnxRuntimeBuilder(Builder):
     def open(self, files: BuildFiles, context: int) -> OnnxRuntimeBackend:
         footprint = _Footprint(**json.loads(files.read(_FOOTPRINT_FILE)))
         self._require_memory(footprint, files.size(DATA_FILE), context)
-        return OnnxRuntimeBackend(self._provider, files, threads=self.threads, context=context)
+        return OnnxRuntimeBackend(
+            self._provider,
+            files,
+            threads=self.threads,
+            context=context,
+            experts=footprint.experts,
+            dense_experts=self.dense_experts,
+        )
 
     def _require_memory(self, footprint: "_Footprint", weight_bytes: int, context: int) -> None:
         """A Jetson's GPU shares this memory. onnxruntime cannot tell what another GPU has free."""
@@ -78,11 +85,13 @@ class _Footprint:
     working_bytes: int
     #: For each cache slot: its keys and values, and one layer's scores and float32 copies.
     slot_bytes: int
+    experts: int
 
     @staticmethod
     def of(graph: Graph) -> "_Footprint":
         attentions = [op for op in graph.operators if isinstance(op, TreeAttention)]
-        widest = max(output_width(op) for op in graph.operators)
+        sparse = [op for op in graph.operators if isinstance(op, SparseExperts)]
+        widest = max([*map(output_width, graph.operators), *(2 * op.down.inputs for op in sparse)])
         cached = sum(
             2 * op.kv_heads * (op.head_dim * graph.cache_bits // 8 + 4) for op in attentions
         )
@@ -92,4 +101,5 @@ class _Footprint:
         return _Footprint(
             working_bytes=4 * _COPIES * (PIECE_WEIGHTS + PASS_ROWS * widest),
             slot_bytes=cached + 4 * _COPIES * temporary,
+            experts=sum(op.experts for op in sparse),
         )

@@ -8,6 +8,7 @@ A pass computes some rows, and writes their keys and values to cache slots of th
     span        int64 [1]          the number of slots in use, the rows' own included
     visible     bool [rows, span]
     logit_rows  int64 [asked]
+    dense_experts  float32 [1]     1 to compute every expert, or else 0
 
 A move copies the slots `sources` (int64 [moved]) to `slots` (int64 [moved, 1]).
 """
@@ -19,7 +20,7 @@ DATA_FILE = "data.bin"
 #: Inputs of [slots, ...] have this prefix. Each has an output, to be bound to the same memory.
 CACHE = "cache."
 UPDATED = "updated."
-RESULTS = ("logits", "top_ids", "top_logits", "top_probabilities")
+RESULTS = ("logits", "top_ids", "top_logits", "top_probabilities", "experts_read")
 
 # Attention's scores and the logits grow with the rows, so a longer chunk takes several passes.
 PASS_ROWS = 128

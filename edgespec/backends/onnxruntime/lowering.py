@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
+from edgespec.backends.onnxruntime.experts import ExpertLowering
 from edgespec.backends.onnxruntime.layout import (
     CACHE,
     DATA_FILE,
@@ -15,7 +16,7 @@ from edgespec.backends.onnxruntime.layout import (
 )
 from edgespec.backends.onnxruntime.weights import StoredWeights
 from edgespec.backends.onnxruntime.writer import ModelWriter, Shape
-from edgespec.bundle.operators import Embed, Graph, Head, Linear, TreeAttention
+from edgespec.bundle.operators import Embed, Graph, Head, Linear, SparseExperts, TreeAttention
 from edgespec.bundle.tensors import Tensor, WeightFile, WeightWriter
 from edgespec.tree import TOP_K
 
@@ -32,8 +33,10 @@ def lower(graph: Graph, weights: WeightFile, folder: Path) -> None:
         if isinstance(op, Embed):
             values[op.output] = lowering.embed(op)
         elif isinstance(op, Linear):
-            residual = values[op.residual] if op.residual else None
-            values[op.output] = lowering.linear(op, values[op.input], residual)
+            values[op.output] = lowering.linear(op, values[op.input], values.get(op.residual or ""))
+        elif isinstance(op, SparseExperts):
+            residual = values.get(op.residual or "")
+            values[op.output] = lowering.experts.add(op, values[op.input], residual)
         elif isinstance(op, TreeAttention):
             values[op.output] = lowering.tree_attention(op, values[op.input])
         else:
@@ -65,6 +68,7 @@ class _Lowering:
         self.model = ModelWriter()
         self.caches: dict[str, tuple[DTypeLike, Shape]] = {}
         self._weights = StoredWeights(self.model, weights, data)
+        self.experts = ExpertLowering(self.model, self._weights, self._rms_norm)
         self._cache_bits = cache_bits
         self._rotations: dict[Tensor, tuple[str, str]] = {}
 
@@ -103,7 +107,7 @@ class _Lowering:
 
     def head(self, op: Head, x: str) -> None:
         model, node = self.model, self.model.node
-        logits, ids, best, probabilities = RESULTS
+        logits, ids, best, probabilities, experts_read = RESULTS
         asked = node("Gather", x, model.input("logit_rows", np.int64, ["asked"]))
         product = self._weights.product(self._rms_norm(asked, op.norm, op.epsilon), op.weight)
         node("Identity", product, named=logits)
@@ -115,6 +119,9 @@ class _Lowering:
         model.output(logits, np.float32, ["asked", op.weight.outputs])
         for name, dtype in ((ids, np.int64), (best, np.float32), (probabilities, np.float32)):
             model.output(name, dtype, ["asked", TOP_K])
+        counts = [model.reshape(count, 1) for count in self.experts.counts]
+        node("Concat", model.integers(0), *counts, axis=0, named=experts_read)
+        model.output(experts_read, np.int64, [1 + len(counts)])
 
     def _rms_norm(self, x: str, gain: Tensor | None, epsilon: float) -> str:
         if gain is None:

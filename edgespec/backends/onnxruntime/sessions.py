@@ -39,6 +39,8 @@ class Sessions:
         if caches:
             mover = provider.open_session(files.checked_path(MOVE_FILE), threads=1)
             self._move = _BoundSession(mover, provider.device, caches, ())
+        #: By the last pass.
+        self.experts_read = 0
         self._device_logits: Any = None
         self._logits: NDArray[np.float32] | None = None
 
@@ -46,7 +48,8 @@ class Sessions:
         self._device_logits = self._logits = None
         with self._provider.explaining_errors():
             self._device_logits, *top = self._pass.run(inputs)
-            ids, logits, probabilities = (value.numpy() for value in top)
+            ids, logits, probabilities, counts = (value.numpy() for value in top)
+        self.experts_read = int(counts.sum())
         # The CUDA provider's TopK leaves equal logits in the order of its threads.
         order = np.lexsort((ids, -logits))
         return Predictions(

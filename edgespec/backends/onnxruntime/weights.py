@@ -30,17 +30,20 @@ class StoredWeights:
             return rows
         return model.node("Slice", rows, *map(model.integers, (0, matrix.inputs, 1)))
 
-    def product(self, x: str, matrix: Matrix) -> str:
-        """[rows, inputs] to [rows, outputs]"""
+    def product(self, x: str, matrix: Matrix, part: tuple[str, int] | None = None) -> str:
+        """[rows, inputs] to [rows, outputs]. A `part` is a first output, int64 [1], and a count."""
         model, stored = self._model, self._matrix(matrix)
         if padding := _padding(matrix):
             x = model.node("Pad", x, model.integers(0, 0, 0, padding))
+        first, outputs = part or (None, matrix.outputs)
         step = max(1, PIECE_WEIGHTS // matrix.inputs)
-        if matrix.bits == 32 or step >= matrix.outputs:
+        if first is None and (matrix.bits == 32 or step >= outputs):
             return model.node("Gemm", x, self._expand(matrix, stored), transB=1)
         products = []
-        for start in range(0, matrix.outputs, step):
-            bounds = model.integers(start), model.integers(start + step)
+        for start in range(0, outputs, step):
+            bounds = [model.integers(start), model.integers(min(start + step, outputs))]
+            if first is not None:
+                bounds = [model.node("Add", first, bound) for bound in bounds]
             piece = self._expand(matrix, [model.node("Slice", name, *bounds) for name in stored])
             products.append(model.node("Gemm", x, piece, transB=1))
         return model.node("Concat", *products, axis=1)

@@ -1,6 +1,7 @@
 """Writing an ONNX model node by node."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,9 @@ class ModelWriter:
 
     def __init__(self) -> None:
         self._graph = onnx.GraphProto(name="decoder")
+        # The graph itself, or the body of a loop.
+        self._nodes = self._graph.node
+        self._numbers = itertools.count()
         self._declared: set[str] = set()
         self._constants: dict[tuple[str, tuple[int, ...], bytes], str] = {}
 
@@ -61,7 +65,7 @@ class ModelWriter:
 
     def node(self, kind: str, *inputs: str | float, named: str = "", **attributes: Any) -> str:
         """A number stands for a float32 constant."""
-        output = named or f"{kind}.{len(self._graph.node)}"
+        output = named or f"{kind}.{next(self._numbers)}"
         self.node_with_outputs(kind, inputs, [output], **attributes)
         return output
 
@@ -69,7 +73,22 @@ class ModelWriter:
         self, kind: str, inputs: Sequence[str | float], outputs: Sequence[str], **attributes: Any
     ) -> None:
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
-        self._graph.node.append(helper.make_node(kind, names, outputs, outputs[0], **attributes))
+        self._nodes.append(helper.make_node(kind, names, outputs, outputs[0], **attributes))
+
+    def loop(self, turns: str, start: str, advance: Callable[[str, str], str]) -> str:
+        """Carries a float32 value through `advance(turn, value)`, which adds the body's nodes."""
+        name = f"Loop.{next(self._numbers)}"
+        turn, goes_on, value = (f"{name}.{part}" for part in ("turn", "goes_on", "value"))
+        body, outer = onnx.GraphProto(name=name), self._nodes
+        self._nodes = body.node
+        results = self.node("Identity", goes_on), advance(turn, value)
+        self._nodes = outer
+        kinds: list[tuple[DTypeLike, list[int | None]]]
+        kinds = [(np.int64, []), (np.bool_, []), (np.float32, [None, None])]
+        for values, names in ((body.input, (turn, goes_on, value)), (body.output, results)):
+            for part, (dtype, shape) in zip(names, kinds[-len(names) :], strict=True):
+                values.append(helper.make_tensor_value_info(part, _type(dtype), shape))
+        return self.node("Loop", turns, self.constant(True, np.bool_), start, body=body)
 
     def cast(self, x: str, dtype: DTypeLike = np.float32) -> str:
         return self.node("Cast", x, to=_type(dtype))
@@ -78,7 +97,7 @@ class ModelWriter:
         return self.node("Reshape", x, self.integers(*shape))
 
     def split(self, x: str, axis: int, *lengths: int) -> list[str]:
-        parts = [f"Split.{len(self._graph.node)}.{part}" for part in range(len(lengths))]
+        parts = [f"Split.{next(self._numbers)}" for _ in lengths]
         self.node_with_outputs("Split", [x, self.integers(*lengths)], parts, axis=axis)
         return parts
 

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from edgespec.backends.cuda.driver import Device
-from edgespec.backends.cuda.launches import Operands, OperatorLaunches, StepShape
+from edgespec.backends.cuda.launches import OperatorLaunches
+from edgespec.backends.cuda.operands import Operands, StepShape
 from edgespec.backends.tensorrt import tensors
 from edgespec.backends.tensorrt.library import OTHER_BACKEND, import_tensorrt
 from edgespec.backends.tensorrt.tensors import Slot
@@ -33,6 +34,7 @@ class Execution:
     device: Device
     #: The addresses that were bound to the engine.
     bound: Set[int]
+    dense_experts: bool
     enqueued: int = 0
     #: TensorRT prints what a plugin raises, and goes on.
     error: BaseException | None = None
@@ -43,11 +45,11 @@ _one_execution = threading.Lock()
 
 
 @contextlib.contextmanager
-def launching_on(device: Device, bound: Set[int]) -> Iterator[Execution]:
+def launching_on(device: Device, bound: Set[int], dense_experts: bool) -> Iterator[Execution]:
     """Outside this, plugins launch nothing: a builder may run them on made-up inputs."""
     global _execution
     with _one_execution:
-        _execution = execution = Execution(device, bound)
+        _execution = execution = Execution(device, bound, dense_experts)
         try:
             yield execution
         finally:
@@ -149,7 +151,9 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
                     )
             at = Operands(**addresses)
             gpu, capacity = execution.device.gpu, lengths.get("cache", 0)
-            shape = StepShape(gpu, lengths["input"], capacity, self._cache_bits)
+            shape = StepShape(
+                gpu, lengths["input"], capacity, self._cache_bits, execution.dense_experts
+            )
             for launch in OperatorLaunches(self._op, at, shape).launches:
                 execution.device.launch(launch, stream)
             execution.enqueued += 1

@@ -14,8 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgespec.backends.cuda import arguments
-from edgespec.backends.cuda.launches import COUNTER_BYTES, LOGIT_ROWS
+from edgespec.backends.cuda.launches import LOGIT_ROWS
 from edgespec.backends.cuda.memory import output_width, weight_offsets
+from edgespec.backends.cuda.operands import COUNTER_BYTES
 from edgespec.backends.cuda.packing import Layout
 from edgespec.native import binding
 from edgespec.native.binding import ABSENT, OperatorRecord
@@ -26,6 +27,7 @@ PLUGIN_NAMES = {
     binding.EMBED: "Embed",
     binding.LINEAR: "Linear",
     binding.TREE_ATTENTION: "TreeAttention",
+    binding.SPARSE_EXPERTS: "SparseExperts",
     binding.HEAD: "Head",
 }
 #: The two sizes that are chosen when the engine runs.
@@ -70,9 +72,13 @@ def input_slots(op: OperatorRecord) -> dict[str, Slot]:
     slots["step"] = Slot((ctypes.sizeof(arguments.Step) // 4,))
     slots["scratch"] = Slot((COUNTER_BYTES // 4,))
     lengths = {"norm": layout.inputs, "bias": layout.outputs, "frequencies": op.head_dim // 2}
+    e = op.experts
+    lengths |= {"gate_scales": e.count, "activation_norm": e.down.inputs}
+    # Of experts, only the first is declared.
+    matrices = {"weight": layout, "up": Layout.of(e.up), "down": Layout.of(e.down, narrow=True)}
     for name in weight_offsets(op):
-        if name == "weight":
-            slots[name] = Slot((layout.tiles, layout.chunks * layout.record_bytes // 4))
+        if matrix := matrices.get(name):
+            slots[name] = Slot((matrix.tiles, matrix.chunks * matrix.record_bytes // 4))
         else:
             slots[name] = Slot((lengths.get(name, op.head_dim),), is_float=True)
     return slots

@@ -71,8 +71,8 @@ class EngineWalker(Walker):
                 _require(context.set_tensor_address(name, address), f"bind {name}")
             context.set_device_memory(activations, activation_bytes)
 
-    def enqueue(self, rows: int) -> None:
-        with plugins.launching_on(self._device, self._bound) as execution:
+    def enqueue(self, rows: int, dense_experts: bool) -> None:
+        with plugins.launching_on(self._device, self._bound, dense_experts) as execution:
             has_run = self._contexts[rows].execute_async_v3(int(self._device.stream))
         _require(has_run and execution.enqueued == self._operators, "run every operator once")
 

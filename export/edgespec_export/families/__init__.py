@@ -3,12 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from edgespec_export.families import llama, mistral, qwen2, qwen3
-from edgespec_export.families.decoder import DenseDecoder
+from edgespec_export.families import deco, granite, llama, mistral, mixtral, qwen2, qwen3
+from edgespec_export.families.decoder import Decoder
 
-FAMILIES: dict[str, Callable[[Any], DenseDecoder]] = {
+FAMILIES: dict[str, Callable[[Any], Decoder]] = {
+    "deco": deco.describe,
+    "granite": granite.describe,
+    "granitemoe": granite.describe_mixture,
     "llama": llama.describe,
     "mistral": mistral.describe,
+    "mixtral": mixtral.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "qwen3_moe": qwen3.describe_mixture,
 }

@@ -1,13 +1,15 @@
-"""The pre-norm decoder with grouped-query attention and SwiGLU that all dense families share."""
+"""The pre-norm decoder with grouped-query attention that all families share."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from edgespec.bundle.operators import MAX_HEAD_DIM, Embed, Head, Linear, Operator, TreeAttention
 from edgespec.bundle.tensors import Floats, Matrix, Tensor
 from edgespec_export.balance import Junction
+from edgespec_export.original import Loader, load_with_transformers
 from edgespec_export.refusals import refusal
 from edgespec_export.rope import rope_frequencies
 from edgespec_export.weights import Part, WeightSink
@@ -16,19 +18,49 @@ _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
 
 
+class SparseLayers(Protocol):
+    """The layers whose feed-forward part has experts."""
+
+    def __contains__(self, layer: int) -> bool: ...
+
+    def operators(
+        self, weights: WeightSink, layer: int, norm: Tensor, epsilon: float
+    ) -> list[Operator]:
+        """From the value `{layer}.out` to `{layer}.down`."""
+
+    def readers_of_norm(self, weights: WeightSink, layer: int) -> list[str]: ...
+
+    def field_behind(self, tensor: str) -> str:
+        """The field that decides whether a tensor of the feed-forward part exists."""
+
+
+def feed_forward_norm(layer: int) -> str:
+    return f"model.layers.{layer}.post_attention_layernorm.weight"
+
+
 @dataclass(frozen=True)
-class DenseDecoder:
+class Decoder:
     config: Any
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    sparse: SparseLayers | None = None
+    attention_scale: float | None = None
+    embedding_scale: float = 1.0
+    #: Of what each layer adds to the residual stream.
+    branch_scale: float = 1.0
+    logit_scale: float = 1.0
+    #: The checkpoint's own names for transformers' fields.
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    load_original: Loader = load_with_transformers
 
     def __post_init__(self) -> None:
         c = self.config
         if c.num_attention_heads % c.num_key_value_heads:
             reason = f"that does not divide the {c.num_attention_heads} heads"
-            raise refusal("num_key_value_heads", c.num_key_value_heads, reason)
+            name = self.spellings.get("num_key_value_heads", "num_key_value_heads")
+            raise refusal(name, c.num_key_value_heads, reason)
         if self.head_dim % 2 or not 0 < self.head_dim <= MAX_HEAD_DIM:
             raise refusal("head_dim", self.head_dim, f"it must be even and at most {MAX_HEAD_DIM}")
         if not set(getattr(c, "layer_types", None) or []) <= {
@@ -53,25 +85,51 @@ class DenseDecoder:
     def rope_frequencies(self) -> Floats:
         return rope_frequencies(self.config.rope_parameters, self.head_dim)
 
-    def junctions(self) -> Iterator[Junction]:
+    def field_behind(self, tensor: str) -> str:
+        """The field that decides whether a tensor exists."""
+        layer = re.match(r"model\.layers\.(\d+)\.(mlp\.|block_sparse_moe\.)?", tensor)
+        if not layer:
+            return "tie_word_embeddings" if tensor == _HEAD else "model_type"
+        if int(layer[1]) >= self.config.num_hidden_layers:
+            return "num_hidden_layers"
+        if layer[2] and self.sparse:
+            return self.sparse.field_behind(tensor)
+        if tensor.endswith(".bias"):
+            return "mlp_bias" if layer[2] else "attention_bias"
+        return "num_hidden_layers or model_type"
+
+    def junctions(self, weights: WeightSink) -> Iterator[Junction]:
         for layer in range(self.config.num_hidden_layers):
-            prefix = f"model.layers.{layer}"
+            prefix, norm = f"model.layers.{layer}", feed_forward_norm(layer)
             qkv = [f"{prefix}.self_attn.{name}_proj.weight" for name in "qkv"]
-            gate, up, down = (f"{prefix}.mlp.{n}_proj.weight" for n in ("gate", "up", "down"))
             yield Junction([f"{prefix}.input_layernorm.weight"], qkv)
-            yield Junction([f"{prefix}.post_attention_layernorm.weight"], [gate, up])
+            if self.sparse and layer in self.sparse:
+                readers = self.sparse.readers_of_norm(weights, layer)
+                yield Junction([norm], readers, follows_norm=True)
+                continue
+            gate, up, down = (f"{prefix}.mlp.{n}_proj.weight" for n in ("gate", "up", "down"))
+            yield Junction([norm], [gate, up])
             yield Junction([up, f"{prefix}.mlp.up_proj.bias"], [down])
+
+    @property
+    def _stream_epsilon(self) -> float:
+        """The graph's stream is the model's over `branch_scale`, which no norm notices otherwise.
+
+        Scaling each branch's weights instead would push their fp16 scales into the subnormals.
+        """
+        return float(self.config.rms_norm_eps / self.branch_scale**2)
 
     def operators(self, weights: WeightSink, vocab_size: int) -> list[Operator]:
         """`vocab_size` leaves out the rows that only pad the model's vocabulary."""
         c = self.config
         tied = c.tie_word_embeddings and weights.merge_if_equal(_EMBEDDING, _HEAD)
 
-        def table(name: str, source: str) -> Matrix:
-            part = Part(source, c.vocab_size, "vocab_size", used_rows=vocab_size)
+        def table(name: str, source: str, scale: float = 1.0) -> Matrix:
+            part = Part(source, c.vocab_size, "vocab_size", used_rows=vocab_size, scale=scale)
             return weights.matrix(name, [part], c.hidden_size, "hidden_size", is_table=True)
 
-        embedding = table("embedding", _EMBEDDING)
+        table_scale = self.embedding_scale / self.branch_scale
+        embedding = table("embedding", _EMBEDDING, table_scale)
         frequencies = weights.constant("rope.frequencies", self.rope_frequencies())
         operators: list[Operator] = [Embed("embedded", embedding)]
         stream = "embedded"
@@ -79,11 +137,12 @@ class DenseDecoder:
             operators += self._attention(weights, layer, stream, frequencies)
             operators += self._mlp(weights, layer)
             stream = f"{layer}.down"
+        gain = self.logit_scale / (table_scale if tied else 1)
         norm = weights.vector(
-            "head.norm", [Part("model.norm.weight", c.hidden_size, "hidden_size")]
+            "head.norm", [Part("model.norm.weight", c.hidden_size, "hidden_size", scale=gain)]
         )
         head = embedding if tied else table("head", _HEAD)
-        return [*operators, Head(stream, head, norm, c.rms_norm_eps)]
+        return [*operators, Head(stream, head, norm, self._stream_epsilon)]
 
     def _attention(
         self, weights: WeightSink, layer: int, stream: str, frequencies: Tensor
@@ -111,7 +170,7 @@ class DenseDecoder:
                 heads,
                 kv_heads,
                 dim,
-                scale=dim**-0.5,
+                scale=dim**-0.5 if self.attention_scale is None else float(self.attention_scale),
                 frequencies=frequencies,
                 query_norm=query_norm,
                 key_norm=key_norm,
@@ -128,6 +187,10 @@ class DenseDecoder:
 
     def _mlp(self, weights: WeightSink, layer: int) -> list[Operator]:
         c, prefix = self.config, f"model.layers.{layer}.mlp"
+        if self.sparse and layer in self.sparse:
+            gain = Part(feed_forward_norm(layer), c.hidden_size, "hidden_size")
+            norm = weights.vector(f"{layer}.experts.norm", [gain])
+            return self.sparse.operators(weights, layer, norm, self._stream_epsilon)
         inner, stream, name = c.intermediate_size, f"{layer}.out", f"{layer}.down"
         gate_up = [Part(f"{prefix}.{p}_proj", inner, "intermediate_size") for p in ("gate", "up")]
         down = [Part(f"{prefix}.down_proj", c.hidden_size, "hidden_size")]
@@ -154,7 +217,7 @@ class DenseDecoder:
             name,
             weights.matrix(name, _suffixed(parts, "weight"), hidden, "hidden_size"),
             norm=weights.vector(f"{name}.norm", [gain]),
-            epsilon=self.config.rms_norm_eps,
+            epsilon=self._stream_epsilon,
             bias=_bias(weights, name, parts, bias),
             swiglu=kind == "gate_up",
         )

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from edgespec_export.families.decoder import DenseDecoder
+from edgespec_export.families.decoder import Decoder
 
 
-def describe(config: Any) -> DenseDecoder:
-    return DenseDecoder(
+def describe(config: Any) -> Decoder:
+    return Decoder(
         config,
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,

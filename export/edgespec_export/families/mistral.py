@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from edgespec_export.families.decoder import DenseDecoder
+from edgespec_export.families.decoder import Decoder
 
 
-def describe(config: Any) -> DenseDecoder:
-    return DenseDecoder(config)
+def describe(config: Any) -> Decoder:
+    return Decoder(config)

@@ -1,14 +1,16 @@
 // Compiled once per instruction set, with ES_ISA, ES_ISA_NAME and ES_ISA_HEADER defined.
 #include "attention.h"
 #include "embed.h"
+#include "experts.h"
 #include "linear.h"
 #include "top_k.h"
 
 namespace edgespec::ES_ISA {
 
 extern const KernelTable kKernels;
-const KernelTable kKernels = {ES_ISA_NAME, embed,        prepare_row, multiply,
-                              write_kv,    attend_split, merge_split, finish_attention,
-                              move_kv,     top_k,        stream};
+const KernelTable kKernels = {ES_ISA_NAME,  embed,          prepare_row,      multiply, route,
+                              gather_rows,  prefetch_panel, activate,         add_rows, write_kv,
+                              attend_split, merge_split,    finish_attention, move_kv,  top_k,
+                              stream};
 
 }  // namespace edgespec::ES_ISA

@@ -159,6 +159,8 @@ ES_INLINE Lanes exp(const Lanes& argument) {
   return each(scale, series, shifted, x);
 }
 
+ES_INLINE Lanes silu(const Lanes& x) { return x / (splat(1) + exp(splat(0) - x)); }
+
 // 1 / sqrt(mean(x^2) + epsilon)
 ES_INLINE float inverse_rms(const float* x, int count, float epsilon) {
   Lanes squares = splat(0);

@@ -1,0 +1,119 @@
+"""What skipping experts gains on the CPU. Whatever is compared takes turns within one run."""
+
+import argparse
+import contextlib
+import functools
+import statistics
+from pathlib import Path
+from typing import Any
+
+import edgespec
+from benchmarks.questions import NEW_TOKENS, WARM_UP, add_questions_flag, read_questions
+from edgespec.bundle.operators import Graph, Head, Linear, SparseExperts
+from edgespec.bundle.reader import Bundle
+from edgespec.device.host import device_name
+from edgespec.drafters.select import DEFAULT_DRAFTER
+
+_UNION_ROWS = (1, 2, 4, 8, 16)
+
+
+def routed_fraction(graph: Graph) -> float:
+    """Of the weights that a dense step reads, counted alike whatever their precision."""
+    sparse = [op for op in graph.operators if isinstance(op, SparseExperts)]
+    others = [op.weight for op in graph.operators if isinstance(op, Linear | Head)]
+    routed = sum(m.outputs * m.inputs for op in sparse for m in (op.up, op.down))
+    rest = sum(m.outputs * m.inputs for m in [*others, *(op.router for op in sparse)])
+    return routed / (routed + rest)
+
+
+def take_turns(
+    bundle: Bundle, settings: dict[Any, dict[str, Any]], questions: list[str], tokens: int
+) -> dict[Any, list[edgespec.Result]]:
+    """Models step in turn, so that the machine's drift reaches all alike."""
+    load = functools.partial(edgespec.load, bundle.path, backend="cpu", record=False)
+    options: dict[str, Any] = {"raw": bundle.read_chat_template() is None, "temperature": 0}
+    results: dict[Any, list[edgespec.Result]] = {name: [] for name in settings}
+    with contextlib.ExitStack() as stack:
+        models = {name: stack.enter_context(load(**given)) for name, given in settings.items()}
+        for model in models.values():
+            model.generate(WARM_UP, max_tokens=8, **options)
+        for question in questions:
+            streams = {
+                n: m.stream(question, max_tokens=tokens, **options) for n, m in models.items()
+            }
+            while streams:
+                for name, stream in list(streams.items()):
+                    if result := _advance(stream):
+                        results[name].append(result)
+                        del streams[name]
+    return results
+
+
+def _advance(stream: Any, tokens: int = 32) -> edgespec.Result | None:
+    """Long enough that the other models' threads, which spin for a moment, do not count."""
+    for chunk in stream:
+        tokens -= len(chunk.token_ids)
+        if chunk.result or tokens <= 0:
+            result: edgespec.Result | None = chunk.result
+            return result
+    return None
+
+
+def speed(answers: list[edgespec.Result]) -> float:
+    """All tokens over all time."""
+    timed = [(r.mean_accepted * r.steps, s) for r in answers if (s := r.decode_tokens_per_s)]
+    return sum(tokens for tokens, _ in timed) / sum(tokens / s for tokens, s in timed)
+
+
+def share(answers: list[edgespec.Result]) -> float:
+    return statistics.fmean(r.expert_share or 0 for r in answers for _ in range(r.steps))
+
+
+def report_pair(results: dict[str, list[edgespec.Result]]) -> float:
+    for name, answers in results.items():
+        accepted = statistics.fmean(r.mean_accepted for r in answers for _ in range(r.steps))
+        print(
+            f"{name}: {speed(answers):.1f} tokens/s, {accepted:.2f} per step, "
+            f"{share(answers):.1%} of the experts read"
+        )
+    (first, ours), (second, baseline) = results.items()
+    same = sum(a.token_ids == b.token_ids for a, b in zip(ours, baseline, strict=True))
+    ratio = speed(ours) / speed(baseline)
+    print(f"{first} / {second}: {ratio:.3f}; identical answers: {same} of {len(ours)}")
+    return ratio
+
+
+def main() -> None:
+    parts = ["dense", "drafter", "union"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("--only", choices=parts, nargs="+", default=parts)
+    parser.add_argument("--max-tokens", type=int, default=NEW_TOKENS)
+    parser.add_argument("--questions", type=int, metavar="N", help="Ask only the first N.")
+    add_questions_flag(parser)
+    arguments = parser.parse_args()
+
+    bundle = Bundle(arguments.bundle)
+    fraction = routed_fraction(bundle.read_graph())
+    if not fraction:
+        parser.error(f"{arguments.bundle} has no experts; give a bundle of a sparse model")
+    print(f"{bundle.manifest.source.model}, {bundle.manifest.weights}, on {device_name()}")
+    questions = read_questions(arguments.spec_bench)[: arguments.questions]
+    run = functools.partial(take_turns, bundle, questions=questions, tokens=arguments.max_tokens)
+    plain: dict[str, Any] = {"drafter": "none"}
+    if "dense" in arguments.only:
+        results = run({"sparse": plain, "dense": plain | {"dense_experts": True}})
+        ratio = report_pair(results)
+        ceiling = 1 / (1 - (1 - share(results["sparse"])) * fraction)
+        print(f"routed experts: {fraction:.1%} of the weights read")
+        print(f"ceiling at that share: {ceiling:.2f}, of which {ratio / ceiling:.0%} is reached")
+    if "drafter" in arguments.only:
+        report_pair(run({DEFAULT_DRAFTER: {}, "plain": plain}))
+    if "union" in arguments.only:
+        for rows in _UNION_ROWS:
+            (answers,) = run({rows: {"tree_size": rows}}).values()
+            print(f"union at {rows} rows: {share(answers):.1%} of the experts")
+
+
+if __name__ == "__main__":
+    main()
