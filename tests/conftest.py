@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from edgespec_export import export_bundle
-from tests.support import checkpoints, targets
+from tests.support import checkpoints, deco, targets
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -53,6 +53,19 @@ def bundles(checkpoint, tmp_path_factory):
 @pytest.fixture(scope="session")
 def bundle(bundles):
     return bundles["int8"]
+
+
+@pytest.fixture(scope="session")
+def sparse_bundles(tmp_path_factory):
+    """int8, with each kind of routing."""
+    folder = tmp_path_factory.mktemp("sparse")
+    sources = {
+        "deco": deco.save(folder / "a"),
+        "granitemoe": checkpoints.save(folder / "b", checkpoints.random_model("granitemoe")),
+    }
+    for family, source in sources.items():
+        export_bundle(str(source), folder / family)
+    return {family: folder / family for family in sources}
 
 
 @pytest.fixture(scope="session")

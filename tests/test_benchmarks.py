@@ -4,8 +4,21 @@ import json
 import re
 import sys
 
-from benchmarks import acceptance, demo, gpu_estimate, quantisation, questions, speed
+import pytest
+
+from benchmarks import (
+    acceptance,
+    demo,
+    experts,
+    gpu_estimate,
+    quantisation,
+    questions,
+    random_deco,
+    speed,
+)
 from edgespec.bundle.reader import Bundle
+from edgespec_export.config import read_config
+from edgespec_export.families.deco_torch import build_deco
 from tests.support.checkpoints import TEXT
 from tests.support.targets import REPOSITORY
 
@@ -60,3 +73,20 @@ def test_every_shape_fills_every_multiprocessor():
 
 def test_the_documented_estimate_is_current():
     assert gpu_estimate.table() in (REPOSITORY / "docs" / "gpu.md").read_text("utf-8")
+
+
+def test_experts(sparse_bundles, monkeypatch, capsys):
+    arguments = [sparse_bundles["deco"], "--questions", 3, "--max-tokens", 40]
+    output = output_of(experts, arguments, monkeypatch, capsys)
+    assert output.count("identical answers: 3 of 3") == 2
+    unions = [float(share) for share in re.findall(r"union at \d+ rows: (\S+)%", output)]
+    assert 10 < unions[0] < 30 < unions[-1]
+
+
+@pytest.mark.parametrize(
+    ("size", "parameters"),
+    [("0.1b", 221_854_518), ("0.2b", 392_747_259), ("0.5b", 721_300_306), ("1.2b", 1_450_770_714)],
+)
+def test_random_deco_has_the_published_sizes(size, parameters, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(random_deco.SIZES[size]))
+    assert build_deco(read_config(tmp_path)).num_parameters() == parameters

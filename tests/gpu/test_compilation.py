@@ -1,8 +1,8 @@
 """What NVRTC makes of the kernels, for each GPU that we support."""
 
 import ctypes
-import functools
 import importlib.metadata
+import inspect
 import os
 import re
 import subprocess
@@ -17,6 +17,7 @@ from tests.support.kernel_variants import shared_bytes_by_kernel
 pytestmark = pytest.mark.compilation
 
 ARCHITECTURES = ["sm_87", "sm_89", "sm_90", "sm_110"]
+WITH_PRODUCTS = ("linear", "attend", "project_experts", "contract_experts")
 
 
 def assert_fits(logs):
@@ -43,9 +44,9 @@ def test_every_kernel_compiles_without_spills(architecture, tmp_path):
     cubins = compiler.compile_kernels(shared_bytes_by_kernel(), architecture)
     assert_fits({kernel: cubin.log for kernel, cubin in cubins.items()})
 
-    # One variant for each width of weights, and each of attention.
-    alike = {re.sub(r"(linear<\d+),.*", r"\1", kernel): kernel for kernel in sorted(cubins)}
-    for kernel in (name for name in alike.values() if name.startswith(("linear", "attend"))):
+    # One variant of each for each width of number.
+    alike = {re.sub(r"(<\d+),.*", r"\1", kernel): kernel for kernel in sorted(cubins)}
+    for kernel in (name for name in alike.values() if name.startswith(WITH_PRODUCTS)):
         code = disassemble(kernel, architecture, tmp_path)
         assert re.search(r"\bHMMA\.(16816\.F32|1688\.F32\.TF32)", code), kernel
         assert re.search(r"\bLDG(STS)?\.E[.\w]*\.128", code), kernel
@@ -82,7 +83,7 @@ def test_python_lays_out_every_structure_as_the_compiler_does(monkeypatch):
         monkeypatch.setattr(
             compiler, "kernel_sources", lambda: sources | {"all.cuh": text.encode()}
         )
-        monkeypatch.setattr(compiler, "_compile", functools.cache(compiler._compile.__wrapped__))
+        monkeypatch.setattr(compiler, "_compile", inspect.unwrap(compiler._compile))
         compiler.compile_kernels(["read_memory"], "sm_87")
 
     monkeypatch.setitem(compiler._HEADERS, "read_memory", "all.cuh")

@@ -92,3 +92,9 @@ def test_an_inactive_experts_weights_are_never_read(cuda, emulator, bits, kind, 
     with pytest.raises(BackendError):
         backend.verify(Tree.chain([3]))
     assert "forbidden memory" in emulator.take_fault()
+
+
+@pytest.mark.usefixtures("cuda")
+@pytest.mark.parametrize("family", ["deco", "granitemoe"])
+def test_sparse_equals_dense_and_speculative_equals_plain(sparse_bundles, family):
+    experts.assert_all_ways_give_the_same_tokens(sparse_bundles[family], "cuda")

@@ -15,7 +15,8 @@ from edgespec.backends.tensorrt.tensors import FIELD_NAMES
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import BackendError
 from edgespec_export import export_bundle
-from tests.support import checkpoints, engines
+from edgespec_export.families import FAMILIES
+from tests.support import checkpoints, deco, engines
 from tests.support.graphs import RandomModel
 
 pytestmark = [pytest.mark.tensorrt_engines, pytest.mark.usefixtures("trt")]
@@ -54,9 +55,12 @@ def assert_builds(path, folder):
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4", "fp16", "fp32"])
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_and_weight_format(family, weights, tmp_path):
-    checkpoint = checkpoints.save(tmp_path / "model", checkpoints.random_model(family))
+    if family == "deco":
+        checkpoint = deco.save(tmp_path / "model")
+    else:
+        checkpoint = checkpoints.save(tmp_path / "model", checkpoints.random_model(family))
     export_bundle(str(checkpoint), tmp_path / "bundle", weights)
     assert_builds(tmp_path / "bundle", tmp_path)
 

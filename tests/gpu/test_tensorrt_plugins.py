@@ -8,7 +8,7 @@ import pytest
 import edgespec
 from edgespec.backends.cuda.driver import Device
 from edgespec.backends.tensorrt.build import TensorRtBuilder
-from tests.support import guarantee
+from tests.support import experts, guarantee
 from tests.support.graphs import all_logits, random_tokens, random_tree
 
 pytestmark = [pytest.mark.tensorrt_plugins, pytest.mark.usefixtures("interpreted_engines")]
@@ -79,3 +79,15 @@ def test_a_copy_of_the_cache_is_never_written(bundle, monkeypatch):
     monkeypatch.setattr(Plugin, "enqueue", move_the_cache)
     with pytest.raises(edgespec.BackendError, match="gave TreeAttention a copy of its cache"):
         edgespec.load(bundle, backend="tensorrt")
+
+
+@pytest.mark.parametrize("variant", ["output", "output_blockffn_v1"])
+def test_the_experts_plugin_gives_the_layer_vector(variant, tmp_path):
+    model = experts.layer_vector_model(tmp_path, variant)
+    with contextlib.closing(model.open(TensorRtBuilder(1), 16)) as backend:
+        experts.assert_gives_the_layer_vector(backend, variant)
+
+
+@pytest.mark.parametrize("family", ["deco", "granitemoe"])
+def test_sparse_models_give_the_known_answer_and_the_same_tokens(sparse_bundles, family):
+    experts.assert_all_ways_give_the_same_tokens(sparse_bundles[family], "tensorrt")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+import edgespec
 from edgespec.bundle import reference
 from edgespec.bundle.operators import EXPERT_GROUP_SIZES, Embed, Graph, Head, Linear, SparseExperts
 from edgespec.selftest.random_model import ExpertShape
@@ -110,3 +111,17 @@ def assert_rows_ignore_each_other(sparse, dense, rows=(1, 2, 7, 8, 9, 17, 33)):
         backend.prefill(random_tokens(random, 90) + tree.tokens, 90)
         chunk = np.stack([backend.logits(90 + row) for row in range(64)])
         assert chunk.tobytes() == expected.tobytes()
+
+
+def assert_all_ways_give_the_same_tokens(bundle, backend):
+    samplings = [{"temperature": 0}, {"temperature": 0.3, "top_k": 4, "seed": 3}]
+    answers = []
+    for options in ({"tree_size": 1}, {"tree_size": 12}, {"tree_size": 3, "dense_experts": True}):
+        with edgespec.load(bundle, backend=backend, context=200, **options) as model:
+            answers.append(
+                [model.generate("a b a b", raw=True, max_tokens=24, **s) for s in samplings]
+            )
+    for plain, speculative, dense in zip(*answers, strict=True):
+        assert plain.token_ids == speculative.token_ids == dense.token_ids
+        assert 0 < plain.expert_share < speculative.expert_share <= dense.expert_share == 1
+    assert sum(a.steps for a in answers[1]) < sum(a.steps for a in answers[0])
