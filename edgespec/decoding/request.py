@@ -1,5 +1,6 @@
 """One request: drives the decoder and keeps the time."""
 
+import statistics
 import time
 from collections.abc import Callable
 
@@ -14,7 +15,7 @@ class Request:
         self._cancelled = cancelled
         self._cached_tokens = 0
         self._steps = 0
-        self._experts_read = 0
+        self._expert_shares: list[float] = []
         self._first_token_s: float | None = None
         # Only our own time counts, not what a slow reader takes between chunks.
         self._decode_s = 0.0
@@ -26,6 +27,10 @@ class Request:
         if not self._cancelled():
             if decoder.current is answer:
                 decoder.step(answer)
+                if decoder.backend.experts:
+                    self._expert_shares.append(
+                        decoder.backend.experts_read() / decoder.backend.experts
+                    )
             else:
                 # Also after another request took the cache. Rows are exact, so the answer is too.
                 reused = decoder.start(answer, self._cancelled)
@@ -37,14 +42,12 @@ class Request:
             self._first_token_s = elapsed
         else:
             self._steps += 1
-            self._experts_read += decoder.backend.experts_read() if decoder.backend.experts else 0
             self._decode_s += elapsed
 
     def result(self) -> Result:
         answer = self.answer
         token_ids = answer.history[answer.prompt_tokens :]
         decoded = answer.chosen - 1
-        experts = self._steps * self._decoder.backend.experts
         return Result(
             text=answer.text,
             token_ids=token_ids,
@@ -59,5 +62,5 @@ class Request:
             backend=self._decoder.backend.name,
             drafter=self._decoder.drafter.name,
             seed=answer.sampling.seed if answer.sampling.temperature else None,
-            expert_share=self._experts_read / experts if experts else None,
+            expert_share=statistics.fmean(self._expert_shares) if self._expert_shares else None,
         )

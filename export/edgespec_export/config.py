@@ -10,7 +10,7 @@ import transformers
 
 from edgespec.errors import ExportError, first_line
 from edgespec_export.families import FAMILIES
-from edgespec_export.families.deco_config import is_deco, split_config
+from edgespec_export.families.deco_config import DecoSettings, is_deco, split_config
 from edgespec_export.refusals import refusal, require_count
 from edgespec_export.source import read_json
 
@@ -66,7 +66,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 }
 _NOT_ARITHMETIC = re.compile(
     r"_.*|.*_token_id|.*_version|.*dropout.*|unsloth.*|transformers\.js_config|auto_map"
-    r"|is_llama_config|router_aux_loss_coef|max_sequence_length|torch_dtype|pretraining_tp"
+    r"|is_llama_config|router_aux_loss_coef|max_window_layers|max_sequence_length|torch_dtype|pretraining_tp"
 )
 # Read by us whether or not the family's own config has them.
 _IMPLEMENTED = {"rope_theta", "rope_scaling", "head_dim", "sliding_window", "layer_types"}
@@ -132,7 +132,11 @@ def read_config(folder: Path) -> Any:
 
 def family_name(config: Any) -> str:
     """A key of FAMILIES. To transformers, a DECO config is a Llama's."""
-    return "deco" if hasattr(config, "deco") else str(config.model_type)
+    return (
+        "deco"
+        if isinstance(getattr(config, "deco", None), DecoSettings)
+        else str(config.model_type)
+    )
 
 
 def _family_of(fields: Mapping[str, Any]) -> str:

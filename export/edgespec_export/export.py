@@ -22,7 +22,7 @@ from edgespec_export.checkpoint import read_tensors
 from edgespec_export.config import family_name, read_config
 from edgespec_export.families import FAMILIES
 from edgespec_export.generation import read_generation_settings
-from edgespec_export.original import OriginalModel, quiet_transformers
+from edgespec_export.original import OriginalModel, quiet_transformers, widening_bytes
 from edgespec_export.quality import check_quality, compare
 from edgespec_export.refusals import refusal
 from edgespec_export.source import ModelSource
@@ -59,9 +59,8 @@ def export_bundle(
     survey = WeightSurvey(tensors, weights, decoder.spellings, decoder.field_behind)
     decoder.operators(survey, vocab_size)
     survey.check_all_used()
-    largest = max(tensor.numel() for tensor in tensors.values())
     require_memory(
-        sum(tensor.nbytes for tensor in tensors.values()) + 4 * largest,
+        sum(tensor.nbytes for tensor in tensors.values()) + widening_bytes(tensors),
         "The checkpoint's weights",
         "export on a larger machine",
     )

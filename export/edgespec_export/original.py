@@ -1,7 +1,9 @@
 """The checkpoint in transformers: the independent answer, and the source of calibration."""
 
+import collections
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -75,6 +77,14 @@ class OriginalModel:
                     hooks.enter_context(hook)
             self._model(torch.tensor([tokens]), use_cache=False, logits_to_keep=1)
         return importance
+
+
+def widening_bytes(tensors: Mapping[str, torch.Tensor]) -> int:
+    """Of the largest module as float32. All of a layer's experts are one."""
+    sizes: collections.Counter[str] = collections.Counter()
+    for name, tensor in tensors.items():
+        sizes[re.sub(r"\.(experts|input_linear|output_linear)\..*", "", name)] += tensor.numel()
+    return 4 * max(sizes.values())
 
 
 def widen_while_running(module: Any) -> None:

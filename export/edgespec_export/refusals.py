@@ -28,3 +28,9 @@ def require_count(field: str, value: object, most: int | None = None) -> int:
         limits = "above 0" if most is None else f"from 1 to {most}"
         raise refusal(field, value, f"it must be a whole number {limits}")
     return value
+
+
+def require_factor(field: str, value: object) -> float:
+    if not isinstance(value, int | float) or not 1e-6 <= value <= 1e6:
+        raise refusal(field, value, "it must be a number from 1e-6 to 1e6")
+    return float(value)

@@ -55,6 +55,9 @@ class WeightSink(Protocol):
 
     def has(self, name: str) -> bool: ...
 
+    def skip(self, name: str) -> None:
+        """The checkpoint may have this tensor, which the model does not use."""
+
     def vector(self, name: str, parts: Sequence[Part]) -> Tensor: ...
 
     def repeated(self, name: str, part: Part, count: int) -> Tensor:
@@ -134,6 +137,9 @@ class WeightSurvey:
             self._unused.discard(twin)
         return merged
 
+    def skip(self, name: str) -> None:
+        self._unused.discard(name)
+
     def check_all_used(self) -> None:
         if self._unused:
             name = min(self._unused)
@@ -206,6 +212,9 @@ class WeightExport:
 
     def has(self, name: str) -> bool:
         return name in self._tensors
+
+    def skip(self, name: str) -> None:
+        """Only the survey minds."""
 
     def _quantise(
         self, parts: Sequence[Part], inputs: int, scheme: Scheme, reads: str | None

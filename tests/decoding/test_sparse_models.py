@@ -47,6 +47,14 @@ def test_the_share_is_printed_and_recorded(sparse_bundles, bundle):
     assert ([record.expert_share for record in stored], skipped) == (shares, 0)
 
 
+def test_taking_the_cache_back_does_not_count_as_reading_experts(sparse_bundles):
+    with edgespec.load(sparse_bundles["granitemoe"], drafter="none") as model:
+        stream = model.stream("one two three four", raw=True, max_tokens=6)
+        next(stream)
+        model.generate("Another question", raw=True, max_tokens=1)
+        assert list(stream)[-1].result.expert_share == pytest.approx(3 / 7)
+
+
 def test_dense_experts_takes_only_a_truth_value(bundle):
     with pytest.raises(edgespec.OptionError, match="give True or False"):
         edgespec.load(bundle, dense_experts="no")

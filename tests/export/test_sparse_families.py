@@ -12,6 +12,8 @@ from edgespec.bundle.reader import Bundle
 from edgespec.bundle.reference import run_graph
 from edgespec.errors import ExportError
 from edgespec_export import export_bundle
+from edgespec_export.checkpoint import read_tensors
+from edgespec_export.original import widening_bytes
 from tests.support import checkpoints, deco
 from tests.support.graphs import relative_error
 
@@ -86,6 +88,7 @@ def test_the_template_and_its_code_are_ignored(deco_copy):
         "auto_map": {"AutoModelForCausalLM": "modeling_minicpm.MiniCPMForCausalLM"},
         "num_hidden_layers": 32,
         "intermediate_size": 16384,
+        "kv_channels": 12,
         "scale_emb": 12,
         "scale_depth": 1.4,
         "dim_model_base": 256,
@@ -150,7 +153,7 @@ def test_a_near_tie_between_experts_is_not_mistaken_for_nonsense(family, weights
         ("expert_act_func", "silu"),
         ("router_norm_fixed", True),
         ("router_norm_scalar", True),
-        ("router_norm_type", "null"),
+        ("kv_channels", 8),
     ],
     ids=str,
 )
@@ -159,6 +162,24 @@ def test_a_deco_config_is_refused_by_the_name_of_its_key(deco_copy, key, value):
     with pytest.raises(ExportError, match=rf"\b{key}\b.*; "):
         export_bundle(str(deco_copy), deco_copy.with_name("bundle"))
     assert not deco_copy.with_name("bundle").exists()
+
+
+@pytest.mark.parametrize("key", ["use_mup", "router_norm_type", "router_norm_init_var"])
+def test_what_no_tensor_shows_is_never_guessed(key, tmp_path):
+    folder = deco.save(tmp_path / "model", router_norm_fixed=True)
+    checkpoints.edit_json(folder / "config.json", remove=[key])
+    with pytest.raises(ExportError, match=rf"sets {key} to null"):
+        export_bundle(str(folder), tmp_path / "bundle")
+
+
+def test_gate_scales_that_training_did_not_use_are_left_out(deco_copy):
+    checkpoints.edit_json(deco_copy / "config.json", router_norm_type="null")
+    assert relative_error(exported_logits(deco_copy), deco.logits(deco_copy, TOKENS)) < 2e-5
+
+
+def test_the_memory_check_counts_a_layers_experts_together(tmp_path):
+    folder = checkpoints.save(tmp_path / "model", checkpoints.random_model("mixtral"))
+    assert widening_bytes(read_tensors(folder)) == 4 * (4 * 3 * 72 * 100)
 
 
 def test_the_original_blockffn_is_refused(deco_copy):
@@ -173,7 +194,8 @@ def test_the_original_blockffn_is_refused(deco_copy):
     [
         ("granitemoe", "num_local_experts", 6),
         ("granitemoe", "intermediate_size", 50),
-        ("granitemoe", "residual_multiplier", 0),
+        ("granitemoe", "residual_multiplier", 1e-200),
+        ("granitemoe", "embedding_multiplier", 1e40),
         ("granitemoe", "shared_intermediate_size", 64),
         ("mixtral", "num_local_experts", 5),
         ("mixtral", "num_experts_per_tok", 5),

@@ -101,6 +101,8 @@ class _DecoLayers:
 
     def _gate_scales(self, weights: WeightSink, layer: int) -> Tensor:
         s, name = self.settings, f"{layer}.experts.gate_scales"
+        if s.has_unused_scales:
+            weights.skip(_weight(layer, "router_norm"))
         if not s.stored_scales:
             return weights.constant(name, np.full(s.experts, s.fixed_scale, np.float32))
         part = Part(

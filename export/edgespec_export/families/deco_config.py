@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgespec.bundle.operators import MAX_EXPERTS
-from edgespec_export.refusals import refusal, require_count
+from edgespec_export.refusals import refusal, require_count, require_factor
 
 #: For transformers' name of a field, DECO's own, which wins over it.
 SPELLINGS = {
@@ -13,7 +13,9 @@ SPELLINGS = {
     "intermediate_size": "ffn_hidden_size",
     "num_key_value_heads": "num_query_groups",
     "rms_norm_eps": "norm_epsilon",
+    "head_dim": "kv_channels",
 }
+_MUST_BE_SET = "a DECO checkpoint must set it"
 _CHOICES: dict[str, tuple[object, ...]] = {
     "use_blockffn": (True,),
     "use_mup": (False,),
@@ -28,6 +30,8 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "attention_bias": (False,),
     "mlp_bias": (False,),
 }
+# No tensor shows these, so a guess could not be checked.
+_REQUIRED = ("use_mup", "router_act_func", "router_norm_type", "expert_act_func")
 # These matter only with settings that are refused.
 _LEFTOVERS = (
     "moe_expert_bias_apply_method",
@@ -59,6 +63,8 @@ class DecoSettings:
     #: The length of the tensor of gate scales, or 0 if all are `fixed_scale`.
     stored_scales: int
     fixed_scale: float
+    #: The converter stores gate scales even where training did not use them.
+    has_unused_scales: bool
     is_gated: bool
     subtracts_mean: bool
     normalises_activations: bool
@@ -75,6 +81,9 @@ def split_config(given: Mapping[str, Any]) -> tuple[dict[str, Any], DecoSettings
     for name in ("ffn_type", "norm_after_router"):
         if name in fields and "use_blockffn" not in fields:
             raise refusal(name, fields[name], "the original BlockFFN of 2025 is not implemented")
+    for name in _REQUIRED:
+        if name not in fields:
+            raise refusal(name, None, _MUST_BE_SET)
     chosen = {name: fields.pop(name, choices[0]) for name, choices in _CHOICES.items()}
     for name, value in chosen.items():
         if value not in _CHOICES[name]:
@@ -85,9 +94,9 @@ def split_config(given: Mapping[str, Any]) -> tuple[dict[str, Any], DecoSettings
 
     experts = require_count("num_experts", fields.pop("num_experts", None), MAX_EXPERTS)
     shared = fields.pop("moe_shared_expert_intermediate_size", None)
-    scale = fields.pop("router_norm_init_var", 0.1)
-    if type(scale) not in (int, float):
-        raise refusal("router_norm_init_var", scale, "it must be a number")
+    scale = fields.pop("router_norm_init_var", None)
+    if chosen["router_norm_fixed"]:
+        require_factor("router_norm_init_var", scale)
     kind, activation = chosen["router_norm_type"], chosen["expert_act_func"]
     for name in ("router_norm_fixed", "router_norm_scalar"):
         if chosen[name] and kind == "rms":
@@ -103,7 +112,8 @@ def split_config(given: Mapping[str, Any]) -> tuple[dict[str, Any], DecoSettings
         ),
         normalises_gates=kind == "rms",
         stored_scales=is_stored * (1 if chosen["router_norm_scalar"] else experts),
-        fixed_scale=1.0 if kind == "null" else float(scale),
+        fixed_scale=float(scale) if chosen["router_norm_fixed"] and kind != "null" else 1.0,
+        has_unused_scales=kind == "null",
         is_gated=not chosen["expert_not_gated"],
         subtracts_mean=activation in ("norm_silu", "norm_silu_norms"),
         normalises_activations=activation in ("norm_silu", "norm_silu_nomean"),

@@ -17,7 +17,8 @@ from edgespec_export.families.deco_config import DecoSettings
 
 def load_deco(folder: Path, config: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     model, tied = build_deco(config), {"lm_head.weight": tensors["model.embed_tokens.weight"]}
-    model.load_state_dict(tied | dict(tensors), assign=True)
+    given = tied | dict(tensors)
+    model.load_state_dict({name: given[name] for name in model.state_dict()}, assign=True)
     return model
 
 

@@ -1,12 +1,11 @@
 """Granite 3, dense or a mixture: Llama with four multipliers."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 from edgespec_export.families.decoder import Decoder
 from edgespec_export.families.top_k import TensorNames, TopKLayers
-from edgespec_export.refusals import refusal
+from edgespec_export.refusals import require_factor
 
 _FORMS = tuple(
     TensorNames(
@@ -21,10 +20,7 @@ _FORMS = tuple(
 
 def describe(config: Any) -> Decoder:
     def multiplier(name: str) -> float:
-        value = getattr(config, name)
-        if not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise refusal(name, value, "it must be a number above 0")
-        return float(value)
+        return require_factor(name, getattr(config, name))
 
     return Decoder(
         config,
