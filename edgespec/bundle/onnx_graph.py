@@ -166,7 +166,7 @@ class _GraphWriter:
         return value.name
 
 
-def _matrix_attributes(matrix: Matrix, prefix: str = "") -> dict[str, int]:
+def _matrix_attributes(matrix: Matrix, prefix: str = "") -> dict[str, Any]:
     values = {"bits": matrix.bits, "group_size": matrix.group_size, "columns": matrix.inputs}
     return {prefix + name: value for name, value in values.items()}
 
