@@ -33,7 +33,7 @@ format: install
 
 lock:
 	$(PYTHON) -m venv --clear build/lock
-	build/lock/bin/pip install -q torch==2.13.0 '.[export,cuda,onnxruntime,dev]'
+	build/lock/bin/pip install -q torch==2.13.0 '.[export,cuda,onnxruntime,bench,dev]'
 	{ echo '# The development environment, for Python 3.11 or later. Written by `make lock`.'; \
 	  build/lock/bin/pip freeze --exclude edgespec | sed 's/+cpu$$//'; } > requirements.lock
 

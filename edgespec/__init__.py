@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from edgespec.errors import (
     BackendError,
     BundleError,
+    DataError,
     EdgespecError,
     ExportError,
     OptionError,
@@ -15,20 +16,26 @@ from edgespec.errors import (
 
 if TYPE_CHECKING:
     from edgespec.decoding.answer import Chunk, Result
+    from edgespec.drafters.base import Drafter
     from edgespec.loading import load
     from edgespec.model import Model
+    from edgespec.tree import Predictions, Tree
 
 __all__ = [
     "BackendError",
     "BundleError",
     "Chunk",
+    "DataError",
+    "Drafter",
     "EdgespecError",
     "ExportError",
     "Model",
     "OptionError",
+    "Predictions",
     "PromptError",
     "ResourceError",
     "Result",
+    "Tree",
     "load",
 ]
 
@@ -36,6 +43,9 @@ __all__ = [
 _MODULES = {
     "Chunk": "decoding.answer",
     "Result": "decoding.answer",
+    "Drafter": "drafters.base",
+    "Predictions": "tree",
+    "Tree": "tree",
     "Model": "model",
     "load": "loading",
 }

@@ -24,6 +24,10 @@ class ExportError(EdgespecError):
     """A checkpoint cannot be read or is not supported."""
 
 
+class DataError(EdgespecError):
+    """A file of questions, text or drafter state is malformed, or is for another model."""
+
+
 class BackendError(EdgespecError):
     """A backend cannot run, or computed something impossible."""
 

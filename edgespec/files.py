@@ -1,5 +1,6 @@
 """Where edgespec keeps things, and how it writes them so that a power cut loses nothing."""
 
+import codecs
 import contextlib
 import ctypes
 import errno
@@ -12,9 +13,9 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from edgespec.errors import ResourceError
+from edgespec.errors import DataError, ResourceError
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +74,46 @@ def write_cached_json(path: Path, value: object) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         scratch.write_text(json.dumps(value))
         scratch.replace(path)
+
+
+def decode_text(data: bytes) -> str:
+    """The same text, whether it was echoed or saved on Windows. Raises ValueError if it is none."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise ValueError(f"is not UTF-8 text (see byte {error.start}, in line {line})") from error
+    if "\0" in text:
+        raise ValueError("has NUL bytes, so it is not text")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes())
+    except OSError as error:
+        raise DataError(f"Cannot read {path} ({error.strerror}); check the path.") from error
+    except ValueError as error:
+        raise DataError(f"{path} {error}; save it as UTF-8.") from error
+
+
+@contextlib.contextmanager
+def replacing_file(target: Path) -> Iterator[IO[bytes]]:
+    """The file takes the place of `target` if the block succeeds."""
+    scratch = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        with scratch.open("wb") as file:
+            yield file
+        _sync(scratch)
+        scratch.replace(target)
+    except OSError as error:
+        raise ResourceError(
+            f"Cannot write {target} ({error.strerror}); check it, or choose another --output."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
 
 
 def require_disk(folder: Path, needed: int, remedy: str) -> None:

@@ -1,47 +1,48 @@
-"""From a bundle, a checkpoint or a Hub id to a model that is ready to answer."""
+"""A target and a drafter, put together as a model that is ready to answer."""
 
-import hashlib
-import importlib.util
-import logging
+import contextlib
 import os
-import shutil
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from edgespec.backends.base import Backend
 from edgespec.backends.cache import open_backend
-from edgespec.backends.select import choose_builder
-from edgespec.bundle.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
-from edgespec.bundle.reader import Bundle
+from edgespec.decoding.chance_sizer import ChanceTreeSizer
 from edgespec.decoding.loop import Decoder
 from edgespec.decoding.row_costs import row_costs
 from edgespec.decoding.tree_size import MeasuredTreeSizer, TreeSizer
-from edgespec.device.host import default_threads
+from edgespec.drafters import stored
 from edgespec.drafters.base import Drafter
-from edgespec.drafters.plain import NoDrafter
-from edgespec.drafters.select import DEFAULT_DRAFTER, drafter_factory
-from edgespec.errors import BundleError, ExportError, OptionError, check_integer, first_line
-from edgespec.files import cache_home, is_hub_id, user_path
+from edgespec.drafters.draft_model import DraftModel, ModelWithCache
+from edgespec.drafters.select import (
+    DATASTORE_READERS,
+    DEFAULT_DRAFTER,
+    DRAFTERS,
+    LEARNERS,
+    Resources,
+    check_drafter,
+)
+from edgespec.errors import BundleError, OptionError, check_integer
+from edgespec.files import user_path
 from edgespec.model import Model
-from edgespec.text.prompt import PromptEncoder
-from edgespec.text.tokenizer import Tokenizer
+from edgespec.opening import Target, open_bundle, open_target, open_tokenizer
 from edgespec.tree import MAX_TREE_ROWS
 
-logger = logging.getLogger(__name__)
-
-DEFAULT_CONTEXT = 4096
-
-_EXPORT_PACKAGES = ("torch", "transformers", "safetensors", "huggingface_hub")
+Location = str | os.PathLike[str]
+#: A name, a drafter, or what makes one.
+DrafterChoice = str | Drafter | Callable[[], Drafter]
 
 
 def load(
-    bundle: str | os.PathLike[str],
+    bundle: Location,
     *,
     backend: str = "auto",
     threads: int | None = None,
     context: int | None = None,
-    drafter: str | Drafter = DEFAULT_DRAFTER,
+    drafter: DrafterChoice | None = None,
     tree_size: int | str = "auto",
+    drafter_state: Location | None = None,
+    datastore: Location | None = None,
+    draft_model: Location | None = None,
     dense_experts: bool = False,
     record: bool = True,
 ) -> Model:
@@ -50,98 +51,22 @@ def load(
     A Hub id or a checkpoint's folder is exported into the cache first. With `record`, each answer
     adds a line to the run records. `dense_experts` computes every expert, as a baseline.
     """
-    builder = choose_builder(backend, resolve_threads(threads))
-    if not isinstance(dense_experts, bool):
-        raise OptionError(f"dense_experts is {dense_experts!r}; give True or False.")
-    builder.dense_experts = dense_experts
-    make_drafter = (lambda _: drafter) if isinstance(drafter, Drafter) else drafter_factory(drafter)
-    rows = _fixed_tree_size(tree_size)
-    context = check_context(context)
-
-    opened = _open_bundle(bundle)
-    manifest = opened.manifest
-    context = resolve_context(context, manifest)
-    template = opened.read_chat_template()
-    tokenizer = _open_tokenizer(opened, template or "")
-    encoder = PromptEncoder(tokenizer, template, manifest.special_tokens, context)
-    engine = open_backend(builder, opened, context=context)
-    chosen = make_drafter(manifest.sizes.vocab_size)
-    decoder = Decoder(engine, chosen, _tree_sizer(rows, chosen, engine, manifest))
-    return Model(manifest, tokenizer, encoder, decoder, record=record)
+    if drafter is None:
+        drafter = DraftModel.name if draft_model else DEFAULT_DRAFTER
+    files = DrafterFiles(drafter_state, datastore, draft_model)
+    files.check([drafter])
+    rows = fixed_tree_size(tree_size)
+    target = open_target(bundle, backend, threads, context, dense_experts)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(target.backend.close)
+        workshop = Workshop(target, files)
+        on_failure.callback(workshop.close)
+        model = workshop.model(drafter, rows, record=record)
+        on_failure.pop_all()
+    return model
 
 
-def resolve_threads(threads: int | None) -> int:
-    return default_threads() if threads is None else check_integer("threads", threads, 1, 256)
-
-
-def check_context(context: int | None) -> int | None:
-    return None if context is None else check_integer("context", context, 2)
-
-
-def resolve_context(context: int | None, manifest: Manifest) -> int:
-    limit = manifest.sizes.max_context
-    if context is not None and context > limit:
-        raise OptionError(
-            f"A context of {context} tokens is more than this model's {limit}; lower --context."
-        )
-    return min(DEFAULT_CONTEXT, limit) if context is None else context
-
-
-def export(
-    model: str, output: Path, weights: str, progress: Callable[[str, int, int], None]
-) -> Manifest:
-    """The one way into the exporter, which needs torch and takes seconds to import."""
-    if missing := [name for name in _EXPORT_PACKAGES if importlib.util.find_spec(name) is None]:
-        raise ExportError(
-            f"{model} is not a bundle here, and exporting it needs {missing[0]}; run "
-            "`pip install '.[export]'` in edgespec's folder, or copy a bundle from a workstation."
-        )
-    from edgespec_export import export_bundle
-
-    return export_bundle(model, output, weights, progress)
-
-
-def _open_bundle(given: str | os.PathLike[str]) -> Bundle:
-    name, path = os.fspath(given), user_path(given)
-    # If there is a folder `models`, then `models/smol` is a mistyped path and no stranger's model.
-    if isinstance(given, str) and is_hub_id(name) and not path.parent.exists():
-        label = name.replace("/", "--")
-    elif os.access(path / "config.json", os.F_OK) and not (path / MANIFEST_FILE).exists():
-        label = f"{path.resolve().name}-{_fingerprint(path)}"
-    else:
-        return Bundle(path)
-    cached = cache_home() / "bundles" / label
-    if cached.exists():
-        try:
-            return Bundle(cached)
-        except BundleError:
-            logger.warning("The cached export is damaged; exporting again.")
-            shutil.rmtree(cached)
-    export(name, cached, "int8", _log_stage)
-    logger.info("Exported %s to %s.", name, cached)
-    return Bundle(cached)
-
-
-def _fingerprint(folder: Path) -> str:
-    """Changes when a checkpoint does."""
-    files = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file()]
-    facts = [folder.resolve(), *((name, s.st_size, s.st_mtime_ns) for name, s in files)]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
-
-
-def _log_stage(stage: str, done: int, total: int) -> None:
-    if done == 0:
-        logger.info("%s ...", stage)
-
-
-def _open_tokenizer(bundle: Bundle, template: str) -> Tokenizer:
-    try:
-        return Tokenizer(bundle.read_tokenizer(), bundle.manifest.end_ids, template)
-    except Exception as error:  # the library raises no narrower type
-        raise bundle.damaged(TOKENIZER_FILE, first_line(error)) from error
-
-
-def _fixed_tree_size(tree_size: int | str) -> int | None:
+def fixed_tree_size(tree_size: int | str) -> int | None:
     if tree_size == "auto":
         return None
     if isinstance(tree_size, str):
@@ -151,11 +76,108 @@ def _fixed_tree_size(tree_size: int | str) -> int | None:
     return check_integer("tree_size", tree_size, 1, MAX_TREE_ROWS)
 
 
-def _tree_sizer(
-    rows: int | None, drafter: Drafter, backend: Backend, manifest: Manifest
-) -> TreeSizer:
-    if isinstance(drafter, NoDrafter):
-        return TreeSizer(1)
-    if rows is not None:
-        return TreeSizer(rows)
-    return MeasuredTreeSizer(row_costs(backend, manifest.known_answer.prompt))
+@dataclass(frozen=True)
+class DrafterFiles:
+    state: Location | None = None
+    datastore: Location | None = None
+    draft_model: Location | None = None
+
+    def check(self, drafters: Sequence[DrafterChoice]) -> None:
+        """Each drafter must have what it needs, and each file a drafter that reads it."""
+        names = [d for d in drafters if not isinstance(d, Drafter) and not callable(d)]
+        for name in names:
+            check_drafter(
+                name, has_datastore=bool(self.datastore), has_draft_model=bool(self.draft_model)
+            )
+        for flag, given, readers in [
+            ("--drafter-state", self.state and len(names) == len(drafters), LEARNERS),
+            ("--datastore", self.datastore, DATASTORE_READERS),
+            ("--draft-model", self.draft_model, (DraftModel.name,)),
+        ]:
+            if given and not any(name in readers for name in names):
+                raise OptionError(
+                    f"{flag} would not be used; leave it out, or choose {' or '.join(readers)} "
+                    "as the drafter."
+                )
+
+
+class Workshop:
+    """Makes models with new drafters, all on one target."""
+
+    def __init__(self, target: Target, files: DrafterFiles) -> None:
+        self.target = target
+        self._costs: dict[int, float] = {}
+        self._closing = contextlib.ExitStack()
+        vocab_size = target.manifest.sizes.vocab_size
+        self._transcripts, datastore = [], None
+        if files.state:
+            path = user_path(files.state)
+            self._transcripts = stored.read_state(path, target.tokenizer.fingerprint, vocab_size)
+        if files.datastore:
+            path = user_path(files.datastore)
+            datastore = stored.read_datastore(path, target.tokenizer.fingerprint, vocab_size)
+        small = self._open_small_model(files.draft_model) if files.draft_model else None
+        self.resources = Resources(vocab_size, datastore, small)
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def row_costs(self) -> dict[int, float]:
+        """Measuring empties the KV cache."""
+        target = self.target
+        self._costs = self._costs or row_costs(target.backend, target.manifest.known_answer.prompt)
+        return self._costs
+
+    def model(self, choice: DrafterChoice, rows: int | None, *, record: bool) -> Model:
+        def make_private() -> tuple[Drafter, TreeSizer]:
+            if isinstance(choice, Drafter):
+                raise OptionError(
+                    "Cactus needs a new drafter for each request; give `load` the drafter's class, "
+                    "or a function that makes one."
+                )
+            # Live times would let the machine's load change a seed's text.
+            private = self._drafter(choice)
+            return private, self._sizer(private, rows, follows_times=False)
+
+        target, drafter = self.target, self._drafter(choice)
+        decoder = Decoder(target.backend, drafter, self._sizer(drafter, rows, follows_times=True))
+        return Model(
+            target.manifest,
+            target.tokenizer,
+            target.encoder,
+            decoder,
+            make_private=make_private,
+            on_close=self.close,
+            record=record,
+        )
+
+    def _drafter(self, choice: DrafterChoice) -> Drafter:
+        if isinstance(choice, str):
+            drafter = DRAFTERS[choice](self.resources)
+        else:
+            drafter = choice if isinstance(choice, Drafter) else choice()
+        if not isinstance(drafter, Drafter):
+            raise OptionError(f"The drafter is {drafter!r}; give a name, or an edgespec.Drafter.")
+        if not isinstance(choice, str) or choice in LEARNERS:
+            for transcript in self._transcripts:
+                transcript.teach(drafter)
+        return drafter
+
+    def _sizer(self, drafter: Drafter, rows: int | None, *, follows_times: bool) -> TreeSizer:
+        if rows is not None or drafter.sizing == "whole":
+            return TreeSizer(rows or MAX_TREE_ROWS)
+        if drafter.sizing == "chances":
+            return ChanceTreeSizer(self.row_costs(), follows_times=follows_times)
+        return MeasuredTreeSizer(self.row_costs())
+
+    def _open_small_model(self, location: Location) -> ModelWithCache:
+        target, bundle = self.target, open_bundle(location)
+        if open_tokenizer(bundle).fingerprint != target.tokenizer.fingerprint:
+            raise BundleError(
+                f"The draft model {location} has another tokenizer than "
+                f"{target.manifest.source.model}; choose a smaller model of the same family."
+            )
+        context = min(target.backend.context, bundle.manifest.sizes.max_context)
+        backend = open_backend(target.builder, bundle, context=context)
+        self._closing.callback(backend.close)
+        return ModelWithCache(backend)

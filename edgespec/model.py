@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
@@ -12,8 +12,11 @@ from edgespec.decoding.answer import Answer, Chunk, Result
 from edgespec.decoding.loop import Decoder
 from edgespec.decoding.options import AnswerKeywords, resolve_options
 from edgespec.decoding.request import Request
+from edgespec.decoding.tree_size import TreeSizer
 from edgespec.device.host import device_name
 from edgespec.device.records import RunRecord, append_record
+from edgespec.drafters.base import Drafter
+from edgespec.drafters.transcript import Transcript
 from edgespec.errors import OptionError, PromptError
 from edgespec.text.prompt import Prompt, PromptEncoder
 from edgespec.text.tokenizer import Tokenizer
@@ -32,12 +35,16 @@ class Model:
         encoder: PromptEncoder,
         decoder: Decoder,
         *,
+        make_private: Callable[[], tuple[Drafter, TreeSizer]],
+        on_close: Callable[[], None] = lambda: None,
         record: bool,
     ) -> None:
         self._manifest = manifest
         self._tokenizer = tokenizer
         self._encoder = encoder
         self._decoder = decoder
+        self._shared, self._make_private = (decoder.drafter, decoder.sizer), make_private
+        self._on_close = on_close
         self._record = record
         self._device = decoder.backend.gpu_name or device_name()
         self._lock = threading.RLock()
@@ -48,7 +55,7 @@ class Model:
 
     @property
     def drafter(self) -> str:
-        return self._decoder.drafter.name
+        return self._shared[0].name
 
     @property
     def context(self) -> int:
@@ -97,12 +104,29 @@ class Model:
         if cancel is not None and not hasattr(cancel, "is_set"):
             raise OptionError(f"cancel is {cancel!r}; give a threading.Event.")
         answer = Answer(ids, resolved, self._tokenizer, self._manifest.end_ids, self.context, raw)
-        return self._chunks(Request(self._decoder, answer, (cancel or threading.Event()).is_set))
+        # Under Cactus the draft steers the text, so one visitor's words must not reach another's.
+        with self._lock:
+            speculation = self._make_private() if resolved.cactus_delta else self._shared
+        cancelled = (cancel or threading.Event()).is_set
+        return self._chunks(Request(self._decoder, answer, cancelled, *speculation))
+
+    def forget_cache(self) -> None:
+        """The next answer computes its whole prompt."""
+        with self._lock:
+            self._decoder.forget()
+
+    def learn(self, prompt: list[int], answer: list[int]) -> Transcript:
+        """Teaches the drafter an answer, as token ids, with one pass of the model over it."""
+        with self._lock:
+            transcript = self._decoder.transcribe(prompt, answer)
+            transcript.teach(self._shared[0])
+            return transcript
 
     def close(self) -> None:
         """Frees the weights and the threads now, without waiting for the garbage collector."""
         with self._lock:
             self._decoder.backend.close()
+            self._on_close()
 
     def __enter__(self) -> Model:
         return self

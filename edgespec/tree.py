@@ -18,6 +18,8 @@ class Tree:
 
     tokens: list[int]
     parents: list[int]
+    #: Each row's chance of being accepted, if the drafter knows it. They must not rise.
+    chances: list[float] | None = None
 
     @staticmethod
     def chain(tokens: list[int]) -> Tree:
@@ -32,6 +34,13 @@ class Tree:
                 return row
         return None
 
+    def children(self, parent: int) -> list[int]:
+        """Their tokens."""
+        return [token for token, p in zip(self.tokens, self.parents, strict=True) if p == parent]
+
+    def first(self, rows: int) -> Tree:
+        return Tree(self.tokens[:rows], self.parents[:rows], self.chances and self.chances[:rows])
+
     def path_to(self, row: int) -> list[int]:
         """The rows from the root down to `row`."""
         path = [row]
@@ -43,9 +52,16 @@ class Tree:
         """The tree without the rows whose path is longer than `levels`."""
         if len(self) <= levels:
             return self
-        kept = [row for row in range(len(self)) if len(self.path_to(row)) <= levels]
+        depths = [0] * len(self)
+        for row in range(1, len(self)):
+            depths[row] = depths[self.parents[row]] + 1
+        kept = [row for row, depth in enumerate(depths) if depth < levels]
         new_row = {-1: -1} | {row: index for index, row in enumerate(kept)}
-        return Tree([self.tokens[r] for r in kept], [new_row[self.parents[r]] for r in kept])
+        return Tree(
+            [self.tokens[row] for row in kept],
+            [new_row[self.parents[row]] for row in kept],
+            self.chances and [self.chances[row] for row in kept],
+        )
 
 
 @dataclass(frozen=True)
@@ -57,3 +73,13 @@ class Predictions:
 
     ids: NDArray[np.int32]
     probabilities: NDArray[np.float32]
+
+    def rows(self, start: int, stop: int) -> Predictions:
+        return Predictions(self.ids[start:stop], self.probabilities[start:stop])
+
+
+def common_length(a: list[int], b: list[int]) -> int:
+    shorter = min(len(a), len(b))
+    if a[:shorter] == b[:shorter]:
+        return shorter
+    return next(index for index in range(shorter) if a[index] != b[index])

@@ -23,7 +23,9 @@ add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow
 add_library(edgespec SHARED
   status.cpp
   cpu/api.cpp cpu/dispatch.cpp cpu/experts.cpp cpu/model.cpp cpu/plan.cpp cpu/sampler.cpp
-  cpu/thread_pool.cpp drafters/ngram_trie.cpp drafters/racer.cpp)
+  cpu/thread_pool.cpp
+  drafters/adaptive.cpp drafters/chance_model.cpp drafters/ngram_trie.cpp
+  drafters/prediction_table.cpp drafters/racer.cpp drafters/text_index.cpp)
 target_link_libraries(edgespec PRIVATE Threads::Threads)
 
 function(add_instruction_set isa)

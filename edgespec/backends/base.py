@@ -3,26 +3,18 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.bundle.manifest import SamplingDefaults
 from edgespec.errors import BackendError
 from edgespec.native import binding
+from edgespec.sampling import Sampling
 from edgespec.tree import Predictions, Tree
 
 # Attention sums runs of this many positions apart, so checks must cross a multiple of it.
 ATTENTION_SPLIT = 128
-
-
-@dataclass(frozen=True)
-class Sampling(SamplingDefaults):
-    """Applied in this order: repetition penalty, temperature, top-k, top-p, min-p."""
-
-    seed: int = 0
 
 
 class Backend(ABC):
@@ -64,9 +56,18 @@ class Backend(ABC):
         return self._last_step[1]
 
     def choose(
-        self, row: int, sampling: Sampling, position: int, penalised: NDArray[np.int32]
+        self,
+        row: int,
+        sampling: Sampling,
+        position: int,
+        penalised: NDArray[np.int32],
+        drafted: Sequence[int] = (),
+        cactus_delta: float = 0.0,
     ) -> int:
-        """The token at `position`, from the logits of a row of the last step."""
+        """The token at `position`, from the logits of a row of the last step.
+
+        With a `cactus_delta`, the `drafted` tokens are likelier than the model says.
+        """
         first_logit_row, predictions = self._last_step
         # Only now, because a draft that is never accepted must not stop the answer.
         if math.isnan(predictions.probabilities[row - first_logit_row, 0]):
@@ -76,6 +77,9 @@ class Backend(ABC):
             )
         if sampling.temperature == 0 and penalised.size == 0:
             return int(predictions.ids[row - first_logit_row, 0])
+        if drafted and cactus_delta:
+            record, logits = binding.SamplingRecord(**vars(sampling)), self.logits(row)
+            return binding.sample(logits, record, position, penalised, drafted, cactus_delta)
         return self._sample(row, sampling, position, penalised)
 
     @abstractmethod

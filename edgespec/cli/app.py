@@ -5,12 +5,15 @@ from typing import Annotated, Any
 
 import typer
 
+from edgespec.cli.bench import bench
 from edgespec.cli.build import build
+from edgespec.cli.datastore import datastore
 from edgespec.cli.export import export
 from edgespec.cli.output import emit
 from edgespec.cli.run import run
 from edgespec.cli.selftest import selftest
 from edgespec.cli.stats import stats
+from edgespec.cli.warm import warm
 from edgespec.errors import OptionError
 
 # typer does not export this, and only some of its versions take it from click.
@@ -22,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (export, build, run, selftest, stats):
+for command in (export, build, run, bench, warm, datastore, selftest, stats):
     app.command()(command)
 
 

@@ -10,7 +10,7 @@ from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import BackendFlag, ContextFlag, ThreadsFlag
 from edgespec.cli.output import emit
 from edgespec.decoding.row_costs import row_costs
-from edgespec.loading import check_context, resolve_context, resolve_threads
+from edgespec.opening import check_context, resolve_context, resolve_threads
 
 
 def build(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from edgespec import loading
+from edgespec import opening
 from edgespec.backends.cache import open_backend
 from edgespec.backends.select import choose_builder
 from edgespec.bundle.reader import Bundle
@@ -30,7 +30,7 @@ def export(
     """Turn a Hugging Face checkpoint into a bundle."""
     check_weights(weights)
     with progress_display() as progress:
-        manifest = loading.export(model, output, weights, progress)
+        manifest = opening.export(model, output, weights, progress)
     size = sum(record.bytes for record in manifest.files.values())
     quality = manifest.quality
     emit(f"{output}: {manifest.source.model}, {weights}, {format_bytes(size)}")
@@ -47,10 +47,10 @@ def export(
 def _build_for_gpu(path: Path) -> None:
     """A failure is only a warning, since the bundle is sound and may be meant for another GPU."""
     try:
-        builder = choose_builder("auto", loading.resolve_threads(None))
+        builder = choose_builder("auto", opening.resolve_threads(None))
         if builder.name != "cpu":
             bundle = Bundle(path)
-            context = loading.resolve_context(None, bundle.manifest)
+            context = opening.resolve_context(None, bundle.manifest)
             with contextlib.closing(open_backend(builder, bundle, context=context)) as engine:
                 emit(f"Built for {engine.name} ({engine.hardware}); other devices build their own.")
     except EdgespecError as error:

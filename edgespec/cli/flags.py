@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,6 +23,31 @@ ContextFlag = Annotated[
 WeightsFlag = Annotated[
     str, typer.Option(metavar="|".join(WEIGHT_BITS), help="How the weights are stored.")
 ]
+TreeSizeFlag = Annotated[
+    str, typer.Option(metavar="N|auto", help="Rows verified per step, 1 to 64.")
+]
+DrafterStateFlag = Annotated[
+    Path | None, typer.Option(metavar="STATE", help="Start warm, from `edgespec warm`.")
+]
+DatastoreFlag = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A corpus from `edgespec datastore`.")
+]
+DraftModelFlag = Annotated[
+    str | None, typer.Option(metavar="BUNDLE", help="A small model with the same tokenizer.")
+]
+CactusFlag = Annotated[
+    float | None,
+    typer.Option(
+        metavar="D", help="LOSSY: accept more drafts, within this KL divergence per token."
+    ),
+]
+QUESTIONS_HELP = (
+    "Spec-Bench's file, JSON Lines, or a prompt per line. Default: a small built-in set."
+)
+
+
+def parse_tree_size(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
 
 
 def check_weights(weights: str) -> None:

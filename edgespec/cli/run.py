@@ -1,4 +1,3 @@
-import codecs
 import contextlib
 import dataclasses
 import json
@@ -10,12 +9,23 @@ import typer
 
 from edgespec.bundle.manifest import SamplingDefaults
 from edgespec.cli.chat import chat
-from edgespec.cli.flags import BackendFlag, ContextFlag, ThreadsFlag
+from edgespec.cli.flags import (
+    BackendFlag,
+    CactusFlag,
+    ContextFlag,
+    DatastoreFlag,
+    DrafterStateFlag,
+    DraftModelFlag,
+    ThreadsFlag,
+    TreeSizeFlag,
+    parse_tree_size,
+)
 from edgespec.cli.output import emit, note
 from edgespec.decoding.answer import Chunk, Result
 from edgespec.decoding.options import AnswerKeywords, resolve_options
-from edgespec.drafters.select import DEFAULT_DRAFTER
+from edgespec.drafters.select import DEFAULT_DRAFTER, DRAFTERS
 from edgespec.errors import PromptError
+from edgespec.files import decode_text
 from edgespec.loading import load
 from edgespec.text.prompt import Prompt, check_raw
 
@@ -45,11 +55,18 @@ def run(
         bool, typer.Option("--json", help="Print one JSON object instead of streaming.")
     ] = False,
     drafter: Annotated[
-        str, typer.Option(metavar="racer|none", help="What guesses ahead. The text is the same.")
-    ] = DEFAULT_DRAFTER,
-    tree_size: Annotated[
-        str, typer.Option(metavar="N|auto", help="Rows verified per step, 1 to 64.")
-    ] = "auto",
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help=f"What guesses ahead: {', '.join(DRAFTERS)}. The text is the same. "
+            f"Default: {DEFAULT_DRAFTER}.",
+        ),
+    ] = None,
+    tree_size: TreeSizeFlag = "auto",
+    drafter_state: DrafterStateFlag = None,
+    datastore: DatastoreFlag = None,
+    draft_model: DraftModelFlag = None,
+    cactus_delta: CactusFlag = None,
     dense_experts: Annotated[
         bool,
         typer.Option("--dense-experts", help="Compute every expert: slower, with the same text."),
@@ -91,6 +108,7 @@ def run(
         repetition_penalty=repetition_penalty,
         seed=seed,
         stop=stop,
+        cactus_delta=cactus_delta,
     )
     # A mistake should not have to wait for an export or a build.
     resolve_options(keywords, SamplingDefaults())
@@ -107,7 +125,10 @@ def run(
         threads=threads,
         context=context,
         drafter=drafter,
-        tree_size=int(tree_size) if tree_size.isdecimal() else tree_size,
+        tree_size=parse_tree_size(tree_size),
+        drafter_state=drafter_state,
+        datastore=datastore,
+        draft_model=draft_model,
         dense_experts=dense_experts,
     ) as model:
 
@@ -124,17 +145,10 @@ def run(
 
 
 def decode_input(data: bytes) -> str:
-    """The same text, whether it was echoed or saved by an editor on Windows."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise PromptError(
-            f"Standard input is not UTF-8 text (see byte {error.start}); save it as UTF-8."
-        ) from error
-    if "\0" in text:
-        raise PromptError("Standard input has NUL bytes, so it is not text; save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
+        return decode_text(data).rstrip("\n")
+    except ValueError as error:
+        raise PromptError(f"Standard input {error}; save it as UTF-8.") from error
 
 
 def _show(chunks: Generator[Chunk, None, None], as_json: bool) -> Result:

@@ -9,7 +9,7 @@ from edgespec.backends.select import choose_builder
 from edgespec.cli.flags import BackendFlag, ThreadsFlag, WeightsFlag, check_weights
 from edgespec.cli.output import emit, note
 from edgespec.errors import BackendError, OptionError
-from edgespec.loading import resolve_threads
+from edgespec.opening import resolve_threads
 from edgespec.selftest.report import run_selftest
 from edgespec.selftest.shapes import SHAPES
 

@@ -52,6 +52,7 @@ class Answer:
         self.history = list(prompt)
         self.prompt_tokens = len(prompt)
         self.sampling = options.sampling
+        self.cactus_delta = options.cactus_delta
         self.finish_reason: str | None = None
         #: Tokens chosen so far, an end-of-text token included.
         self.chosen = 0

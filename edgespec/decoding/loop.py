@@ -1,12 +1,18 @@
 """The decoding loop. Plain decoding is the same loop with trees of one row."""
 
+import time
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from edgespec.backends.base import Backend
 from edgespec.decoding.answer import Answer
 from edgespec.decoding.tree_size import TreeSizer
 from edgespec.drafters.base import Drafter
-from edgespec.tree import Tree
+from edgespec.drafters.transcript import Transcript
+from edgespec.errors import OptionError
+from edgespec.sampling import Sampling
+from edgespec.tree import Predictions, Tree, common_length
 
 
 class Decoder:
@@ -25,14 +31,19 @@ class Decoder:
         """Adds one or more tokens to the current answer."""
         self.current = None
         known = len(answer.history)
-        draft = self.drafter.draft(self.sizer.rows_to_draft()).cut_to(answer.room)
+        budget = self.sizer.rows_to_draft()
+        draft = self.drafter.draft(budget)
+        _check_draft(draft, answer.history[-1], budget, self.backend.vocab_size)
+        draft = draft.cut_to(answer.room)
         tree = self.sizer.rows_to_verify(draft)
+        start = time.perf_counter()
         predictions = self.backend.verify(tree)
+        self.sizer.learn_time(len(tree), time.perf_counter() - start)
         path = self._accept(tree, answer)
         self._keep(path, [tree.tokens[row] for row in path])
 
         if chosen := answer.history[known:]:
-            self.drafter.observe(tree.tokens, predictions)
+            self.drafter.observe(tree, predictions)
             self.drafter.extend(chosen)
             self.sizer.learn(draft, chosen)
         self.current = answer
@@ -41,7 +52,8 @@ class Decoder:
         """Chooses as plain decoding would, for as long as the tree has a row for the choice."""
         path = [0]
         while True:
-            token = self._choose(path[-1], answer)
+            drafted = tree.children(path[-1]) if answer.cactus_delta else ()
+            token = self._choose(path[-1], answer, drafted)
             child = tree.child(path[-1], token)
             if child is None or answer.finish_reason:
                 return path
@@ -55,9 +67,11 @@ class Decoder:
         self.current = None
         history = answer.history
         # The last token is always computed, for its logits.
-        reused = _common_length(self.cached, history[:-1])
+        reused = common_length(self.cached, history[:-1])
         del self.cached[reused:]
         self.backend.rewind(reused)
+        # Under Cactus, a draft that knew the noise would break the bound on the divergence.
+        self.drafter.sampling = Sampling() if answer.cactus_delta else answer.sampling
         self.drafter.begin(history)
         self.sizer.begin()
 
@@ -69,15 +83,41 @@ class Decoder:
             is_last = start + len(chunk) == end
             first_logit_row = 0 if self.drafter.observes_prompt else len(chunk) - is_last
             predictions = self.backend.prefill(chunk, first_logit_row)
-            self.drafter.observe(chunk[first_logit_row:], predictions)
+            self.drafter.observe_prompt(
+                start + first_logit_row, chunk[first_logit_row:], predictions
+            )
             if is_last:
                 self.drafter.extend([self._choose(len(chunk) - 1, answer)])
             self._keep(range(len(chunk)), chunk)
         self.current = answer
         return reused
 
-    def _choose(self, row: int, answer: Answer) -> int:
-        token = self.backend.choose(row, answer.sampling, len(answer.history), answer.penalised)
+    def forget(self) -> None:
+        """The next answer reuses nothing of the KV cache."""
+        self.cached, self.current = [], None
+
+    def transcribe(self, prompt: list[int], answer: list[int]) -> Transcript:
+        self.forget()
+        self.backend.rewind(0)
+        tokens, parts = prompt + answer, []
+        for start in range(0, len(tokens), self.backend.prefill_rows):
+            chunk = tokens[start : start + self.backend.prefill_rows]
+            parts.append(self.backend.prefill(chunk, 0))
+            self._keep(range(len(chunk)), chunk)
+        ids, probabilities = zip(*((p.ids, p.probabilities) for p in parts), strict=True)
+        return Transcript(
+            tokens, len(prompt), Predictions(np.vstack(ids), np.vstack(probabilities))
+        )
+
+    def _choose(self, row: int, answer: Answer, drafted: Sequence[int] = ()) -> int:
+        token = self.backend.choose(
+            row,
+            answer.sampling,
+            len(answer.history),
+            answer.penalised,
+            drafted,
+            answer.cactus_delta,
+        )
         answer.add(token)
         return token
 
@@ -86,6 +126,16 @@ class Decoder:
         self.cached += tokens
 
 
-def _common_length(a: list[int], b: list[int]) -> int:
-    different = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(different, min(len(a), len(b)))
+def _check_draft(tree: Tree, root: int, budget: int, vocab_size: int) -> None:
+    """A user's drafter may be wrong, and a wrong root would change the answer."""
+    if not (
+        isinstance(tree, Tree)
+        and len(tree) == len(tree.parents) == len(tree.chances or tree) <= budget
+        and (tree.tokens[:1], tree.parents[:1]) == ([root], [-1])
+        and all(0 <= parent < row for row, parent in enumerate(tree.parents) if row)
+        and 0 <= min(tree.tokens) <= max(tree.tokens) < vocab_size
+    ):
+        raise OptionError(
+            f"The drafter proposed {str(tree)[:200]}; return a Tree of at most {budget} rows that "
+            f"starts with token {root}, has parents before children, and ids below {vocab_size}."
+        )

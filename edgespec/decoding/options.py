@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
-from edgespec.backends.base import Sampling
 from edgespec.bundle.manifest import SamplingDefaults
 from edgespec.errors import OptionError, check_integer, check_number
+from edgespec.sampling import Sampling
 
 
 class AnswerKeywords(TypedDict, total=False):
@@ -21,6 +21,7 @@ class AnswerKeywords(TypedDict, total=False):
     repetition_penalty: float | None
     seed: int | None
     stop: str | Sequence[str] | None
+    cactus_delta: float | None
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class AnswerOptions:
     sampling: Sampling
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
+    #: 0 where it would change nothing.
+    cactus_delta: float = 0.0
 
 
 def resolve_options(keywords: AnswerKeywords, defaults: SamplingDefaults) -> AnswerOptions:
@@ -47,7 +50,9 @@ def resolve_options(keywords: AnswerKeywords, defaults: SamplingDefaults) -> Ans
         seed=check_integer("seed", values["seed"], 0, 2**64 - 1),
     )
     limit = check_integer("max_tokens", given["max_tokens"], 1) if "max_tokens" in given else None
-    return AnswerOptions(sampling, limit, _stop_strings(given.get("stop", ())))
+    delta = check_number("cactus_delta", given.get("cactus_delta", 0), 0)
+    stop = _stop_strings(given.get("stop", ()))
+    return AnswerOptions(sampling, limit, stop, delta if sampling.temperature else 0.0)
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:

@@ -6,10 +6,20 @@ from collections.abc import Callable
 
 from edgespec.decoding.answer import Answer, Result
 from edgespec.decoding.loop import Decoder
+from edgespec.decoding.tree_size import TreeSizer
+from edgespec.drafters.base import Drafter
 
 
 class Request:
-    def __init__(self, decoder: Decoder, answer: Answer, cancelled: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        answer: Answer,
+        cancelled: Callable[[], bool],
+        drafter: Drafter,
+        sizer: TreeSizer,
+    ) -> None:
+        self._drafter, self._sizer = drafter, sizer
         self.answer = answer
         self._decoder = decoder
         self._cancelled = cancelled
@@ -33,6 +43,7 @@ class Request:
                     )
             else:
                 # Also after another request took the cache. Rows are exact, so the answer is too.
+                decoder.drafter, decoder.sizer = self._drafter, self._sizer
                 reused = decoder.start(answer, self._cancelled)
                 self._cached_tokens = self._cached_tokens if chosen else reused
         elapsed = time.perf_counter() - start
@@ -60,7 +71,7 @@ class Request:
             ttft_s=self._first_token_s,
             decode_tokens_per_s=decoded / self._decode_s if self._steps else None,
             backend=self._decoder.backend.name,
-            drafter=self._decoder.drafter.name,
+            drafter=self._drafter.name,
             seed=answer.sampling.seed if answer.sampling.temperature else None,
             expert_share=statistics.fmean(self._expert_shares) if self._expert_shares else None,
         )

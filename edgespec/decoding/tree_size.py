@@ -35,6 +35,9 @@ class TreeSizer:
     def learn(self, draft: Tree, chosen: Sequence[int]) -> None:
         """`chosen` are the tokens that followed the draft's root."""
 
+    def learn_time(self, rows: int, seconds: float) -> None:
+        """Of the pass that has just verified a tree."""
+
 
 class MeasuredTreeSizer(TreeSizer):
     """The size with the most expected tokens per unit of measured cost.

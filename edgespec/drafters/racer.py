@@ -23,7 +23,10 @@ class Racer(Drafter):
     def extend(self, tokens: Sequence[int]) -> None:
         self._native.extend(tokens)
 
-    def observe(self, tokens: Sequence[int], predictions: Predictions) -> None:
+    def observe(self, tree: Tree, predictions: Predictions) -> None:
+        self._native.observe(tree.tokens, predictions.ids)
+
+    def observe_prompt(self, start: int, tokens: Sequence[int], predictions: Predictions) -> None:
         self._native.observe(tokens, predictions.ids)
 
     def draft(self, budget: int) -> Tree:

@@ -18,6 +18,7 @@ from edgespec.tree import MAX_TREE_ROWS, TOP_K, Predictions, Tree
 
 EMBED, LINEAR, TREE_ATTENTION, HEAD, SPARSE_EXPERTS = range(5)
 ABSENT = -1
+CHANCE_WEIGHTS = (2, 1536)
 _OUT_OF_MEMORY = 2
 
 
@@ -63,6 +64,10 @@ class SamplingRecord(ctypes.Structure):
     )
 
 
+class _Cactus(ctypes.Structure):
+    _fields_ = (("delta", c_double), ("drafted", POINTER(c_int32)), ("count", c_int32))
+
+
 _POINTER, _INT = c_void_p, c_int32
 _CHECKED_FUNCTIONS = {
     "es_cpu_create": [POINTER(_CpuOptions), c_char_p, _INT, _POINTER, c_int64, _POINTER],
@@ -72,7 +77,23 @@ _CHECKED_FUNCTIONS = {
     "es_cpu_logits": [_POINTER, _INT, _POINTER],
     "es_cpu_experts_read": [_POINTER, _POINTER],
     "es_cpu_stream_weights": [_POINTER, _INT],
-    "es_sample": [_POINTER, _INT, POINTER(SamplingRecord), _INT, _POINTER, _INT, _POINTER],
+    "es_sample": [
+        _POINTER,
+        _INT,
+        POINTER(SamplingRecord),
+        _INT,
+        _POINTER,
+        _INT,
+        POINTER(_Cactus),
+        _POINTER,
+    ],
+    "es_adaptive_create": [_INT, _POINTER, _POINTER],
+    "es_adaptive_weights": [_POINTER, _POINTER],
+    "es_adaptive_begin": [_POINTER, _POINTER, _INT, c_double, c_uint64],
+    "es_adaptive_extend": [_POINTER, _POINTER, _INT],
+    "es_adaptive_observe_prompt": [_POINTER, _INT, _INT, _POINTER, _POINTER],
+    "es_adaptive_observe": [_POINTER, _POINTER, _POINTER, _INT, _POINTER, _POINTER],
+    "es_adaptive_draft": [_POINTER, _INT, _POINTER, _POINTER, _POINTER, _POINTER],
     "es_racer_create": [_INT, _INT, _INT, _POINTER],
     "es_racer_begin": [_POINTER, _POINTER, _INT],
     "es_racer_extend": [_POINTER, _POINTER, _INT],
@@ -110,8 +131,10 @@ def _library() -> ctypes.CDLL:
         function = getattr(library, name)
         function.argtypes, function.errcheck = arguments, check
     library.es_last_error.restype = library.es_cpu_isa.restype = c_char_p
-    for destroy in (library.es_cpu_destroy, library.es_racer_destroy):
+    for destroy in (library.es_cpu_destroy, library.es_racer_destroy, library.es_adaptive_destroy):
         destroy.argtypes, destroy.restype = [_POINTER], None
+    library.es_cactus_probability.argtypes = [c_double, c_double]
+    library.es_cactus_probability.restype = c_double
     return library
 
 
@@ -139,6 +162,8 @@ def sample(
     sampling: SamplingRecord,
     position: int,
     penalised: NDArray[np.int32],
+    drafted: Sequence[int] = (),
+    cactus_delta: float = 0.0,
 ) -> int:
     token = c_int32()
     _library().es_sample(
@@ -148,9 +173,15 @@ def sample(
         position,
         _address(penalised, np.int32, (penalised.size,)),
         penalised.size,
+        _Cactus(cactus_delta, _ints(drafted), len(drafted)) if drafted else None,
         byref(token),
     )
     return token.value
+
+
+def cactus_probability(p: float, delta: float) -> float:
+    """What Cactus raises the drafted tokens' total probability to."""
+    return float(_library().es_cactus_probability(p, delta))
 
 
 class CpuModel:
@@ -261,3 +292,52 @@ class Racer:
         rows = c_int32()
         self._library.es_racer_draft(self._handle, budget, self._tokens, self._parents, byref(rows))
         return Tree(self._tokens[: rows.value], self._parents[: rows.value])
+
+
+class Adaptive:
+    def __init__(self, vocab_size: int, weights: NDArray[np.float32]) -> None:
+        self._handle = c_void_p()
+        self._library = _library()
+        address = _address(weights, np.float32, CHANCE_WEIGHTS)
+        self._library.es_adaptive_create(*_ints([vocab_size]), address, byref(self._handle))
+        weakref.finalize(self, self._library.es_adaptive_destroy, self._handle).atexit = False
+        self._draft: list[Any] = [(kind * MAX_TREE_ROWS)() for kind in (c_int32, c_int32, c_float)]
+
+    def weights(self) -> NDArray[np.float32]:
+        weights = np.empty(CHANCE_WEIGHTS, np.float32)
+        self._library.es_adaptive_weights(self._handle, weights.ctypes.data)
+        return weights
+
+    def begin(self, history: Sequence[int], temperature: float, seed: int) -> None:
+        self._library.es_adaptive_begin(
+            self._handle, _ints(history), len(history), temperature, seed
+        )
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self._library.es_adaptive_extend(self._handle, _ints(tokens), len(tokens))
+
+    def observe_prompt(self, start: int, predictions: Predictions) -> None:
+        rows = len(predictions.ids)
+        addresses = _addresses(predictions, rows)
+        self._library.es_adaptive_observe_prompt(self._handle, start, rows, *addresses)
+
+    def observe(self, tree: Tree, predictions: Predictions) -> None:
+        rows = len(tree)
+        if len(tree.parents) != rows:
+            raise ValueError("every row needs one parent")
+        lists = _ints(tree.tokens), _ints(tree.parents)
+        self._library.es_adaptive_observe(
+            self._handle, *lists, rows, *_addresses(predictions, rows)
+        )
+
+    def draft(self, budget: int) -> Tree:
+        rows = c_int32()
+        self._library.es_adaptive_draft(self._handle, budget, *self._draft, byref(rows))
+        return Tree(*(part[: rows.value] for part in self._draft))
+
+
+def _addresses(predictions: Predictions, rows: int) -> tuple[int, int]:
+    return (
+        _address(predictions.ids, np.int32, (rows, TOP_K)),
+        _address(predictions.probabilities, np.float32, (rows, TOP_K)),
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgespec.backends.base import ATTENTION_SPLIT, Backend, Sampling
+from edgespec.backends.base import ATTENTION_SPLIT, Backend
 from edgespec.backends.builder import Builder
 from edgespec.bundle.tensors import WEIGHT_BITS
 from edgespec.decoding.answer import Answer
@@ -19,6 +19,7 @@ from edgespec.decoding.tree_size import TreeSizer
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.plain import NoDrafter
 from edgespec.drafters.racer import Racer
+from edgespec.sampling import Sampling
 from edgespec.selftest.random_model import (
     ExpertShape,
     RandomModel,

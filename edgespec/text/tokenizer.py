@@ -1,6 +1,7 @@
 """The bundle's tokenizer, on versions 0.x and 1.x of the tokenizers library."""
 
 import functools
+import hashlib
 import json
 import re
 import secrets
@@ -79,6 +80,18 @@ class Tokenizer:
             if count > 2 * limit:
                 return True
         return False
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """The same for tokenizers whose ids mean the same."""
+        definition = json.loads(self._definition)
+        vocab = definition["model"]["vocab"]
+        listed = (
+            vocab.items() if isinstance(vocab, dict) else ((v[0], i) for i, v in enumerate(vocab))
+        )
+        pieces = {index: piece for piece, index in listed}
+        pieces |= {token["id"]: token["content"] for token in definition["added_tokens"]}
+        return hashlib.sha256(json.dumps(sorted(pieces.items())).encode()).hexdigest()
 
     def spelling(self, token: int) -> str | None:
         piece: str | None = self._plain.id_to_token(token)

@@ -6,6 +6,7 @@
 #include <limits>
 #include <vector>
 
+#include "noise.h"
 #include "status.h"
 
 namespace edgespec {
@@ -23,17 +24,6 @@ struct Candidate {
   }
   bool operator<(const Candidate& other) const { return other > *this; }
 };
-
-// The SplitMix64 finaliser.
-uint64_t mix(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
-  return x ^ (x >> 31);
-}
-
-uint64_t derive(uint64_t key, int32_t index) {
-  return mix(key + 0x9e3779b97f4a7c15 * (static_cast<uint64_t>(index) + 1));
-}
 
 void keep_top_k(std::vector<Candidate>& candidates, size_t k) {
   if (k == 0 || k >= candidates.size()) return;
@@ -65,21 +55,49 @@ void keep_top_p(std::vector<Candidate>& candidates, double top_p) {
   candidates.erase(candidates.begin(), rest);
 }
 
-int32_t gumbel_argmax(const std::vector<Candidate>& candidates, uint64_t key) {
+// Of a coin with bias h from one with bias p.
+double divergence(double h, double p) {
+  return h * std::log(h / p) + (h < 1 ? (1 - h) * std::log((1 - h) / (1 - p)) : 0);
+}
+
+// The closed form of Cactus (Hao and Mou, ICLR 2026), cut back where it would exceed `delta`.
+double raise_probability(double p, double delta) {
+  if (p <= 0 || p >= 1 || delta <= 0) return p;
+  double low = p, high = std::min(1.0, p + std::sqrt(2 * delta * p * (1 - p)));
+  if (divergence(high, p) <= delta) return high;
+  for (int halving = 0; halving < 60; ++halving) {
+    const double middle = (low + high) / 2;
+    (divergence(middle, p) <= delta ? low : high) = middle;
+  }
+  return low;
+}
+
+void favour_drafts(std::vector<Candidate>& candidates, const EsCactus& cactus) {
+  const auto is_drafted = [&](const Candidate& candidate) {
+    return std::count(cactus.drafted, cactus.drafted + cactus.count, candidate.token) > 0;
+  };
+  double drafted = 0, others = 0;
+  for (const Candidate& c : candidates) (is_drafted(c) ? drafted : others) += std::exp(c.score);
+  const double p = drafted / (drafted + others), h = raise_probability(p, cactus.delta);
+  if (h == p) return;
+  const double raised = std::log(h / p), lowered = std::log((1 - h) / (1 - p));
+  for (Candidate& c : candidates) c.score += is_drafted(c) ? raised : lowered;
+}
+
+int32_t gumbel_argmax(const std::vector<Candidate>& candidates, Noise noise) {
   Candidate best{-std::numeric_limits<double>::infinity(), 0};
   for (const Candidate& candidate : candidates) {
-    const uint32_t bits = static_cast<uint32_t>(derive(key, candidate.token) >> 32);
+    const uint32_t bits = noise.bits(candidate.token);
     // -log(-log u) <= -log(1 - u), which the leading ones bound: most tokens need no logarithm.
     const int leading_ones = __builtin_clzll(static_cast<uint64_t>(~bits) << 32 | 1u << 31);
     if (candidate.score + (leading_ones + 1) * 0.6932 < best.score) continue;
-    const double uniform = (bits + 0.5) / 4294967296.0;
-    best = std::max(best, {candidate.score - std::log(-std::log(uniform)), candidate.token});
+    best = std::max(best, {candidate.score + Noise::gumbel_of(bits), candidate.token});
   }
   return best.token;
 }
 
 int32_t sample(const float* logits, int vocab_size, const EsSampling& sampling, int32_t position,
-               const int32_t* penalised, int penalised_count) {
+               const int32_t* penalised, int penalised_count, const EsCactus* cactus) {
   thread_local std::vector<double> scores;
   thread_local std::vector<Candidate> candidates;
 
@@ -104,19 +122,26 @@ int32_t sample(const float* logits, int vocab_size, const EsSampling& sampling, 
   keep_top_k(candidates, sampling.top_k);
   keep_top_p(candidates, sampling.top_p);
   if (sampling.min_p > 0) drop_below(candidates, std::log(sampling.min_p));
-  return gumbel_argmax(candidates, derive(mix(sampling.seed), position));
+  if (cactus && cactus->delta > 0) favour_drafts(candidates, *cactus);
+  return gumbel_argmax(candidates, Noise(sampling.seed, position));
 }
 
 }  // namespace
 }  // namespace edgespec
 
 int es_sample(const float* logits, int32_t vocab_size, const EsSampling* sampling, int32_t position,
-              const int32_t* penalised, int32_t penalised_count, int32_t* token) {
+              const int32_t* penalised, int32_t penalised_count, const EsCactus* cactus,
+              int32_t* token) {
   return edgespec::guarded([&] {
     edgespec::require(vocab_size > 0 && sampling->temperature >= 0 && sampling->top_k >= 0 &&
                           sampling->top_p > 0 && sampling->min_p <= 1 &&
                           sampling->repetition_penalty > 0,
                       "a sampling option is out of range");
-    *token = edgespec::sample(logits, vocab_size, *sampling, position, penalised, penalised_count);
+    *token = edgespec::sample(logits, vocab_size, *sampling, position, penalised, penalised_count,
+                              cactus);
   });
+}
+
+double es_cactus_probability(double p, double delta) {
+  return edgespec::raise_probability(p, delta);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "edgespec.h"
@@ -27,11 +28,16 @@ class DraftTree {
     return rows_++;
   }
 
+  // Returns the number of rows.
+  int write(int32_t* tokens, int32_t* parents) const {
+    std::copy_n(tokens_.begin(), rows_, tokens);
+    std::copy_n(parents_.begin(), rows_, parents);
+    return rows_;
+  }
+
   bool full() const { return rows_ == budget_; }
   int budget() const { return budget_; }
-  int rows() const { return rows_; }
   int32_t token(int row) const { return tokens_[row]; }
-  int32_t parent(int row) const { return parents_[row]; }
 
  private:
   std::array<int32_t, ES_MAX_TREE_ROWS> tokens_{}, parents_{};

@@ -157,12 +157,5 @@ int es_racer_observe(EsRacer* racer, const int32_t* tokens, const int32_t* top_i
 
 int es_racer_draft(EsRacer* racer, int32_t budget, int32_t* tokens, int32_t* parents,
                    int32_t* rows) {
-  return guarded([&] {
-    const edgespec::DraftTree tree = racer->racer.draft(budget);
-    *rows = tree.rows();
-    for (int row = 0; row < tree.rows(); ++row) {
-      tokens[row] = tree.token(row);
-      parents[row] = tree.parent(row);
-    }
-  });
+  return guarded([&] { *rows = racer->racer.draft(budget).write(tokens, parents); });
 }

@@ -94,10 +94,20 @@ typedef struct {
   int32_t top_k;  // 0 keeps all
 } EsSampling;
 
-// Chooses the token at `position`. `penalised` holds distinct ids.
+// Raises the total probability of the drafted tokens, by at most a KL divergence of `delta`.
+typedef struct {
+  double delta;
+  const int32_t* drafted;
+  int32_t count;
+} EsCactus;
+
+// What a total probability of `p` is raised to.
+ES_API double es_cactus_probability(double p, double delta);
+
+// Chooses the token at `position`. `penalised` holds distinct ids. `cactus` may be null.
 ES_API int es_sample(const float* logits, int32_t vocab_size, const EsSampling* sampling,
                      int32_t position, const int32_t* penalised, int32_t penalised_count,
-                     int32_t* token);
+                     const EsCactus* cactus, int32_t* token);
 
 // ---- RACER ----------------------------------------------------------------------------------
 
@@ -117,6 +127,34 @@ ES_API int es_racer_observe(EsRacer* racer, const int32_t* tokens, const int32_t
 // Writes a tree of at most `budget` rows, rooted at the history's last token.
 ES_API int es_racer_draft(EsRacer* racer, int32_t budget, int32_t* tokens, int32_t* parents,
                           int32_t* rows);
+
+// ---- Adaptive RACER -------------------------------------------------------------------------
+
+typedef struct EsAdaptive EsAdaptive;
+
+// The weights that give candidates their chances: for greedy, and then for sampled decoding.
+enum { ES_CHANCE_WEIGHTS = 2 * 1536 };
+
+// `weights` may be null, for zeros.
+ES_API int es_adaptive_create(int32_t vocab_size, const float* weights, EsAdaptive** drafter);
+ES_API void es_adaptive_destroy(EsAdaptive* drafter);
+ES_API int es_adaptive_weights(const EsAdaptive* drafter, float* weights);
+
+ES_API int es_adaptive_begin(EsAdaptive* drafter, const int32_t* history, int32_t count,
+                             double temperature, uint64_t seed);
+ES_API int es_adaptive_extend(EsAdaptive* drafter, const int32_t* tokens, int32_t count);
+
+// The target's ES_TOP_K predictions: for rows of the history from `start` on, or for a tree below
+// its last token.
+ES_API int es_adaptive_observe_prompt(EsAdaptive* drafter, int32_t start, int32_t rows,
+                                      const int32_t* top_ids, const float* top_probabilities);
+ES_API int es_adaptive_observe(EsAdaptive* drafter, const int32_t* tokens, const int32_t* parents,
+                               int32_t rows, const int32_t* top_ids,
+                               const float* top_probabilities);
+
+// Rows come in the order of their chances of being accepted, so the first n are a tree too.
+ES_API int es_adaptive_draft(EsAdaptive* drafter, int32_t budget, int32_t* tokens, int32_t* parents,
+                             float* chances, int32_t* rows);
 
 #ifdef __cplusplus
 }

@@ -12,7 +12,6 @@ import torch
 import transformers
 
 import edgespec
-from edgespec.backends.base import Sampling
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.onnxruntime import provider
 from edgespec.backends.onnxruntime.build import OnnxRuntimeBuilder
@@ -21,6 +20,7 @@ from edgespec.bundle.operators import Embed
 from edgespec.bundle.tensors import Matrix
 from edgespec.device import host
 from edgespec.errors import BackendError, ResourceError
+from edgespec.sampling import Sampling
 from edgespec.tree import TOP_K, Tree
 from tests.conftest import SMOL
 from tests.support.graphs import (

@@ -41,7 +41,11 @@ def test_export_build_run_and_stats(checkpoint, tmp_path):
 
     result = json.loads(edgespec("run", bundle, "Hello", "--max-tokens", 30, "--json").stdout)
     assert result.keys() >= JSON_KEYS
-    assert (result["backend"], result["drafter"], result["new_tokens"]) == ("cpu", "racer", 30)
+    assert (result["backend"], result["drafter"], result["new_tokens"]) == (
+        "cpu",
+        "racer-adaptive",
+        30,
+    )
     streamed = edgespec("run", bundle, "--max-tokens", 30, "--drafter", "none", stdin=b"Hello\n")
     assert streamed.stdout == result["text"] + "\n"
     assert all(words in streamed.stderr for words in ("tokens/s", "on cpu"))
@@ -49,7 +53,7 @@ def test_export_build_run_and_stats(checkpoint, tmp_path):
     summary = json.loads(edgespec("stats", "--json").stdout)
     assert [(g["drafter"], g["new_tokens"]) for g in summary["groups"]] == [
         ("none", 30),
-        ("racer", 30),
+        ("racer-adaptive", 30),
     ]
     assert "tiny int4" in edgespec("stats").stdout
 

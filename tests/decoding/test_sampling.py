@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import edgespec
-from edgespec.backends.base import Sampling
 from edgespec.native import binding
+from edgespec.sampling import Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 60).astype(np.float32)
 HISTORY = np.int32([*np.argsort(LOGITS)[-3:], *np.argsort(LOGITS)[:2], 17])

@@ -15,7 +15,7 @@ def paths(tree):
 
 def observe(racer, successors):
     ids = np.int32(list(successors.values())).reshape(-1, TOP_K)
-    racer.observe(list(successors), Predictions(ids, np.zeros(ids.shape, np.float32)))
+    racer.observe_prompt(0, list(successors), Predictions(ids, np.zeros(ids.shape, np.float32)))
 
 
 def test_unseen_tokens_propose_nothing():

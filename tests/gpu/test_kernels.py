@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from edgespec.backends.base import Sampling
 from edgespec.backends.cuda import tuning
 from edgespec.bundle import reference
 from edgespec.bundle.tensors import Matrix
 from edgespec.native import binding
+from edgespec.sampling import Sampling
 from edgespec.tree import TOP_K, Tree
 from tests.support.graphs import (
     FORMATS,

@@ -6,9 +6,10 @@ import re
 import numpy as np
 import pytest
 
-from edgespec.backends.base import ATTENTION_SPLIT, Sampling
+from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.cuda import compiler, tuning
 from edgespec.errors import BackendError
+from edgespec.sampling import Sampling
 from edgespec.selftest.random_model import ExpertShape
 from tests.support import experts
 from tests.support.graphs import RandomModel, all_logits, random_tokens, random_tree, relative_error

@@ -3,7 +3,7 @@
 import numpy as np
 
 from edgespec.drafters.base import Drafter
-from edgespec.tree import Tree
+from edgespec.tree import TOP_K, Predictions, Tree
 from tests.support.graphs import random_tree
 
 
@@ -41,3 +41,15 @@ class RandomTreeDrafter(ScriptedDrafter):
         for row, token in zip(path, [self.root, *self.script[self.position :]], strict=False):
             tree.tokens[row] = token
         return tree
+
+
+def paths(tree):
+    """The tokens below the root, for every other row."""
+    return {tuple(tree.tokens[r] for r in tree.path_to(row)[1:]) for row in range(1, len(tree))}
+
+
+def predicting(best_ids):
+    """Each row ranks its id first, and then the seven after it."""
+    ids = np.add.outer(np.int32(best_ids), np.arange(TOP_K, dtype=np.int32))
+    shares = np.float32([0.8, 0.1, 0.04, 0.02, 0.01, 0.005, 0.002, 0.001])
+    return Predictions(ids, np.tile(shares, (len(ids), 1)))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.backends.base import Backend, Sampling
+from edgespec.backends.base import Backend
 from edgespec.backends.cuda import arguments, launches, tuning
 from edgespec.backends.cuda.driver import Device
 from edgespec.backends.cuda.launches import LOGIT_ROWS, OperatorLaunches
@@ -19,6 +19,7 @@ from edgespec.backends.cursor import Cursor
 from edgespec.backends.plan import Plan
 from edgespec.native import binding
 from edgespec.native.binding import ABSENT
+from edgespec.sampling import Sampling
 from edgespec.tree import MAX_CHUNK_ROWS, TOP_K, Predictions
 
 

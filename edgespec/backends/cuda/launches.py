@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from edgespec.backends.base import ATTENTION_SPLIT, Sampling
+from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.cuda import arguments, tuning
 from edgespec.backends.cuda.driver import Launch
 from edgespec.backends.cuda.expert_launches import ExpertLaunches
@@ -13,6 +13,7 @@ from edgespec.backends.cuda.operands import COUNTER_BYTES, FLOAT_BYTES, Operands
 from edgespec.backends.cuda.packing import Layout, divide_up
 from edgespec.native import binding
 from edgespec.native.binding import OperatorRecord
+from edgespec.sampling import Sampling
 from edgespec.tree import MAX_TREE_ROWS
 
 #: The head computes this many rows at a time, and row r leaves its logits in row r % LOGIT_ROWS.

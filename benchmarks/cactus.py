@@ -1,0 +1,76 @@
+"""What Cactus gains in accepted tokens, and what it costs the text. Nothing here is timed."""
+
+import argparse
+import contextlib
+import statistics
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.questions import NEW_TOKENS, add_questions_flag, read_questions
+from edgespec.backends.base import Backend
+from edgespec.bench.turn import ends_in_a_loop
+from edgespec.drafters.select import DEFAULT_DRAFTER
+from edgespec.loading import DrafterFiles, Workshop
+from edgespec.opening import open_target
+from edgespec.tree import MAX_TREE_ROWS
+
+_ROWS = 8
+_TEMPERATURE = 0.8
+
+
+def log_probabilities(backend: Backend, prompt: list[int], answer: list[int]) -> list[float]:
+    """Of each token of the answer, at temperature 1. The backend must hold the prompt."""
+    backend.rewind(len(prompt) - 1)
+    rows, results = [prompt[-1], *answer[:-1]], []
+    for start in range(0, len(answer), MAX_TREE_ROWS):
+        chunk = rows[start : start + MAX_TREE_ROWS]
+        backend.prefill(chunk, 0)
+        for row, token in enumerate(answer[start : start + MAX_TREE_ROWS]):
+            logits = backend.logits(row).astype(np.float64)
+            results.append(
+                float(logits[token] - logits.max() - np.log(np.exp(logits - logits.max()).sum()))
+            )
+        backend.keep(range(len(chunk)))
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("--deltas", type=float, nargs="+", default=[0, 0.1, 0.5, 1])
+    parser.add_argument("--questions", type=int, metavar="N", help="Ask only the first N.")
+    add_questions_flag(parser)
+    arguments = parser.parse_args()
+    questions = read_questions(arguments.spec_bench)[: arguments.questions]
+    target = open_target(arguments.bundle)
+    with contextlib.closing(target.backend):
+        workshop = Workshop(target, DrafterFiles())
+        for delta in arguments.deltas:
+            results, scores = [], []
+            for seed, question in enumerate(questions):
+                # Cactus carries no state between requests, so exact sampling may not either.
+                model = workshop.model(DEFAULT_DRAFTER, _ROWS, record=False)
+                result = model.generate(
+                    question,
+                    max_tokens=NEW_TOKENS,
+                    temperature=_TEMPERATURE,
+                    seed=seed,
+                    cactus_delta=delta,
+                )
+                results.append(result)
+                scores += log_probabilities(
+                    target.backend, target.encoder.encode(question), result.token_ids
+                )
+            steps = sum(r.steps for r in results)
+            accepted = sum(r.mean_accepted * r.steps for r in results) / steps
+            looping = statistics.fmean(ends_in_a_loop(r.token_ids) for r in results)
+            print(
+                f"delta {delta:g}: {accepted:.2f} tokens per step, {looping:.0%} loop, "
+                f"mean log-probability {statistics.fmean(scores):.2f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

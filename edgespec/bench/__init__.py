@@ -1,0 +1,1 @@
+"""`edgespec bench`: Spec-Bench's protocol, for our drafters and for other servers."""

@@ -1,0 +1,117 @@
+"""An OpenAI-compatible server as a rival."""
+
+import http.client
+import json
+import os
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from edgespec.bench.methods import Method
+from edgespec.bench.turn import Turn, ends_in_a_loop
+from edgespec.decoding.options import AnswerKeywords
+from edgespec.errors import OptionError, first_line
+from edgespec.text.prompt import Message
+from edgespec.text.tokenizer import Tokenizer
+
+NAME = "server"
+KEY_VARIABLE = "EDGESPEC_AGAINST_KEY"
+
+_SILENCE_S = 300
+
+
+class ServerError(Exception):
+    """Its argument says what the server did."""
+
+
+def base_url(given: str) -> str:
+    """From a host's address, its /v1, or the route of chat completions."""
+    try:
+        url = urllib.parse.urlsplit(given)
+        is_valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or url.username or url.query:
+        raise OptionError(
+            "--against is no plain address; give one such as http://localhost:8080/v1, and any key "
+            f"in {KEY_VARIABLE}."
+        )
+    path = url.path.rstrip("/").removesuffix("/chat/completions")
+    return f"{url.scheme}://{url.netloc}{path or '/v1'}"
+
+
+class ServerMethod(Method):
+    name = NAME
+
+    def __init__(self, url: str, model: str | None, tokenizer: Tokenizer) -> None:
+        self._url, self._model, self._tokenizer = url, model, tokenizer
+
+    def answer(self, messages: Sequence[Message], options: AnswerKeywords) -> Turn:
+        try:
+            return self._answer(messages, options)
+        except urllib.error.HTTPError as error:
+            raise ServerError(f"it answered with status {error.code}") from error
+        except (OSError, http.client.HTTPException) as error:
+            raise ServerError(f"the connection failed: {first_line(error)}") from error
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ServerError(
+                f"its answer is not in OpenAI's format: {first_line(error)}"
+            ) from error
+
+    def _answer(self, messages: Sequence[Message], options: AnswerKeywords) -> Turn:
+        given: dict[str, Any] = dict(options)
+        body = {
+            "model": self._model or self._first_model(),
+            "messages": messages,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **{name: given[name] for name in ("max_tokens", "temperature", "top_p", "seed")},
+        }
+        text, counted, first, has_ended = "", None, None, False
+        start = end = time.perf_counter()
+        for event in self._events(body):
+            counted = (event.get("usage") or {}).get("completion_tokens") or counted
+            for choice in event.get("choices") or []:
+                delta, end = choice.get("delta") or {}, time.perf_counter()
+                piece = (delta.get("reasoning_content") or "") + (delta.get("content") or "")
+                text, first = text + piece, first or (end if piece else None)
+                has_ended = has_ended or bool(choice.get("finish_reason"))
+        if not has_ended:
+            raise ServerError("its stream ended before the answer did")
+        text = text.encode(errors="replace").decode().strip()
+        ids = self._tokenizer.encode(text)
+        return Turn(
+            text=text,
+            new_tokens=int(counted or len(ids)),
+            wall_time=end - start,
+            ttft_s=(first or end) - start,
+            accept_lengths=[],
+            recounted_tokens=len(ids) - 1,
+            loops=ends_in_a_loop(ids),
+        )
+
+    def _first_model(self) -> str:
+        with self._open("models", None) as response:
+            self._model = str(json.load(response)["data"][0]["id"])
+        return self._model
+
+    def _events(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        with self._open("chat/completions", json.dumps(body).encode()) as response:
+            for line in response:
+                field, _, data = line.strip().partition(b":")
+                if data.strip() == b"[DONE]":
+                    return
+                if field == b"data":
+                    yield json.loads(data)
+
+    def _open(self, route: str, data: bytes | None) -> Any:
+        request = urllib.request.Request(f"{self._url}/{route}", data)
+        request.add_header("Content-Type", "application/json")
+        if key := os.environ.get(KEY_VARIABLE):
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        # A proxy would be timed too.
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return opener.open(request, timeout=_SILENCE_S)

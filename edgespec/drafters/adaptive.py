@@ -1,0 +1,50 @@
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.drafters.base import Drafter
+from edgespec.native import binding
+from edgespec.tree import Predictions, Tree
+
+#: In hundredths. `python -m benchmarks.fit_drafter` writes it.
+STARTING_WEIGHTS = Path(__file__).with_name("adaptive_weights.json")
+
+
+class AdaptiveRacer(Drafter):
+    """kernels/drafters/adaptive.cpp has the method. It takes 21 MB, and 8 bytes per token id."""
+
+    name = "racer-adaptive"
+    observes_prompt = True
+    sizing = "chances"
+
+    def __init__(self, vocab_size: int, weights: NDArray[np.float32] | None = None) -> None:
+        self._native = binding.Adaptive(
+            vocab_size, _starting_weights() if weights is None else weights
+        )
+
+    def weights(self) -> NDArray[np.float32]:
+        return self._native.weights()
+
+    def begin(self, history: Sequence[int]) -> None:
+        self._native.begin(history, self.sampling.temperature, self.sampling.seed)
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self._native.extend(tokens)
+
+    def observe(self, tree: Tree, predictions: Predictions) -> None:
+        self._native.observe(tree, predictions)
+
+    def observe_prompt(self, start: int, tokens: Sequence[int], predictions: Predictions) -> None:
+        self._native.observe_prompt(start, predictions)
+
+    def draft(self, budget: int) -> Tree:
+        return self._native.draft(budget)
+
+
+@functools.cache
+def _starting_weights() -> NDArray[np.float32]:
+    return np.array(json.loads(STARTING_WEIGHTS.read_bytes()), np.float32) / np.float32(100)

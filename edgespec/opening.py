@@ -1,0 +1,134 @@
+"""From a bundle, a checkpoint or a Hub id to a backend and its tokenizer."""
+
+import hashlib
+import importlib.util
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgespec.backends.base import Backend
+from edgespec.backends.builder import Builder
+from edgespec.backends.cache import open_backend
+from edgespec.backends.select import choose_builder
+from edgespec.bundle.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
+from edgespec.bundle.reader import Bundle
+from edgespec.device.host import default_threads
+from edgespec.errors import BundleError, ExportError, OptionError, check_integer, first_line
+from edgespec.files import cache_home, is_hub_id, user_path
+from edgespec.text.prompt import PromptEncoder
+from edgespec.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_CONTEXT = 4096
+
+_EXPORT_PACKAGES = ("torch", "transformers", "safetensors", "huggingface_hub")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model that is open, with no drafter yet."""
+
+    manifest: Manifest
+    tokenizer: Tokenizer
+    encoder: PromptEncoder
+    has_template: bool
+    builder: Builder
+    backend: Backend
+
+
+def open_target(
+    bundle: str | os.PathLike[str],
+    backend: str = "auto",
+    threads: int | None = None,
+    context: int | None = None,
+    dense_experts: bool = False,
+) -> Target:
+    builder = choose_builder(backend, resolve_threads(threads))
+    if not isinstance(dense_experts, bool):
+        raise OptionError(f"dense_experts is {dense_experts!r}; give True or False.")
+    builder.dense_experts = dense_experts
+    context = check_context(context)
+
+    opened = open_bundle(bundle)
+    manifest, template = opened.manifest, opened.read_chat_template()
+    context = resolve_context(context, manifest)
+    tokenizer = open_tokenizer(opened)
+    encoder = PromptEncoder(tokenizer, template, manifest.special_tokens, context)
+    engine = open_backend(builder, opened, context=context)
+    return Target(manifest, tokenizer, encoder, template is not None, builder, engine)
+
+
+def resolve_threads(threads: int | None) -> int:
+    return default_threads() if threads is None else check_integer("threads", threads, 1, 256)
+
+
+def check_context(context: int | None) -> int | None:
+    return None if context is None else check_integer("context", context, 2)
+
+
+def resolve_context(context: int | None, manifest: Manifest) -> int:
+    limit = manifest.sizes.max_context
+    if context is not None and context > limit:
+        raise OptionError(
+            f"A context of {context} tokens is more than this model's {limit}; lower --context."
+        )
+    return min(DEFAULT_CONTEXT, limit) if context is None else context
+
+
+def export(
+    model: str, output: Path, weights: str, progress: Callable[[str, int, int], None]
+) -> Manifest:
+    """The one way into the exporter, which needs torch and takes seconds to import."""
+    if missing := [name for name in _EXPORT_PACKAGES if importlib.util.find_spec(name) is None]:
+        raise ExportError(
+            f"{model} is not a bundle here, and exporting it needs {missing[0]}; run "
+            "`pip install '.[export]'` in edgespec's folder, or copy a bundle from a workstation."
+        )
+    from edgespec_export import export_bundle
+
+    return export_bundle(model, output, weights, progress)
+
+
+def open_bundle(given: str | os.PathLike[str]) -> Bundle:
+    name, path = os.fspath(given), user_path(given)
+    # If there is a folder `models`, then `models/smol` is a mistyped path and no stranger's model.
+    if isinstance(given, str) and is_hub_id(name) and not path.parent.exists():
+        label = name.replace("/", "--")
+    elif os.access(path / "config.json", os.F_OK) and not (path / MANIFEST_FILE).exists():
+        label = f"{path.resolve().name}-{_fingerprint(path)}"
+    else:
+        return Bundle(path)
+    cached = cache_home() / "bundles" / label
+    if cached.exists():
+        try:
+            return Bundle(cached)
+        except BundleError:
+            logger.warning("The cached export is damaged; exporting again.")
+            shutil.rmtree(cached)
+    export(name, cached, "int8", _log_stage)
+    logger.info("Exported %s to %s.", name, cached)
+    return Bundle(cached)
+
+
+def _fingerprint(folder: Path) -> str:
+    """Changes when a checkpoint does."""
+    files = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file()]
+    facts = [folder.resolve(), *((name, s.st_size, s.st_mtime_ns) for name, s in files)]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def _log_stage(stage: str, done: int, total: int) -> None:
+    if done == 0:
+        logger.info("%s ...", stage)
+
+
+def open_tokenizer(bundle: Bundle) -> Tokenizer:
+    template = bundle.read_chat_template() or ""
+    try:
+        return Tokenizer(bundle.read_tokenizer(), bundle.manifest.end_ids, template)
+    except Exception as error:  # the library raises no narrower type
+        raise bundle.damaged(TOKENIZER_FILE, first_line(error)) from error

@@ -1,0 +1,121 @@
+#include "chance_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+
+namespace edgespec {
+namespace {
+
+constexpr float kLearningRate = 0.08f;
+// How much evidence the starting weights count for, and how soon old evidence fades.
+constexpr float kStartingSquares = 1.0f;
+constexpr float kKeptSquares = 0.9995f;
+
+// A value among `size`.
+struct Bucket {
+  int value, size;
+};
+
+template <class T, size_t kCount>
+Bucket bucket(T x, const T (&thresholds)[kCount]) {
+  int value = 0;
+  for (const T threshold : thresholds) value += x >= threshold;
+  return {value, kCount + 1};
+}
+
+Bucket flag(bool x) { return {x, 2}; }
+Bucket share_bucket(float x) {
+  return bucket(x, {1e-4f, 0.02f, 0.05f, 0.1f, 0.2f, 0.35f, 0.55f, 0.75f, 0.9f});
+}
+Bucket length_bucket(int x) { return bucket(x, {1, 2, 3, 4, 6, 10, 18}); }
+
+// Gives each combination of buckets a weight of its own. Calls must come in a fixed order.
+class Numbering {
+ public:
+  int operator()(std::initializer_list<Bucket> buckets) {
+    int index = 0, combinations = 1;
+    for (const Bucket b : buckets) {
+      index = index * b.size + b.value;
+      combinations *= b.size;
+    }
+    used_ += combinations;
+    return (used_ - combinations + index) % ChanceModel::kWeights;
+  }
+
+ private:
+  int used_ = 0;
+};
+
+}  // namespace
+
+ChanceModel::ChanceModel(const float* start) {
+  if (start) std::copy_n(start, kWeights, weights.begin());
+  squared_gradients_.fill(kStartingSquares);
+}
+
+void ChanceModel::estimate(Evidence& e) {
+  int longest = 0;
+  for (int table = 0; table < kTables; ++table) {
+    if (e.counts[table] && !kTableKeys[table].skipped) longest = table + 1;
+  }
+  const Bucket order{longest, kTables}, best_length = length_bucket(e.longest_match);
+  Numbering shared;
+  none_term_ = shared({order, best_length, bucket(e.counts[0], {2, 5})});
+  noise_term_ = shared({order});
+
+  terms_.resize(e.candidates.size());
+  float top = weights[none_term_];
+  for (size_t i = 0; i < e.candidates.size(); ++i) {
+    Candidate& c = e.candidates[i];
+    Numbering number = shared;
+    int* term = terms_[i].data();
+    for (int table = 0; table < kTables; ++table) {
+      *term++ = number({bucket(e.counts[table], {1, 2, 4}), flag(e.is_from_this_request[table]),
+                        share_bucket(c.shares[table])});
+    }
+    const Bucket length = length_bucket(c.match_length);
+    const float best_share = longest ? c.shares[longest - 1] : 0;
+    const float vote_share = c.votes / static_cast<float>(std::max(e.matches, 1));
+    *term++ = number({order, share_bucket(best_share), bucket(e.longest_match, {2, 4, 10})});
+    *term++ = number({length, {c.source, TextIndex::kSources}, flag(c.is_best_match)});
+    *term++ = number({length, bucket(vote_share, {0.15f, 0.4f, 0.9f}), bucket(c.votes, {2, 4})});
+    *term++ = number({length, flag(c.is_best_match), share_bucket(best_share)});
+    *term++ = number({bucket(longest, {1, 2}), flag(c.is_in_request),
+                      bucket(c.frequency, {1e-4f, 5e-4f, 0.002f, 0.008f, 0.025f})});
+    *term++ =
+        number({bucket(longest, {1, 2}), bucket(c.rank_in_last_row, {1, 2, 4, int{ES_TOP_K}})});
+
+    c.chance = weights[noise_term_] * c.noise;
+    for (const int index : terms_[i]) c.chance += weights[index];
+    top = std::max(top, c.chance);
+  }
+  float total = chance_of_none_ = std::exp(weights[none_term_] - top);
+  for (Candidate& c : e.candidates) total += c.chance = std::exp(c.chance - top);
+  for (Candidate& c : e.candidates) c.chance /= total;
+  chance_of_none_ /= total;
+}
+
+void ChanceModel::learn(const Evidence& e, int32_t winner, float importance) {
+  // Candidates share weights, and their gradients largely cancel: so those are summed first.
+  std::array<float, kWeights> gradients{};
+  gradients[none_term_] = chance_of_none_ - 1;
+  for (size_t i = 0; i < e.candidates.size(); ++i) {
+    const Candidate& c = e.candidates[i];
+    const float error = c.chance - (c.token == winner);
+    gradients[none_term_] += c.token == winner;
+    gradients[noise_term_] += error * c.noise;
+    for (const int index : terms_[i]) gradients[index] += error;
+  }
+  for (int index = 0; index < kWeights; ++index) {
+    if (gradients[index] != 0) nudge(index, gradients[index] * importance);
+  }
+}
+
+void ChanceModel::nudge(int index, float gradient) {
+  float& squares = squared_gradients_[index];
+  squares = std::max(squares * kKeptSquares, kStartingSquares) + gradient * gradient;
+  weights[index] -= kLearningRate * gradient / std::sqrt(squares);
+}
+
+}  // namespace edgespec

@@ -1,0 +1,229 @@
+"""`edgespec bench`: its arithmetic, its files, resuming, and a rival server."""
+
+import contextlib
+import html.parser
+import http.server
+import json
+import threading
+
+import pytest
+
+import edgespec
+from edgespec.bench import methods, questions
+from edgespec.bench.metrics import figures
+from edgespec.bench.turn import Turn, ends_in_a_loop
+from edgespec.cli.app import run_command
+from edgespec.errors import DataError
+
+MARKUP = "<script>alert(1)</script> $x^"
+QUESTIONS = [
+    {"question_id": 9, "category": "math", "turns": ["One and one?", "And then?"]},
+    {"question_id": 3, "category": MARKUP, "turns": [MARKUP]},
+    {"question_id": 5, "category": "qa", "turns": ["long " * 999]},
+    {"question_id": 7, "category": "qa", "turns": ["Why?"]},
+]
+
+
+def turn(tokens, seconds, lengths=(), recounted=0, text="a", loops=False):
+    return Turn(text, tokens, seconds, 0.5, list(lengths), recounted, loops)
+
+
+def test_the_protocols_formulas_on_a_worked_example():
+    baseline = [
+        [turn(11, 1.5, recounted=9), turn(21, 2.5, recounted=19)],
+        [turn(7, 2, recounted=6)],
+    ]
+    method = [
+        [turn(11, 1, [1, 10]), turn(21, 1, [1, 8, 12])],
+        [turn(7, 1, [1, 6], text="b", loops=True)],
+    ]
+    f = figures([method], [baseline])
+    assert f.tokens_per_s == (32 / 2 + 7 / 1) / 2
+    assert f.speed_up == pytest.approx(11.5 / ((28 / 4 + 6 / 2) / 2))
+    assert f.mean_accepted == 39 / 7
+    assert f.decode_speed_up == pytest.approx((30 / 1 + 6 / 0.5) / (30 / 3 + 6 / 1.5))
+    assert (f.identical_answers, f.answers, f.looping_share, f.speed_up_std) == (1, 2, 0.5, None)
+    slower = [[turn(16, 2), turn(16, 2)], [turn(7, 2)]]
+    twice = figures([method, slower], [baseline, baseline])
+    assert (twice.speed_up, twice.speed_up_std) == pytest.approx((1.725, 1.15 / 2**0.5))
+
+
+def test_what_counts_as_a_loop():
+    passage = list(range(20))
+    assert ends_in_a_loop([99, *passage * 3, 0, 1])
+    assert ends_in_a_loop([1] * 24)
+    assert not any(map(ends_in_a_loop, ([], [1] * 23, [99] * 30 + passage * 2, passage * 3 + [99])))
+
+
+def test_windows_files_and_blank_lines_give_the_same_questions(tmp_path):
+    lines = [json.dumps(q) for q in QUESTIONS], ["Grüße\u2028!", '"Quoted"']
+    for name, some in zip(("q.jsonl", "q.txt"), lines, strict=True):
+        (path := tmp_path / name).write_text("\n".join(some), "utf-8")
+        expected = questions.read_questions(path)
+        assert len(expected) == len(some)
+        for encoding in ("utf-8-sig", "utf-16"):
+            path.write_bytes(("\r\n" + " \r\n\r\n".join(some) + "\r\n").encode(encoding))
+            assert questions.read_questions(path) == expected
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{",
+        "[1]",
+        '{"turns": []}',
+        '{"turns": "text"}',
+        '{"prompt": " "}',
+        '{"prompt": "\\ud800"}',
+        '{"prompt": "a", "question_id": 1}',
+        '{"prompt": "a", "question_id": "x"}',
+    ],
+)
+def test_a_malformed_line_is_named(line, tmp_path):
+    (tmp_path / "q.jsonl").write_text(f'{{"prompt": "Hi"}}\n\n{line}\n')
+    with pytest.raises(DataError, match=r"Line 3 of .*q.jsonl is malformed \(.+\); write"):
+        questions.read_questions(tmp_path / "q.jsonl")
+
+
+def test_the_built_in_set_has_the_six_tasks_and_they_take_turns():
+    chosen = questions.select(questions.read_questions(None), per_task=2, turns=1)
+    tasks = ["mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag"]
+    assert [q.task for q in chosen] == 2 * tasks
+    assert [(q.question_id, len(q.turns)) for q in chosen[::6]] == [(1, 1), (3, 1)]
+
+
+@pytest.fixture
+def bench(bundle, tmp_path):
+    (tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
+
+    def run(*flags, output="out"):
+        given = ["--questions", tmp_path / "q.jsonl", "-o", tmp_path / output, "--max-tokens", 20]
+        run_command(["bench", *map(str, [bundle, *given, *flags])])
+        return json.loads((tmp_path / output / "summary.json").read_text())
+
+    return run
+
+
+def test_a_run_writes_every_file(bench, bundle, tmp_path):
+    summary = bench("--drafters", "racer-adaptive@8, pld", "--repeats", 2)
+    assert list(summary["methods"]) == ["none", "racer-adaptive@8", "pld"]
+    assert [skip["question_id"] for skip in summary["skipped"]] == [5]
+    for name, tasks in summary["methods"].items():
+        assert list(tasks) == ["overall", "mt_bench", MARKUP, "qa"]
+        assert (tasks["overall"]["identical_answers"], tasks["overall"]["answers"]) == (6, 6)
+        assert tasks["overall"]["peak_memory_bytes"] > 1e7
+        lines = list(map(json.loads, (tmp_path / f"out/{name}.jsonl").read_text().splitlines()))
+        assert [line["question_id"] for line in lines] == [3, 7, 9]
+        assert set(lines[2]) == {
+            "question_id",
+            "category",
+            "answer_id",
+            "model_id",
+            "choices",
+            "tstamp",
+        }
+        first, second = lines[2]["choices"]
+        assert set(first) == {
+            "index",
+            "turns",
+            "decoding_steps",
+            "new_tokens",
+            "wall_time",
+            "accept_lengths",
+        }
+        assert sum(first["accept_lengths"]) == sum(first["new_tokens"])
+        assert len(first["accept_lengths"]) == sum(first["decoding_steps"])
+        # Neither the warm-up nor the first repeat has taught the drafter anything.
+        assert first["accept_lengths"] == second["accept_lengths"]
+    cold = edgespec.load(bundle, drafter="pld").generate("One and one?", max_tokens=20)
+    assert first["turns"][0] == cold.text.strip()
+
+    tags, page = [], (tmp_path / "out/report.html").read_text()
+    parser = html.parser.HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.feed(page)
+    assert "script" not in dict(tags)
+    assert [a["src"][:11] for tag, a in tags if tag == "img"] == ["data:image/"] * 3
+    assert "Skipped question 5" in (tmp_path / "out/report.md").read_text()
+
+
+def test_an_interrupted_run_resumes(bench, tmp_path, monkeypatch):
+    asked, answer = [], methods.LocalMethod.answer
+
+    def spy(self, messages, options):
+        if options["max_tokens"] == 20:
+            asked.append(messages[0]["content"][:4])
+            if asked[-1] == "Why?" and asked.count("Why?") == 1:
+                raise KeyboardInterrupt
+        return answer(self, messages, options)
+
+    monkeypatch.setattr(methods.LocalMethod, "answer", spy)
+    with contextlib.suppress(FileNotFoundError, KeyboardInterrupt):
+        bench("--drafters", "racer@4")
+    with (tmp_path / "out/journal.ndjson").open("a") as journal:
+        journal.write('{"repeat": 0, "quest')
+    before = len(asked)
+    assert bench("--drafters", "racer@4")["methods"]["racer@4"]["overall"]["answers"] == 3
+    assert asked[before:] == ["Why?", "Why?"]
+    with pytest.raises(DataError, match="a run with another methods"):
+        bench("--drafters", "pld")
+    with pytest.raises(DataError, match="holds other files"):
+        bench(output=".")
+
+
+@contextlib.contextmanager
+def server(fail):
+    """Streams three words. After the warm-up and one question, `fail` takes over."""
+    bodies = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(b'{"data": [{"id": "rival"}]}' if self.path == "/v1/models" else b"")
+
+        def do_POST(self):
+            bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            if fail and len(bodies) > 8:
+                return fail(self)
+            events = [{"choices": [{"delta": {"content": word}}]} for word in ("a", " b", " c")]
+            events += [{"choices": [{"delta": {}, "finish_reason": "stop"}]}]
+            events += [{"choices": [], "usage": {"completion_tokens": 4}}]
+            return self.reply("".join(f"data: {json.dumps(e)}\n\n" for e in events).encode())
+
+        def reply(self, body, status=200):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as listening:
+        threading.Thread(target=listening.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{listening.server_port}", bodies
+        listening.shutdown()
+
+
+def test_a_server_is_a_rival(bench, tmp_path):
+    with server(None) as (url, bodies):
+        summary = bench("--drafters", "none", "--against", url)
+    assert summary["methods"]["server"]["overall"]["mean_accepted"] is None
+    (choice,) = json.loads((tmp_path / "out/server.jsonl").read_text().splitlines()[2])["choices"]
+    assert (choice["turns"], choice["new_tokens"]) == (["a b c"] * 2, [4, 4])
+    assert (bodies[7]["model"], bodies[7]["messages"][1]["content"]) == ("rival", "a b c")
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [
+        lambda h: h.reply(b"", 500),
+        lambda h: h.reply(b"data: {\n"),
+        lambda h: h.reply(b""),
+        lambda h: None,
+    ],
+    ids=["status", "garbage", "cut short", "no reply"],
+)
+def test_a_failing_server_loses_only_its_own_column(bench, fail):
+    with server(fail) as (url, _):
+        summary = bench("--drafters", "pld", "--against", url + "/v1/")
+    assert (list(summary["methods"]), list(summary["failed"])) == (["none", "pld"], ["server"])
+    assert summary["methods"]["pld"]["overall"]["answers"] == 3
