@@ -8,8 +8,10 @@ import pytest
 
 from benchmarks import (
     acceptance,
+    cactus,
     demo,
     experts,
+    fit_drafter,
     gpu_estimate,
     quantisation,
     questions,
@@ -90,3 +92,17 @@ def test_experts(sparse_bundles, monkeypatch, capsys):
 def test_random_deco_has_the_published_sizes(size, parameters, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(random_deco.SIZES[size]))
     assert build_deco(read_config(tmp_path)).num_parameters() == parameters
+
+
+def test_cactus(bundle, monkeypatch, capsys):
+    output = output_of(cactus, [bundle, "--deltas", 0, 50, "--questions", 2], monkeypatch, capsys)
+    exact, lossy = map(float, re.findall(r"(\S+) tokens per step", output))
+    assert lossy > exact
+
+
+def test_fit_drafter(bundle, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(fit_drafter, "own_prompts", lambda: ["Hi", "Hello"])
+    output_of(fit_drafter, [bundle, "--output", tmp_path / "weights"], monkeypatch, capsys)
+    greedy, sampled = json.loads((tmp_path / "weights").read_text())
+    assert any(greedy)
+    assert greedy != sampled

@@ -9,9 +9,13 @@ from edgespec.decoding.tree_size import TreeSizer
 from edgespec.tree import Tree
 
 # A step's time is a level, which load, clocks and context move quickly, times its size's cost.
-_LEVEL_RATE, _COST_RATE = 0.25, 0.06
+_LEVEL_RATE = 0.25
+# Costs change all together, as when the cores slow down and the memory does not; and one by one.
+_SLOPE_RATE, _COST_RATE = 0.1, 0.03
 # One step that was held up must not teach much.
 _LARGEST_SURPRISE = 0.25
+# A cost of exactly nothing could never be scaled up again.
+_LEAST_ROW_COST = 0.001
 _YIELD_RATE = 0.02
 # So often, a neighbouring size is tried, or its cost would never be corrected.
 _STEPS_PER_TRIAL = 40
@@ -30,6 +34,8 @@ class ChanceTreeSizer(TreeSizer):
         self.costs = {rows: costs.get(rows, costs[largest] * rows / largest) for rows in SIZES}
         self._follows_times = follows_times
         self._level: float | None = None
+        #: The share of recent steps' time that went to rows after the first.
+        self._usual_extra = 0.0
         self._steps = 0
         self._mean_tokens, self._mean_cost = 1.2, 1.0
 
@@ -58,10 +64,22 @@ class ChanceTreeSizer(TreeSizer):
         if not self._follows_times or rows not in self.costs or seconds <= 0:
             return
         level = seconds / self.costs[rows]
-        self._level = self._level or level
+        extra = 1 - self.costs[1] / self.costs[rows]
+        if self._level is None:
+            self._level, self._usual_extra = level, extra
         surprise = min(max(math.log(level / self._level), -_LARGEST_SURPRISE), _LARGEST_SURPRISE)
         self._level *= math.exp(_LEVEL_RATE * surprise)
+        # Only a size that differs from recent ones tells the slope from the level.
+        novelty = extra - self._usual_extra
+        self._usual_extra += _LEVEL_RATE * novelty
+        slope = math.exp(_SLOPE_RATE * surprise * novelty / (novelty**2 + 0.005))
         self.costs[rows] *= math.exp(_COST_RATE * surprise)
+        base = min(self.costs[1], self.costs[rows])
+        self.costs = {
+            n: 1 + slope * max(cost / base - 1, _LEAST_ROW_COST * (n - 1))
+            for n, cost in self.costs.items()
+        } | {1: 1.0}
+        self._level *= base
         # More rows never cost less, which also carries the news to sizes that are not in use.
         for other, cost in self.costs.items():
             self.costs[other] = (max if other > rows else min)(cost, self.costs[rows])

@@ -132,10 +132,11 @@ def test_costs_follow_live_times_in_both_directions():
 
 
 _MILLION_TOKENS = """
-import json, sys, numpy as np, psutil
+import gc, json, sys, numpy as np, psutil
 from edgespec.drafters.select import DRAFTERS, Resources
 from edgespec.tree import Tree
 from tests.support.drafters import predicting
+gc.disable()  # it would only slow the test, and could hide cycles
 drafter, random, sizes = DRAFTERS[sys.argv[1]](Resources(5008)), np.random.default_rng(0), []
 for request in range(1000):
     tokens = random.integers(5000, size=1000).tolist()
