@@ -11,11 +11,12 @@ from edgespec.tree import Tree
 # A step's time is a level, which load, clocks and context move quickly, times its size's cost.
 _LEVEL_RATE = 0.25
 # Costs change all together, as when the cores slow down and the memory does not; and one by one.
-_SLOPE_RATE, _COST_RATE = 0.1, 0.03
+_SLOPE_RATE, _COST_RATE = 0.04, 0.02
 # One step that was held up must not teach much.
 _LARGEST_SURPRISE = 0.25
 # A cost of exactly nothing could never be scaled up again.
 _LEAST_ROW_COST = 0.001
+_LEAST_DRAFTED_ROWS = 12
 _YIELD_RATE = 0.02
 # So often, a neighbouring size is tried, or its cost would never be corrected.
 _STEPS_PER_TRIAL = 40
@@ -52,6 +53,8 @@ class ChanceTreeSizer(TreeSizer):
             best += 1 if self._steps // _STEPS_PER_TRIAL % 2 else -1
         rows = sizes[min(max(best, 0), len(sizes) - 1)]
         self._mean_cost += _YIELD_RATE * (self.costs[rows] - self._mean_cost)
+        # Drafting rows that will be cut off takes time too.
+        self._rows = _padded(min(max(2 * rows, _LEAST_DRAFTED_ROWS), SIZES[-1]))
         return draft.first(rows)
 
     def learn(self, draft: Tree, chosen: Sequence[int]) -> None:

@@ -18,7 +18,7 @@ class PredictionTable {
     uint16_t shares[ES_TOP_K];  // falling, in 65535ths
   };
 
-  PredictionTable() : memory_(kSets * kWays * sizeof(Entry)) {}
+  PredictionTable() : memory_(kSets * kWays * sizeof(Entry)) { memory_.prefer_huge_pages(); }
 
   const Entry* find(uint64_t key) const;
   void prefetch(uint64_t key) const;

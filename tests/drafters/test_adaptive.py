@@ -118,12 +118,14 @@ def test_a_draft_is_cut_where_a_row_costs_more_than_it_brings():
 def test_costs_follow_live_times_in_both_directions():
     sizer, draft = ChanceTreeSizer({rows: 0.98 + 0.02 * rows for rows in SIZES}), chain_with(0.5)
 
+    random = np.random.default_rng(0)
+
     def usual_size(per_row):
         sizes = []
         for _ in range(3000):
             sizes.append(len(sizer.rows_to_verify(draft)))
             sizer.learn_time(sizes[-1], 0.01 * (1 + per_row * (sizes[-1] - 1)))
-            sizer.learn(draft, [0] * round(sum(draft.chances[: sizes[-1]]) - 0.01))
+            sizer.learn(draft, [0] * min(int(random.geometric(0.5)), sizes[-1]))
         return np.median(sizes[-100:])
 
     assert usual_size(0.02) >= 4
