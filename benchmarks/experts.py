@@ -12,7 +12,6 @@ from benchmarks.questions import NEW_TOKENS, WARM_UP, add_questions_flag, read_q
 from edgespec.bundle.operators import Graph, Head, Linear, SparseExperts
 from edgespec.bundle.reader import Bundle
 from edgespec.device.host import device_name
-from edgespec.drafters.select import DEFAULT_DRAFTER
 
 _UNION_ROWS = (1, 2, 4, 8, 16)
 
@@ -84,7 +83,7 @@ def report_pair(results: dict[str, list[edgespec.Result]]) -> float:
 
 
 def main() -> None:
-    parts = ["dense", "drafter", "union"]
+    parts = ["dense", "union"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
@@ -107,11 +106,9 @@ def main() -> None:
         ceiling = 1 / (1 - (1 - share(results["sparse"])) * fraction)
         print(f"routed experts: {fraction:.1%} of the weights read")
         print(f"ceiling at that share: {ceiling:.2f}, of which {ratio / ceiling:.0%} is reached")
-    if "drafter" in arguments.only:
-        report_pair(run({DEFAULT_DRAFTER: {}, "plain": plain}))
     if "union" in arguments.only:
         for rows in _UNION_ROWS:
-            (answers,) = run({rows: {"tree_size": rows}}).values()
+            (answers,) = run({rows: {"drafter": "racer", "tree_size": rows}}).values()
             print(f"union at {rows} rows: {share(answers):.1%} of the experts")
 
 

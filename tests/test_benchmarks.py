@@ -80,7 +80,7 @@ def test_the_documented_estimate_is_current():
 def test_experts(sparse_bundles, monkeypatch, capsys):
     arguments = [sparse_bundles["deco"], "--questions", 3, "--max-tokens", 40]
     output = output_of(experts, arguments, monkeypatch, capsys)
-    assert output.count("identical answers: 3 of 3") == 2
+    assert "identical answers: 3 of 3" in output
     unions = [float(share) for share in re.findall(r"union at \d+ rows: (\S+)%", output)]
     assert 10 < unions[0] < 30 < unions[-1]
 
