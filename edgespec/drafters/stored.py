@@ -95,13 +95,14 @@ def _ids(array: NDArray[Any], lowest: int, end: int) -> NDArray[np.int32]:
 
 def _write(path: Path, kind: str, tokenizer: str, arrays: Arrays) -> None:
     check_replaceable(path, kind)
-    header: dict[str, Any] = {
+    content: dict[str, Any] = {
         "format": kind,
         "format_version": FORMAT_VERSION,
         "tokenizer": tokenizer,
+        **arrays,
     }
     with replacing_file(path) as file:
-        np.savez_compressed(file, **(header | dict(arrays)))
+        np.savez_compressed(file, **content)
 
 
 def _read(path: Path, kind: str, tokenizer: str, parse: Callable[[Arrays], Content]) -> Content:
