@@ -65,7 +65,7 @@ def test_a_large_delta_follows_the_draft(bundle):
 
 
 def test_no_request_sees_anothers_words(bundle):
-    used, unused = edgespec.load(bundle), edgespec.load(bundle)
+    used, unused = (edgespec.load(bundle, tree_size=8) for _ in range(2))
     for delta in (0, 5):
         used.generate("Hi, my code is 4711", cactus_delta=delta, **OPTIONS)
     answers = [model.generate("Hi", cactus_delta=5, **OPTIONS) for model in (used, unused)]

@@ -11,7 +11,7 @@ import edgespec
 from edgespec.bundle.reader import Bundle
 from edgespec.bundle.reference import run_graph
 from edgespec_export import export_bundle
-from edgespec_export.families.decoder import DenseDecoder
+from edgespec_export.families.decoder import Decoder
 from tests.conftest import SMOL
 from tests.support import checkpoints
 
@@ -183,7 +183,7 @@ def test_balancing_tames_outlier_channels_and_keeps_the_function(tmp_path, monke
                 for consumer in consumers:
                     consumer.weight[:, ::16] /= 30
     assert error() < 1.1 * without_outliers
-    monkeypatch.setattr(DenseDecoder, "junctions", lambda _: [])
+    monkeypatch.setattr(Decoder, "junctions", lambda *_: [])
     assert error() > 3 * without_outliers
 
 
