@@ -68,6 +68,9 @@ class Decoder:
         history = answer.history
         # The last token is always computed, for its logits.
         reused = common_length(self.cached, history[:-1])
+        # Cached rows are not observed, so an earlier request would shape the drafts, and the text.
+        if answer.cactus_delta and self.drafter.observes_prompt:
+            reused = 0
         del self.cached[reused:]
         self.backend.rewind(reused)
         # Under Cactus, a draft that knew the noise would break the bound on the divergence.
