@@ -8,11 +8,16 @@ from benchmarks.questions import NEW_TOKENS, add_questions_flag, read_questions
 from edgespec.drafters.select import DEFAULT_DRAFTER
 
 
+def tokens_per_step(results: list[edgespec.Result]) -> float:
+    """Pooled over all steps."""
+    return sum(r.mean_accepted * r.steps for r in results) / sum(r.steps for r in results)
+
+
 def mean_accepted(bundle: Path, questions: list[str], drafter: str, rows: int) -> float:
     """Greedy, from a cold start, with the drafter's state kept from question to question."""
     with edgespec.load(bundle, drafter=drafter, tree_size=rows, record=False) as model:
         results = [model.generate(q, max_tokens=NEW_TOKENS, temperature=0) for q in questions]
-    return sum(r.mean_accepted * r.steps for r in results) / sum(r.steps for r in results)
+    return tokens_per_step(results)
 
 
 def main() -> None:

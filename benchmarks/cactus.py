@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.acceptance import tokens_per_step
 from benchmarks.questions import NEW_TOKENS, add_questions_flag, read_questions
 from edgespec.backends.base import Backend
 from edgespec.bench.turn import ends_in_a_loop
@@ -62,8 +63,7 @@ def main() -> None:
                 scores += log_probabilities(
                     target.backend, target.encoder.encode(question), result.token_ids
                 )
-            steps = sum(r.steps for r in results)
-            accepted = sum(r.mean_accepted * r.steps for r in results) / steps
+            accepted = tokens_per_step(results)
             looping = statistics.fmean(ends_in_a_loop(r.token_ids) for r in results)
             print(
                 f"delta {delta:g}: {accepted:.2f} tokens per step, {looping:.0%} loop, "

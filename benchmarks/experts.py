@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import edgespec
+from benchmarks.acceptance import tokens_per_step
 from benchmarks.questions import NEW_TOKENS, WARM_UP, add_questions_flag, read_questions
 from edgespec.bundle.operators import Graph, Head, Linear, SparseExperts
 from edgespec.bundle.reader import Bundle
@@ -70,7 +71,7 @@ def share(answers: list[edgespec.Result]) -> float:
 
 def report_pair(results: dict[str, list[edgespec.Result]]) -> float:
     for name, answers in results.items():
-        accepted = statistics.fmean(r.mean_accepted for r in answers for _ in range(r.steps))
+        accepted = tokens_per_step(answers)
         print(
             f"{name}: {speed(answers):.1f} tokens/s, {accepted:.2f} per step, "
             f"{share(answers):.1%} of the experts read"

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import edgespec
+from benchmarks.acceptance import tokens_per_step
 from benchmarks.questions import NEW_TOKENS, read_questions
 from edgespec.bench import questions
 from edgespec.bundle.reader import Bundle
@@ -36,7 +37,7 @@ def fit(
             model.generate(p, max_tokens=NEW_TOKENS, temperature=temperature, seed=1)
             for p in prompts
         ]
-    accepted = sum(r.mean_accepted * r.steps for r in results) / sum(r.steps for r in results)
+    accepted = tokens_per_step(results)
     print(f"{bundle.name}, temperature {temperature}: {accepted:.3f} tokens per step", flush=True)
     return drafter.weights()
 

@@ -78,8 +78,7 @@ class Backend(ABC):
         if sampling.temperature == 0 and penalised.size == 0:
             return int(predictions.ids[row - first_logit_row, 0])
         if drafted and cactus_delta:
-            record, logits = binding.SamplingRecord(**vars(sampling)), self.logits(row)
-            return binding.sample(logits, record, position, penalised, drafted, cactus_delta)
+            return self._sample_on_host(row, sampling, position, penalised, drafted, cactus_delta)
         return self._sample(row, sampling, position, penalised)
 
     @abstractmethod
@@ -91,8 +90,19 @@ class Backend(ABC):
     def _sample(
         self, row: int, sampling: Sampling, position: int, penalised: NDArray[np.int32]
     ) -> int:
+        return self._sample_on_host(row, sampling, position, penalised)
+
+    def _sample_on_host(
+        self,
+        row: int,
+        sampling: Sampling,
+        position: int,
+        penalised: NDArray[np.int32],
+        drafted: Sequence[int] = (),
+        cactus_delta: float = 0.0,
+    ) -> int:
         record = binding.SamplingRecord(**vars(sampling))
-        return binding.sample(self.logits(row), record, position, penalised)
+        return binding.sample(self.logits(row), record, position, penalised, drafted, cactus_delta)
 
     @abstractmethod
     def logits(self, row: int) -> NDArray[np.float32]:

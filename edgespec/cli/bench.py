@@ -6,13 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from edgespec.bench import page, tables
-from edgespec.bench.journal import Journal
 from edgespec.bench.methods import LocalMethod, MemoryMeter, Method
 from edgespec.bench.questions import read_questions, select
-from edgespec.bench.report import write_report
-from edgespec.bench.runner import Runner
-from edgespec.bench.server import ServerMethod, base_url
 from edgespec.bundle.manifest import SamplingDefaults
 from edgespec.cli import flags
 from edgespec.cli.output import emit, note, progress_display
@@ -62,6 +57,13 @@ def bench(
     cactus_delta: flags.CactusFlag = None,
 ) -> None:
     """Compare drafters with plain decoding, on this machine and your prompts."""
+    # Imported here, so that no other command waits for them and for an HTTP client.
+    from edgespec.bench import page, tables
+    from edgespec.bench.journal import Journal
+    from edgespec.bench.report import write_report
+    from edgespec.bench.runner import Runner
+    from edgespec.bench.server import ServerMethod, base_url
+
     for name, count in (("per_task", per_task), ("turns", turns), ("repeats", repeats)):
         check_integer(name, 1 if count is None else count, 1)
     # The model's own sampling defaults are set aside, so that runs and servers are comparable.
