@@ -11,11 +11,14 @@ from edgespec.errors import (
     ExportError,
     OptionError,
     PromptError,
+    PromptTooLongError,
     ResourceError,
+    SchemaError,
+    SetupError,
 )
 
 if TYPE_CHECKING:
-    from edgespec.decoding.answer import Chunk, Result
+    from edgespec.decoding.results import Chunk, Result
     from edgespec.drafters.base import Drafter
     from edgespec.loading import load
     from edgespec.model import Model
@@ -33,16 +36,19 @@ __all__ = [
     "OptionError",
     "Predictions",
     "PromptError",
+    "PromptTooLongError",
     "ResourceError",
     "Result",
+    "SchemaError",
+    "SetupError",
     "Tree",
     "load",
 ]
 
 # Imported at first use, so that the command line can catch Ctrl-C from its first moment.
 _MODULES = {
-    "Chunk": "decoding.answer",
-    "Result": "decoding.answer",
+    "Chunk": "decoding.results",
+    "Result": "decoding.results",
     "Drafter": "drafters.base",
     "Predictions": "tree",
     "Tree": "tree",

@@ -1,7 +1,9 @@
 """Errors that a user can act on. Each message is one sentence with the cause and the remedy."""
 
+import importlib
 import math
 import numbers
+from typing import Any
 
 
 class EdgespecError(Exception):
@@ -14,6 +16,14 @@ class OptionError(EdgespecError, ValueError):
 
 class PromptError(EdgespecError, ValueError):
     """A prompt is empty, too long or malformed."""
+
+
+class PromptTooLongError(PromptError):
+    """A prompt leaves no room for an answer."""
+
+
+class SchemaError(OptionError):
+    """A JSON schema is malformed, or cannot be enforced."""
 
 
 class BundleError(EdgespecError):
@@ -36,7 +46,21 @@ class ResourceError(EdgespecError):
     """There is too little memory or disk, or a folder cannot be written."""
 
 
-def first_line(error: BaseException) -> str:
+class SetupError(EdgespecError):
+    """A package or a program is missing, or installing failed."""
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SetupError(
+            f"{needed_by} cannot work without {error.name or module}; "
+            f"run `pip install '.[{extra}]'` in edgespec's folder."
+        ) from error
+
+
+def first_line(error: BaseException | str) -> str:
     """A library's message, cut down so that it fits inside one of our sentences."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".")[:200] if lines else type(error).__name__

@@ -99,7 +99,7 @@ def read_text(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def replacing_file(target: Path) -> Iterator[IO[bytes]]:
+def replacing_file(target: Path, remedy: str = "choose another --output") -> Iterator[IO[bytes]]:
     """The file takes the place of `target` if the block succeeds."""
     scratch = target.with_name(f".{target.name}.{os.getpid()}")
     try:
@@ -109,7 +109,7 @@ def replacing_file(target: Path) -> Iterator[IO[bytes]]:
         scratch.replace(target)
     except OSError as error:
         raise ResourceError(
-            f"Cannot write {target} ({error.strerror}); check it, or choose another --output."
+            f"Cannot write {target} ({error.strerror}); check it, or {remedy}."
         ) from error
     finally:
         with contextlib.suppress(OSError):
@@ -136,7 +136,7 @@ def replacing_folder(target: Path, remedy: str) -> Iterator[Path]:
         with _locked_empty_folder(staging):
             try:
                 yield staging
-                for path in [*staging.iterdir(), staging]:
+                for path in [*staging.rglob("*"), staging]:
                     _sync(path)
                 _move_over(staging, target)
             except BaseException:
@@ -167,7 +167,8 @@ def _locked_empty_folder(folder: Path) -> Iterator[None]:
             # The holder before us may have moved the folder into place.
             if folder.exists() and os.path.samestat(os.fstat(descriptor), folder.stat()):
                 for leftover in folder.iterdir():
-                    leftover.unlink()
+                    is_folder = leftover.is_dir() and not leftover.is_symlink()
+                    (shutil.rmtree if is_folder else os.unlink)(leftover)
                 yield
                 return
         finally:

@@ -5,11 +5,14 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from edgespec.backends.base import ATTENTION_SPLIT, Backend
 from edgespec.backends.cache import open_backend
 from edgespec.decoding.chance_sizer import ChanceTreeSizer
 from edgespec.decoding.loop import Decoder
 from edgespec.decoding.row_costs import row_costs
 from edgespec.decoding.tree_size import MeasuredTreeSizer, TreeSizer
+from edgespec.device.host import available_memory, require_memory
+from edgespec.device.pacing import check_max_celsius
 from edgespec.drafters import stored
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.draft_model import DraftModel, ModelWithCache
@@ -44,26 +47,45 @@ def load(
     datastore: Location | None = None,
     draft_model: Location | None = None,
     dense_experts: bool = False,
+    prefix_cache_mb: int | str = 0,
+    max_celsius: float | None = None,
     record: bool = True,
 ) -> Model:
     """Opens a bundle, and builds it for this device the first time.
 
     A Hub id or a checkpoint's folder is exported into the cache first. With `record`, each answer
     adds a line to the run records. `dense_experts` computes every expert, as a baseline.
+    `prefix_cache_mb` keeps several prompts' keys and values. Decoding slows near `max_celsius`.
     """
-    if drafter is None:
-        drafter = DraftModel.name if draft_model else DEFAULT_DRAFTER
     files = DrafterFiles(drafter_state, datastore, draft_model)
+    drafter = choose_drafter(drafter, files)
     files.check([drafter])
     rows = fixed_tree_size(tree_size)
+    if prefix_cache_mb != "auto":
+        check_integer("prefix_cache_mb", prefix_cache_mb, 0)
+    max_celsius = None if max_celsius is None else check_max_celsius(max_celsius)
     target = open_target(bundle, backend, threads, context, dense_experts)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(target.backend.close)
         workshop = Workshop(target, files)
         on_failure.callback(workshop.close)
-        model = workshop.model(drafter, rows, record=record)
+        model = workshop.model(
+            drafter,
+            rows,
+            record=record,
+            prefix_bytes=_prefix_bytes(prefix_cache_mb, target.backend),
+            max_celsius=max_celsius,
+        )
         on_failure.pop_all()
     return model
+
+
+def _prefix_bytes(megabytes: int | str, backend: Backend) -> int:
+    if isinstance(megabytes, str):
+        one_context = backend.split_bytes() * -(-backend.context // ATTENTION_SPLIT)
+        return min(one_context, available_memory() // 4)
+    require_memory(megabytes * 10**6, "Saved prefixes", "lower prefix_cache_mb")
+    return megabytes * 10**6
 
 
 def fixed_tree_size(tree_size: int | str) -> int | None:
@@ -101,6 +123,12 @@ class DrafterFiles:
                 )
 
 
+def choose_drafter(asked: DrafterChoice | None, files: DrafterFiles) -> DrafterChoice:
+    if asked is not None:
+        return asked
+    return DraftModel.name if files.draft_model else DEFAULT_DRAFTER
+
+
 class Workshop:
     """Makes models with new drafters, all on one target."""
 
@@ -128,7 +156,15 @@ class Workshop:
         self._costs = self._costs or row_costs(target.backend, target.manifest.known_answer.prompt)
         return self._costs
 
-    def model(self, choice: DrafterChoice, rows: int | None, *, record: bool) -> Model:
+    def model(
+        self,
+        choice: DrafterChoice,
+        rows: int | None,
+        *,
+        record: bool,
+        prefix_bytes: int = 0,
+        max_celsius: float | None = None,
+    ) -> Model:
         def make_private() -> tuple[Drafter, TreeSizer]:
             if isinstance(choice, Drafter):
                 raise OptionError(
@@ -140,14 +176,13 @@ class Workshop:
             return private, self._sizer(private, rows, follows_times=False)
 
         target, drafter = self.target, self._drafter(choice)
-        decoder = Decoder(target.backend, drafter, self._sizer(drafter, rows, follows_times=True))
+        sizer = self._sizer(drafter, rows, follows_times=True)
         return Model(
-            target.manifest,
-            target.tokenizer,
-            target.encoder,
-            decoder,
+            target,
+            Decoder(target.backend, drafter, sizer, prefix_bytes),
             make_private=make_private,
             on_close=self.close,
+            max_celsius=max_celsius,
             record=record,
         )
 

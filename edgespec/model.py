@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from collections.abc import Callable, Generator
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
-from edgespec.bundle.manifest import Manifest
-from edgespec.decoding.answer import Answer, Chunk, Result
+from edgespec.backends.check import check_build
+from edgespec.decoding.answer import Answer
+from edgespec.decoding.answer_factory import AnswerFactory
 from edgespec.decoding.loop import Decoder
-from edgespec.decoding.options import AnswerKeywords, resolve_options
+from edgespec.decoding.options import AnswerKeywords
 from edgespec.decoding.request import Request
+from edgespec.decoding.results import Chunk, Result
 from edgespec.decoding.tree_size import TreeSizer
-from edgespec.device.host import device_name
-from edgespec.device.records import RunRecord, append_record
+from edgespec.device.host import device_name, process_memory
+from edgespec.device.monitor import Monitor
+from edgespec.device.pacing import Pacer
+from edgespec.device.records import Recorder, RunRecord
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.transcript import Transcript
-from edgespec.errors import OptionError, PromptError
-from edgespec.text.prompt import Prompt, PromptEncoder
-from edgespec.text.tokenizer import Tokenizer
+from edgespec.errors import OptionError
+from edgespec.opening import Target
+from edgespec.text.prompt import Prompt
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+class Cancellation(Protocol):
+    """Such as a threading.Event. It is asked before every step and every chunk of the prefill."""
+
+    def is_set(self) -> bool: ...
 
 
 class Model:
@@ -30,28 +41,37 @@ class Model:
 
     def __init__(
         self,
-        manifest: Manifest,
-        tokenizer: Tokenizer,
-        encoder: PromptEncoder,
+        target: Target,
         decoder: Decoder,
         *,
         make_private: Callable[[], tuple[Drafter, TreeSizer]],
-        on_close: Callable[[], None] = lambda: None,
+        on_close: Callable[[], None],
+        max_celsius: float | None,
         record: bool,
     ) -> None:
-        self._manifest = manifest
-        self._tokenizer = tokenizer
-        self._encoder = encoder
-        self._decoder = decoder
+        self._target, self._decoder = target, decoder
         self._shared, self._make_private = (decoder.drafter, decoder.sizer), make_private
         self._on_close = on_close
-        self._record = record
+        self._records, self.recorder = record, Recorder()
         self._device = decoder.backend.gpu_name or device_name()
         self._lock = threading.RLock()
+        self.answers = AnswerFactory(
+            target.manifest, target.tokenizer, target.encoder, self.context
+        )
+        self.monitor = Monitor(decoder.backend.gpu_name)
+        self.pacer = Pacer(self.monitor, max_celsius)
+
+    @property
+    def name(self) -> str:
+        return self._target.manifest.source.model
 
     @property
     def backend(self) -> str:
         return self._decoder.backend.name
+
+    @property
+    def on_gpu(self) -> bool:
+        return self._decoder.backend.on_gpu
 
     @property
     def drafter(self) -> str:
@@ -63,9 +83,9 @@ class Model:
         return self._decoder.backend.context
 
     def __str__(self) -> str:
-        backend, manifest = self._decoder.backend, self._manifest
+        backend = self._decoder.backend
         return (
-            f"{manifest.source.model} ({manifest.weights}) on {backend.name} "
+            f"{self.name} ({self._target.manifest.weights}) on {backend.name} "
             f"({backend.hardware}), drafter {self.drafter}"
         )
 
@@ -75,7 +95,7 @@ class Model:
         *,
         system: str | None = None,
         raw: bool = False,
-        cancel: threading.Event | None = None,
+        cancel: Cancellation | None = None,
         **options: Unpack[AnswerKeywords],
     ) -> Result:
         """The whole answer. The arguments are those of `stream`."""
@@ -90,7 +110,7 @@ class Model:
         *,
         system: str | None = None,
         raw: bool = False,
-        cancel: threading.Event | None = None,
+        cancel: Cancellation | None = None,
         **options: Unpack[AnswerKeywords],
     ) -> Generator[Chunk, None, None]:
         """The answer, a step at a time. Bad input is refused at once, before the first chunk.
@@ -98,17 +118,16 @@ class Model:
         A string is one user message, unless `raw` is true. Setting `cancel`, or leaving the loop,
         ends the answer within one step.
         """
-        resolved = resolve_options(options, self._manifest.sampling)
-        ids = self._encoder.encode(prompt, system=system, raw=raw)
-        self._check_prompt(ids)
+        answer = self.answers.make(prompt, system, raw, options)
         if cancel is not None and not hasattr(cancel, "is_set"):
             raise OptionError(f"cancel is {cancel!r}; give a threading.Event.")
-        answer = Answer(ids, resolved, self._tokenizer, self._manifest.end_ids, self.context, raw)
-        # Under Cactus the draft steers the text, so one visitor's words must not reach another's.
+        return self._chunks(answer, (cancel or threading.Event()).is_set)
+
+    def check(self) -> None:
+        """Raises BackendError unless the bundle's known answer comes out right, here and now."""
         with self._lock:
-            speculation = self._make_private() if resolved.cactus_delta else self._shared
-        cancelled = (cancel or threading.Event()).is_set
-        return self._chunks(Request(self._decoder, answer, cancelled, *speculation))
+            self._decoder.forget()
+            check_build(self._target.backend, self._target.builder, self._target.manifest)
 
     def forget_cache(self) -> None:
         """The next answer computes its whole prompt."""
@@ -125,7 +144,7 @@ class Model:
     def close(self) -> None:
         """Frees the weights and the threads now, without waiting for the garbage collector."""
         with self._lock:
-            self._decoder.backend.close()
+            self._decoder.close()
             self._on_close()
 
     def __enter__(self) -> Model:
@@ -134,64 +153,42 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_prompt(self, ids: list[int]) -> None:
-        sizes = self._manifest.sizes
-        if not ids:
-            raise PromptError("The prompt has no tokens; give text that the model can read.")
-        if len(ids) >= self.context:
-            remedy = (
-                "shorten it or raise --context" if len(ids) < sizes.max_context else "shorten it"
-            )
-            raise PromptError(
-                f"The prompt has {len(ids)} tokens, which leaves no room for an answer in a "
-                f"context of {self.context}; {remedy}."
-            )
-        if max(ids) >= sizes.vocab_size:
-            raise PromptError(
-                f"The prompt has token {max(ids)}, which the tokenizer knows but the model does "
-                "not; leave it out, or export the model with its own tokenizer."
-            )
-
-    def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
-        answer = request.answer
-        try:
-            while True:
-                # Never held across a yield, so that an abandoned stream blocks nobody.
-                with self._lock:
-                    request.advance()
-                if answer.finish_reason:
-                    break
-                yield answer.take_chunk()
-        except Exception:
-            answer.finish("error")
-            raise
-        finally:
-            result = request.result()
-            self._append_record(result)
+    def _chunks(
+        self, answer: Answer, cancelled: Callable[[], bool]
+    ) -> Generator[Chunk, None, None]:
+        # Under Cactus the draft steers the text, so one visitor's words must not reach another's.
+        with self._lock:
+            speculation = self._make_private() if answer.cactus_delta else self._shared
+        request = Request(self._decoder, answer, cancelled, self.pacer, *speculation)
+        with self.monitor.watching() as watch:
+            try:
+                while True:
+                    # Never held across a yield, so that an abandoned stream blocks nobody.
+                    with self._lock:
+                        request.advance()
+                    if answer.finish_reason:
+                        break
+                    yield answer.take_chunk()
+            except Exception:
+                answer.finish("error")
+                raise
+            finally:
+                result = request.result(watch)
+                if self._records:
+                    self.recorder.append(self._record_of(result))
         yield answer.take_chunk(result)
 
-    def _append_record(self, result: Result) -> None:
-        if not self._record:
-            return
-        backend = self._decoder.backend
-        append_record(
-            RunRecord(
-                time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-                device=self._device,
-                backend=backend.name,
-                isa=backend.isa,
-                threads=backend.threads,
-                model=self._manifest.source.model,
-                weights=self._manifest.weights,
-                drafter=result.drafter,
-                finish_reason=result.finish_reason,
-                prompt_tokens=result.prompt_tokens,
-                cached_tokens=result.cached_tokens,
-                new_tokens=result.new_tokens,
-                steps=result.steps,
-                mean_accepted=result.mean_accepted,
-                ttft_s=result.ttft_s,
-                decode_tokens_per_s=result.decode_tokens_per_s,
-                expert_share=result.expert_share,
-            )
+    def _record_of(self, result: Result) -> RunRecord:
+        backend, board = self._decoder.backend, self.monitor.board
+        names = {field.name for field in dataclasses.fields(RunRecord)}
+        return RunRecord(
+            time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            device=self._device,
+            isa=backend.isa,
+            threads=backend.threads,
+            model=self.name,
+            weights=self._target.manifest.weights,
+            l4t=board.l4t if board else None,
+            memory_bytes=process_memory(),
+            **{name: value for name, value in vars(result).items() if name in names},
         )

@@ -35,6 +35,7 @@ class Backend(ABC):
     measurements_path: Path | None = None
     #: Whether the promise above holds to the last bit.
     exact = True
+    on_gpu = False
     gpu_name: str | None = None
     #: Routed experts, over all layers.
     experts = 0
@@ -63,23 +64,30 @@ class Backend(ABC):
         penalised: NDArray[np.int32],
         drafted: Sequence[int] = (),
         cactus_delta: float = 0.0,
+        changed_logits: NDArray[np.float32] | None = None,
     ) -> int:
         """The token at `position`, from the logits of a row of the last step.
 
         With a `cactus_delta`, the `drafted` tokens are likelier than the model says.
         """
+        self.check_finite(row)
+        if changed_logits is None:
+            if sampling.temperature == 0 and penalised.size == 0:
+                first_logit_row, predictions = self._last_step
+                return int(predictions.ids[row - first_logit_row, 0])
+            if not (drafted and cactus_delta):
+                return self._sample(row, sampling, position, penalised)
+        logits = self.logits(row) if changed_logits is None else changed_logits
+        return _sample_on_host(logits, sampling, position, penalised, drafted, cactus_delta)
+
+    def check_finite(self, row: int) -> None:
+        """Only for rows that are used: a draft that is never accepted must not stop the answer."""
         first_logit_row, predictions = self._last_step
-        # Only now, because a draft that is never accepted must not stop the answer.
         if math.isnan(predictions.probabilities[row - first_logit_row, 0]):
             raise BackendError(
                 "The model computed a logit that is NaN or infinite, so no token was chosen; "
                 "check the checkpoint's weights and export it again."
             )
-        if sampling.temperature == 0 and penalised.size == 0:
-            return int(predictions.ids[row - first_logit_row, 0])
-        if drafted and cactus_delta:
-            return self._sample_on_host(row, sampling, position, penalised, drafted, cactus_delta)
-        return self._sample(row, sampling, position, penalised)
 
     @abstractmethod
     def _run(
@@ -90,19 +98,7 @@ class Backend(ABC):
     def _sample(
         self, row: int, sampling: Sampling, position: int, penalised: NDArray[np.int32]
     ) -> int:
-        return self._sample_on_host(row, sampling, position, penalised)
-
-    def _sample_on_host(
-        self,
-        row: int,
-        sampling: Sampling,
-        position: int,
-        penalised: NDArray[np.int32],
-        drafted: Sequence[int] = (),
-        cactus_delta: float = 0.0,
-    ) -> int:
-        record = binding.SamplingRecord(**vars(sampling))
-        return binding.sample(self.logits(row), record, position, penalised, drafted, cactus_delta)
+        return _sample_on_host(self.logits(row), sampling, position, penalised)
 
     @abstractmethod
     def logits(self, row: int) -> NDArray[np.float32]:
@@ -121,6 +117,18 @@ class Backend(ABC):
         """Forgets all but the first `length` tokens of the cache."""
 
     @abstractmethod
+    def split_bytes(self) -> int:
+        """Of the keys and values of ATTENTION_SPLIT positions."""
+
+    @abstractmethod
+    def save_split(self, split: int, to: NDArray[np.uint8]) -> None:
+        """Copies a split of the cache, which may be partly filled."""
+
+    @abstractmethod
+    def restore_split(self, length: int, saved: NDArray[np.uint8]) -> None:
+        """Puts back the split that holds the last of `length` tokens, and ends the cache there."""
+
+    @abstractmethod
     def close(self) -> None:
         """Frees the memory and the threads."""
 
@@ -134,3 +142,15 @@ class Backend(ABC):
             chunk = tokens[start : start + self.prefill_rows]
             self.prefill(chunk, len(chunk))
             self.keep(range(len(chunk)))
+
+
+def _sample_on_host(
+    logits: NDArray[np.float32],
+    sampling: Sampling,
+    position: int,
+    penalised: NDArray[np.int32],
+    drafted: Sequence[int] = (),
+    cactus_delta: float = 0.0,
+) -> int:
+    record = binding.SamplingRecord(**vars(sampling))
+    return binding.sample(logits, record, position, penalised, drafted, cactus_delta)

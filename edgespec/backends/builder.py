@@ -37,6 +37,9 @@ class Builder(ABC):
     #: Whether what it opens computes every expert. The build is the same.
     dense_experts = False
 
+    def require_tools(self) -> None:  # noqa: B027
+        """Raises BackendError if something is missing that only a new build needs."""
+
     @abstractmethod
     def tolerance(self, weights: str) -> Tolerance:
         """For a bundle with this weight format."""

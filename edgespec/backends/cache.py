@@ -66,8 +66,7 @@ def _build(builder: Builder, bundle: Bundle, folder: Path, context: int) -> Buil
         builder.write(graph, bundle.weights, staging)
         files = BuildFiles.of(staging)
         with contextlib.closing(builder.open(files, CHECK_CONTEXT)) as trial:
-            known, tolerance = manifest.known_answer, builder.tolerance(manifest.weights)
-            check_build(trial, known, tolerance.at(known.rounding_error, known.routing_error or 0))
+            check_build(trial, builder, manifest)
         description = {"key": builder.key, "checksums": files.checksums}
         (staging / _DESCRIPTION_FILE).write_text(json.dumps(description))
     logger.info("Built and checked in %.1f s.", time.perf_counter() - start)

@@ -1,13 +1,14 @@
-"""The check that a build must pass before it enters the cache."""
+"""The check that a build must pass before it enters the cache, and a service before it is ready."""
 
 import itertools
 
 import numpy as np
 
 from edgespec.backends.base import ATTENTION_SPLIT, Backend
+from edgespec.backends.builder import Builder
 from edgespec.bundle.known_answer import known_answer_error
-from edgespec.bundle.manifest import KnownAnswer
-from edgespec.errors import BackendError
+from edgespec.bundle.manifest import Manifest
+from edgespec.errors import BackendError, OptionError
 from edgespec.tree import Tree
 
 # The tree starts just before a split, and its kept path is never in the cache's own order.
@@ -18,8 +19,16 @@ _SIDE_PATH = [0, 2, 5, 7, 8]
 CHECK_CONTEXT = _CONTEXT + len(_SIDE_PATH) + 1
 
 
-def check_build(backend: Backend, known: KnownAnswer, tolerance: float) -> None:
-    """Needs a context of CHECK_CONTEXT, and leaves the cache empty."""
+def check_build(backend: Backend, builder: Builder, manifest: Manifest) -> None:
+    """Leaves the cache empty."""
+    if backend.context < CHECK_CONTEXT:
+        raise OptionError(
+            f"The known answer needs a context of {CHECK_CONTEXT} tokens; raise --context."
+        )
+    known = manifest.known_answer
+    tolerance = builder.tolerance(manifest.weights).at(
+        known.rounding_error, known.routing_error or 0
+    )
     backend.rewind(0)
     rows = range(len(known.prompt) - len(known.ids), len(known.prompt))
     backend.prefill(known.prompt, rows.start)
@@ -58,6 +67,6 @@ def _tree_equals_plain(backend: Backend, prompt: list[int], tolerance: float) ->
 
 def _refusal(backend: Backend, problem: str) -> BackendError:
     return BackendError(
-        f"The {backend.name} build ({backend.isa}) {problem}, so it was discarded; "
+        f"The {backend.name} build ({backend.isa}) {problem}, so it is not used; "
         "export the model again, and report a bug if that does not help."
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS
 
 
@@ -47,6 +48,19 @@ class Cursor:
         if not 0 <= length <= self.length:
             raise ValueError("the cache cannot be rewound to a greater length")
         self.length, self._parents, self._with_logits = length, (), range(0)
+
+    def check_reaches(self, split: int) -> None:
+        if not 0 <= split * ATTENTION_SPLIT < self.length:
+            raise ValueError("the cache does not reach that split")
+
+    def restore(self, length: int) -> int:
+        """Returns the split."""
+        split = (length - 1) // ATTENTION_SPLIT
+        if not 1 <= length <= self._context or split * ATTENTION_SPLIT > self.length:
+            raise ValueError("the cache does not reach that split")
+        self.length = length
+        self.rewind(length)
+        return split
 
     def check_has_logits(self, row: int) -> None:
         if row not in self._with_logits:

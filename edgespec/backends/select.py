@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from edgespec.backends.builder import Builder
-from edgespec.device.host import has_nvidia_gpu
+from edgespec.device.host import has_nvidia_card, has_nvidia_gpu
 from edgespec.errors import BackendError, OptionError
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,8 @@ def choose_builder(name: str, threads: int) -> Builder:
     if name != "auto":
         return _builder(name, threads)
     if not has_nvidia_gpu():
+        if has_nvidia_card():
+            logger.warning("This machine's GPU is NOT USED, since its driver is not loaded.")
         return _builder("cpu", threads)
     try:
         without_tensorrt = _builder("cuda", threads)

@@ -103,4 +103,6 @@ class LocalMethod(Method):
             loops=ends_in_a_loop(result.token_ids),
             peak_memory_bytes=peak,
             token_ids=result.token_ids,
+            watts=result.watts,
+            throttled=result.throttled,
         )

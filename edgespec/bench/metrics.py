@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from edgespec.bench.turn import Turn
+from edgespec.device.monitor import SHORTEST_RELIABLE_S
 
 #: [repeat][question][turn]
 Runs = Sequence[Sequence[Sequence[Turn]]]
@@ -27,6 +28,9 @@ class Figures:
     identical_answers: int
     answers: int
     looping_share: float
+    watts: float | None
+    joules_per_token: float | None
+    throttled_share: float | None
 
 
 def figures(runs: Runs, baseline: Runs) -> Figures:
@@ -45,6 +49,8 @@ def figures(runs: Runs, baseline: Runs) -> Figures:
     decode_rate, base_rate = (_mean([pair[side] for pair in decoding]) for side in (0, 1))
     ratios = [v / b for v, b in decoding]
     lengths = [length for turn in turns for length in turn.accept_lengths]
+    measured = [t for t in turns if t.watts is not None and t.wall_time >= SHORTEST_RELIABLE_S]
+    joules = sum((turn.watts or 0) * turn.wall_time for turn in measured)
     return Figures(
         questions=len(runs[0]),
         tokens_per_s=statistics.fmean(rates),
@@ -62,6 +68,9 @@ def figures(runs: Runs, baseline: Runs) -> Figures:
         identical_answers=sum([t.text for t in a] == [t.text for t in b] for a, b in pairs),
         answers=len(pairs),
         looping_share=statistics.fmean(any(t.loops for t in ours) for ours, _ in pairs),
+        watts=joules / sum(turn.wall_time for turn in measured) if measured else None,
+        joules_per_token=joules / sum(turn.new_tokens for turn in measured) if measured else None,
+        throttled_share=_mean([turn.throttled for turn in turns if turn.throttled is not None]),
     )
 
 

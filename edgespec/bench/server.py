@@ -1,5 +1,7 @@
 """An OpenAI-compatible server as a rival."""
 
+import contextlib
+import dataclasses
 import http.client
 import json
 import os
@@ -13,6 +15,7 @@ from typing import Any
 from edgespec.bench.methods import Method
 from edgespec.bench.turn import Turn, ends_in_a_loop
 from edgespec.decoding.options import AnswerKeywords
+from edgespec.device.monitor import Monitor, Watch
 from edgespec.errors import OptionError, first_line
 from edgespec.text.prompt import Message
 from edgespec.text.tokenizer import Tokenizer
@@ -46,12 +49,20 @@ def base_url(given: str) -> str:
 class ServerMethod(Method):
     name = NAME
 
-    def __init__(self, url: str, model: str | None, tokenizer: Tokenizer) -> None:
+    def __init__(self, url: str, model: str | None, tokenizer: Tokenizer, monitor: Monitor) -> None:
         self._url, self._model, self._tokenizer = url, model, tokenizer
+        # Our sensors say nothing of another machine.
+        is_here = urllib.parse.urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
+        self._watching = (
+            monitor.watching if is_here else lambda: contextlib.nullcontext(Watch(None))
+        )
 
     def answer(self, messages: Sequence[Message], options: AnswerKeywords) -> Turn:
         try:
-            return self._answer(messages, options)
+            with self._watching() as watch:
+                turn = self._answer(messages, options)
+            seen = watch.conditions(turn.wall_time, turn.new_tokens)
+            return dataclasses.replace(turn, watts=seen.watts, throttled=seen.throttled)
         except urllib.error.HTTPError as error:
             raise ServerError(f"it answered with status {error.code}") from error
         except (OSError, http.client.HTTPException) as error:

@@ -15,6 +15,9 @@ COLUMNS = (
     "peak memory",
     "same as plain",
     "loops",
+    "watts",
+    "J/token",
+    "throttled",
 )
 
 
@@ -35,6 +38,8 @@ def describe(summary: dict[str, Any]) -> list[str]:
         f"up to {s['max_tokens']} new tokens; "
         f"{sampling}; context {s['context']}; tree size {s['tree_size']}{''.join(extras)}.",
     ]
+    if s["l4t"] or s["power_mode"]:
+        lines.append(f"L4T {s['l4t'] or 'unknown'}, power mode {s['power_mode'] or 'unknown'}.")
     if s["cactus_delta"]:
         lines.append(f"The drafters use Cactus with delta {s['cactus_delta']:g}, which is lossy.")
     lines += [f"Skipped question {k['question_id']}: {k['reason']}." for k in summary["skipped"]]
@@ -80,4 +85,7 @@ def _row(name: str, f: dict[str, Any]) -> list[str]:
         format_bytes(f["peak_memory_bytes"]) if f["peak_memory_bytes"] else "-",
         f"{f['identical_answers']} of {f['answers']}",
         shown("looping_share", "{:.0%}"),
+        shown("watts", "{:.1f}"),
+        shown("joules_per_token", "{:.3f}"),
+        shown("throttled_share", "{:.0%}"),
     ]

@@ -22,6 +22,9 @@ class Turn:
     peak_memory_bytes: int | None = None
     #: From which a drafter can learn again, after an interruption.
     token_ids: list[int] | None = None
+    #: Means over `wall_time`, where there are sensors.
+    watts: float | None = None
+    throttled: bool | None = None
 
 
 def ends_in_a_loop(tokens: Sequence[int]) -> bool:

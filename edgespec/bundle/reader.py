@@ -1,6 +1,7 @@
 """Opening a bundle, and checking that it is whole."""
 
 import hashlib
+import shutil
 from pathlib import Path
 
 from edgespec.bundle.manifest import (
@@ -61,6 +62,16 @@ class Bundle:
         if TEMPLATE_FILE not in self.manifest.files:
             return None
         return (self.path / TEMPLATE_FILE).read_text("utf-8")
+
+    def copy_files(self, folder: Path) -> None:
+        for name in (MANIFEST_FILE, *self.manifest.files):
+            shutil.copyfile(self.path / name, folder / name)
+
+    def is_copied_at(self, folder: Path) -> bool:
+        try:
+            return Bundle(folder, recheck=True).id == self.id
+        except BundleError:
+            return False
 
     def damaged(self, name: str, reason: str) -> BundleError:
         return BundleError(f"{self.path / name} is damaged ({reason}); {_REMEDY}.")

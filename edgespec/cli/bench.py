@@ -13,6 +13,7 @@ from edgespec.cli import flags
 from edgespec.cli.output import emit, note, progress_display
 from edgespec.decoding.options import AnswerKeywords, resolve_options
 from edgespec.device.host import device_name
+from edgespec.device.monitor import Monitor
 from edgespec.drafters.select import DRAFTERS
 from edgespec.errors import check_integer
 from edgespec.loading import DrafterFiles, Workshop, fixed_tree_size
@@ -91,13 +92,17 @@ def bench(
         methods: list[Method] = [
             LocalMethod(name, *c, workshop, meter) for name, c in chosen.items()
         ]
+        monitor = Monitor(target.backend.gpu_name)
+        board = monitor.board
         if url:
-            methods.append(ServerMethod(url, against_model, target.tokenizer))
+            methods.append(ServerMethod(url, against_model, target.tokenizer, monitor))
         settings: dict[str, Any] = {
             "model": target.manifest.source.model,
             "weights": target.manifest.weights,
             "weights_sha256": target.manifest.files["weights.bin"].sha256,
             "device": device_name(),
+            "l4t": board and board.l4t,
+            "power_mode": board and board.power_mode,
             "backend": target.backend.name,
             "hardware": target.backend.hardware,
             "context": target.backend.context,

@@ -1,5 +1,4 @@
 import contextlib
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,16 +6,14 @@ import typer
 from edgespec.backends.cache import open_backend
 from edgespec.backends.select import choose_builder
 from edgespec.bundle.reader import Bundle
-from edgespec.cli.flags import BackendFlag, ContextFlag, ThreadsFlag
+from edgespec.cli.flags import BackendFlag, BundleArgument, ContextFlag, ThreadsFlag
 from edgespec.cli.output import emit
 from edgespec.decoding.row_costs import row_costs
 from edgespec.opening import check_context, resolve_context, resolve_threads
 
 
 def build(
-    bundle: Annotated[
-        Path, typer.Argument(metavar="BUNDLE", help="A folder from `edgespec export`.")
-    ],
+    bundle: BundleArgument,
     backend: BackendFlag = "auto",
     threads: ThreadsFlag = None,
     context: ContextFlag = None,

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 
 from edgespec.cli.output import emit, note
-from edgespec.decoding.answer import Result
+from edgespec.decoding.results import Result
 from edgespec.errors import PromptError
 from edgespec.text.prompt import Message, Prompt
 

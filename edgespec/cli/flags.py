@@ -7,9 +7,18 @@ import typer
 
 from edgespec.backends.select import BACKENDS
 from edgespec.bundle.tensors import WEIGHT_BITS
+from edgespec.drafters.select import DEFAULT_DRAFTER, DRAFTERS
 from edgespec.errors import OptionError
 
-BackendFlag = Annotated[str, typer.Option(metavar="|".join(BACKENDS), help="What runs the model.")]
+BundleArgument = Annotated[
+    Path, typer.Argument(metavar="BUNDLE", help="A folder from `edgespec export`.")
+]
+ServiceConfigFlag = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Replaces the service's configuration.")
+]
+_BACKEND = typer.Option(metavar="|".join(BACKENDS), help="What runs the model.")
+BackendFlag = Annotated[str, _BACKEND]
+OptionalBackendFlag = Annotated[str | None, _BACKEND]
 ThreadsFlag = Annotated[
     int | None, typer.Option(metavar="N", help="CPU threads. Default: the cores available.")
 ]
@@ -23,8 +32,22 @@ ContextFlag = Annotated[
 WeightsFlag = Annotated[
     str, typer.Option(metavar="|".join(WEIGHT_BITS), help="How the weights are stored.")
 ]
-TreeSizeFlag = Annotated[
-    str, typer.Option(metavar="N|auto", help="Rows verified per step, 1 to 64.")
+DrafterFlag = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help=f"What guesses ahead: {', '.join(DRAFTERS)}. The text is the same. "
+        f"Default: {DEFAULT_DRAFTER}.",
+    ),
+]
+MaxCelsiusFlag = Annotated[
+    float | None, typer.Option(metavar="C", help="Slow down as the hottest sensor nears this.")
+]
+_TREE_SIZE = typer.Option(metavar="N|auto", help="Rows verified per step, 1 to 64.")
+TreeSizeFlag = Annotated[str, _TREE_SIZE]
+OptionalTreeSizeFlag = Annotated[str | None, _TREE_SIZE]
+DenseExpertsFlag = Annotated[
+    bool, typer.Option("--dense-experts", help="Compute every expert: slower, with the same text.")
 ]
 DrafterStateFlag = Annotated[
     Path | None, typer.Option(metavar="STATE", help="Start warm, from `edgespec warm`.")

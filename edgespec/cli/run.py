@@ -3,7 +3,8 @@ import dataclasses
 import json
 import sys
 from collections.abc import Generator
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -14,18 +15,20 @@ from edgespec.cli.flags import (
     CactusFlag,
     ContextFlag,
     DatastoreFlag,
+    DenseExpertsFlag,
+    DrafterFlag,
     DrafterStateFlag,
     DraftModelFlag,
+    MaxCelsiusFlag,
     ThreadsFlag,
     TreeSizeFlag,
     parse_tree_size,
 )
 from edgespec.cli.output import emit, note
-from edgespec.decoding.answer import Chunk, Result
 from edgespec.decoding.options import AnswerKeywords, resolve_options
-from edgespec.drafters.select import DEFAULT_DRAFTER, DRAFTERS
-from edgespec.errors import PromptError
-from edgespec.files import decode_text
+from edgespec.decoding.results import Chunk, Result
+from edgespec.errors import DataError, PromptError, first_line
+from edgespec.files import decode_text, read_text
 from edgespec.loading import load
 from edgespec.text.prompt import Prompt, check_raw
 
@@ -54,23 +57,17 @@ def run(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one JSON object instead of streaming.")
     ] = False,
-    drafter: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help=f"What guesses ahead: {', '.join(DRAFTERS)}. The text is the same. "
-            f"Default: {DEFAULT_DRAFTER}.",
-        ),
-    ] = None,
+    drafter: DrafterFlag = None,
     tree_size: TreeSizeFlag = "auto",
     drafter_state: DrafterStateFlag = None,
     datastore: DatastoreFlag = None,
     draft_model: DraftModelFlag = None,
     cactus_delta: CactusFlag = None,
-    dense_experts: Annotated[
-        bool,
-        typer.Option("--dense-experts", help="Compute every expert: slower, with the same text."),
-    ] = False,
+    dense_experts: DenseExpertsFlag = False,
+    max_celsius: MaxCelsiusFlag = None,
+    schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A JSON Schema that the answer must follow.")
+    ] = None,
     temperature: Annotated[
         float | None, typer.Option(metavar="T", help="0 is greedy. Default: the model's.")
     ] = None,
@@ -87,6 +84,12 @@ def run(
     ] = None,
     repetition_penalty: Annotated[
         float | None, typer.Option(metavar="R", help="Above 1, discourages tokens already used.")
+    ] = None,
+    presence_penalty: Annotated[
+        float | None, typer.Option(metavar="P", help="Taken from a token that the answer has used.")
+    ] = None,
+    frequency_penalty: Annotated[
+        float | None, typer.Option(metavar="P", help="The same, once for each use.")
     ] = None,
     seed: Annotated[
         int | None, typer.Option(metavar="S", help="Makes sampling repeatable.")
@@ -106,6 +109,9 @@ def run(
         top_p=top_p,
         min_p=min_p,
         repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        schema=read_schema(schema) if schema else None,
         seed=seed,
         stop=stop,
         cactus_delta=cactus_delta,
@@ -130,6 +136,7 @@ def run(
         datastore=datastore,
         draft_model=draft_model,
         dense_experts=dense_experts,
+        max_celsius=max_celsius,
     ) as model:
 
         def answer(question: Prompt) -> Result:
@@ -149,6 +156,16 @@ def decode_input(data: bytes) -> str:
         return decode_text(data).rstrip("\n")
     except ValueError as error:
         raise PromptError(f"Standard input {error}; save it as UTF-8.") from error
+
+
+def read_schema(path: Path) -> dict[str, Any]:
+    try:
+        schema = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not JSON ({first_line(error)}); correct it.") from error
+    if not isinstance(schema, dict):
+        raise DataError(f'{path} is not a JSON Schema; write one such as {{"type": "object"}}.')
+    return schema
 
 
 def _show(chunks: Generator[Chunk, None, None], as_json: bool) -> Result:
@@ -175,6 +192,10 @@ def _figures(result: Result) -> str:
         figures.append(f"{result.expert_share:.0%} of the experts read")
     if result.ttft_s is not None:
         figures.append(f"first after {result.ttft_s:.2f} s")
+    if result.energy_reliable:
+        figures.append(f"{result.watts:.1f} W, {result.joules_per_token:.3f} J per token")
+    if result.throttled:
+        figures.append("throttled")
     if result.seed is not None:
         figures.append(f"seed {result.seed}")
     if result.finish_reason == "length":

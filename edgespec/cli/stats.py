@@ -28,24 +28,27 @@ def stats(
 
 
 def _table(summaries: list[Summary]) -> str:
-    rows = [
-        ["model", "backend", "drafter", "runs", "tokens", "first token", "tokens/s", "per step"]
-    ]
+    rows = [["model", "backend", "drafter", "power mode", "runs", "tokens", "first token"]]
+    rows[0] += ["tokens/s", "per step", "watts", "J/token", "throttled"]
     rows += [
         [
             f"{s.model} {s.weights}",
             f"{s.backend} {s.isa} x{s.threads}",
             s.drafter,
+            s.power_mode or "-",
             str(s.runs),
             str(s.new_tokens),
             _figure(s.ttft_s, "{:.2f} s"),
             _figure(s.decode_tokens_per_s, "{:.1f}"),
             _figure(s.mean_accepted, "{:.2f}"),
+            _figure(s.watts, "{:.1f}"),
+            _figure(s.joules_per_token, "{:.3f}"),
+            _figure(s.throttled_runs, "{}"),
         ]
         for s in summaries
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = "<<<>>>>>"
+    aligns = "<<<<>>>>>>>>"
     return "\n".join(
         "  ".join(f"{cell:{a}{w}}" for cell, a, w in zip(row, aligns, widths, strict=True))
         for row in rows

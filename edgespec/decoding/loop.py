@@ -7,19 +7,23 @@ import numpy as np
 
 from edgespec.backends.base import Backend
 from edgespec.decoding.answer import Answer
+from edgespec.decoding.prefix_cache import PrefixCache
+from edgespec.decoding.steering import TokenLogprob
 from edgespec.decoding.tree_size import TreeSizer
-from edgespec.drafters.base import Drafter
+from edgespec.drafters.base import Drafter, check_draft
 from edgespec.drafters.transcript import Transcript
-from edgespec.errors import OptionError
 from edgespec.sampling import Sampling
-from edgespec.tree import Predictions, Tree, common_length
+from edgespec.tree import Predictions, Tree
 
 
 class Decoder:
     """Owns a backend's KV cache and a drafter, and serves one answer at a time."""
 
-    def __init__(self, backend: Backend, drafter: Drafter, sizer: TreeSizer) -> None:
+    def __init__(
+        self, backend: Backend, drafter: Drafter, sizer: TreeSizer, prefix_bytes: int = 0
+    ) -> None:
         self.backend = backend
+        self.prefixes = PrefixCache(backend, prefix_bytes)
         self.drafter = drafter
         self.sizer = sizer
         #: The tokens whose keys and values the backend holds. An interrupt may leave it with more.
@@ -33,7 +37,7 @@ class Decoder:
         known = len(answer.history)
         budget = self.sizer.rows_to_draft()
         draft = self.drafter.draft(budget)
-        _check_draft(draft, answer.history[-1], budget, self.backend.vocab_size)
+        check_draft(draft, answer.history[-1], budget, self.backend.vocab_size)
         draft = draft.cut_to(answer.room)
         tree = self.sizer.rows_to_verify(draft)
         start = time.perf_counter()
@@ -66,13 +70,12 @@ class Decoder:
         """
         self.current = None
         history = answer.history
-        # The last token is always computed, for its logits.
-        reused = common_length(self.cached, history[:-1])
         # Cached rows are not observed, so an earlier request would shape the drafts, and the text.
-        if answer.cactus_delta and self.drafter.observes_prompt:
-            reused = 0
-        del self.cached[reused:]
-        self.backend.rewind(reused)
+        may_reuse = not (answer.cactus_delta and self.drafter.observes_prompt)
+        held, self.cached = self.cached, []
+        # The last token is always computed, for its logits.
+        reused = self.prefixes.switch(held, history[:-1] if may_reuse else [])
+        self.cached = history[:reused]
         # Under Cactus, a draft that knew the noise would break the bound on the divergence.
         self.drafter.sampling = Sampling() if answer.cactus_delta else answer.sampling
         self.drafter.begin(history)
@@ -98,6 +101,11 @@ class Decoder:
     def forget(self) -> None:
         """The next answer reuses nothing of the KV cache."""
         self.cached, self.current = [], None
+        self.prefixes.clear()
+
+    def close(self) -> None:
+        self.backend.close()
+        self.prefixes = PrefixCache(self.backend, 0)
 
     def transcribe(self, prompt: list[int], answer: list[int]) -> Transcript:
         self.forget()
@@ -113,32 +121,26 @@ class Decoder:
         )
 
     def _choose(self, row: int, answer: Answer, drafted: Sequence[int] = ()) -> int:
-        token = self.backend.choose(
-            row,
-            answer.sampling,
-            len(answer.history),
-            answer.penalised,
-            drafted,
-            answer.cactus_delta,
+        backend, wants_logprob = self.backend, answer.top_logprobs is not None
+        if answer.constraint and answer.constraint.forced:
+            backend.check_finite(row)
+            token = answer.constraint.forced[0]
+        else:
+            token = backend.choose(
+                row,
+                answer.sampling,
+                len(answer.history),
+                answer.penalised,
+                drafted,
+                answer.cactus_delta,
+                answer.steering.apply(backend.logits(row)) if answer.steering else None,
+            )
+        count = answer.top_logprobs or 0
+        answer.add(
+            token, TokenLogprob.of(token, backend.logits(row), count) if wants_logprob else None
         )
-        answer.add(token)
         return token
 
     def _keep(self, path: Sequence[int], tokens: list[int]) -> None:
         self.backend.keep(path)
         self.cached += tokens
-
-
-def _check_draft(tree: Tree, root: int, budget: int, vocab_size: int) -> None:
-    """A user's drafter may be wrong, and a wrong root would change the answer."""
-    if not (
-        isinstance(tree, Tree)
-        and len(tree) == len(tree.parents) == len(tree.chances or tree) <= budget
-        and (tree.tokens[:1], tree.parents[:1]) == ([root], [-1])
-        and all(0 <= parent < row for row, parent in enumerate(tree.parents) if row)
-        and 0 <= min(tree.tokens) <= max(tree.tokens) < vocab_size
-    ):
-        raise OptionError(
-            f"The drafter proposed {str(tree)[:200]}; return a Tree of at most {budget} rows that "
-            f"starts with token {root}, has parents before children, and ids below {vocab_size}."
-        )

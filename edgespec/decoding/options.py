@@ -1,13 +1,16 @@
 """The options of one answer, checked and completed from the bundle's defaults."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
 
 from edgespec.bundle.manifest import SamplingDefaults
 from edgespec.errors import OptionError, check_integer, check_number
 from edgespec.sampling import Sampling
+from edgespec.text.tools import ToolUse, resolve_tools
+
+MOST_TOP_LOGPROBS = 20
 
 
 class AnswerKeywords(TypedDict, total=False):
@@ -19,9 +22,19 @@ class AnswerKeywords(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
     seed: int | None
     stop: str | Sequence[str] | None
     cactus_delta: float | None
+    schema: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    split_reasoning: bool | None
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,20 @@ class AnswerOptions:
     stop: tuple[str, ...] = ()
     #: 0 where it would change nothing.
     cactus_delta: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    #: How many alternatives to list beside each token's log-probability.
+    logprobs: int | None = None
+    schema: Mapping[str, Any] | None = None
+    tool_use: ToolUse | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    split_reasoning: bool = False
+
+    @property
+    def may_think(self) -> bool:
+        """Not if a grammar dictates the first token."""
+        return self.schema is None and not (self.tool_use and self.tool_use.required)
 
 
 def resolve_options(keywords: AnswerKeywords, defaults: SamplingDefaults) -> AnswerOptions:
@@ -38,8 +65,47 @@ def resolve_options(keywords: AnswerKeywords, defaults: SamplingDefaults) -> Ans
         known = ", ".join(AnswerKeywords.__annotations__)
         raise OptionError(f"There is no option {unknown[0]!r}; choose from {known}.")
     given = {name: value for name, value in keywords.items() if value is not None}
-    values = {**vars(defaults), "seed": secrets.randbits(32), **given}
-    sampling = Sampling(
+    sampling = _sampling({**vars(defaults), "seed": secrets.randbits(32), **given})
+    delta = check_number("cactus_delta", given.get("cactus_delta", 0), 0)
+
+    def count(name: str, lowest: int, highest: int | None = None) -> int | None:
+        return check_integer(name, given[name], lowest, highest) if name in given else None
+
+    def mapping(name: str) -> Mapping[Any, Any]:
+        if not isinstance(value := given.get(name, {}), Mapping):
+            raise OptionError(f"{name} is of type {type(value).__name__}; give a mapping.")
+        return value
+
+    options = AnswerOptions(
+        sampling,
+        max_tokens=count("max_tokens", 1),
+        stop=_stop_strings(given.get("stop", ())),
+        cactus_delta=delta if sampling.temperature else 0.0,
+        presence_penalty=check_number("presence_penalty", given.get("presence_penalty", 0), -2, 2),
+        frequency_penalty=check_number(
+            "frequency_penalty", given.get("frequency_penalty", 0), -2, 2
+        ),
+        logit_bias={
+            check_integer("logit_bias", token, 0): check_number("logit_bias", bias, -100, 100)
+            for token, bias in mapping("logit_bias").items()
+        },
+        logprobs=count("logprobs", 0, MOST_TOP_LOGPROBS),
+        schema=mapping("schema") if "schema" in given else None,
+        tool_use=resolve_tools(
+            given.get("tools"), given.get("tool_choice"), given.get("parallel_tool_calls", True)
+        ),
+        template_variables=mapping("chat_template_kwargs"),
+        split_reasoning=bool(given.get("split_reasoning")),
+    )
+    if options.schema is not None and options.tool_use:
+        raise OptionError("An answer cannot follow both a schema and tools; give one of them.")
+    if options.stop and not options.may_think:
+        raise OptionError("A stop string could cut the JSON short; leave out stop (--stop).")
+    return options
+
+
+def _sampling(values: Mapping[str, object]) -> Sampling:
+    return Sampling(
         temperature=check_number("temperature", values["temperature"], 0),
         top_k=check_integer("top_k", values["top_k"], 0, 2**31 - 1),
         top_p=check_number("top_p", values["top_p"], 0, 1, exclusive=True),
@@ -49,10 +115,6 @@ def resolve_options(keywords: AnswerKeywords, defaults: SamplingDefaults) -> Ans
         ),
         seed=check_integer("seed", values["seed"], 0, 2**64 - 1),
     )
-    limit = check_integer("max_tokens", given["max_tokens"], 1) if "max_tokens" in given else None
-    delta = check_number("cactus_delta", given.get("cactus_delta", 0), 0)
-    stop = _stop_strings(given.get("stop", ()))
-    return AnswerOptions(sampling, limit, stop, delta if sampling.temperature else 0.0)
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:

@@ -4,10 +4,16 @@ import statistics
 import time
 from collections.abc import Callable
 
-from edgespec.decoding.answer import Answer, Result
+from edgespec.decoding.answer import Answer
+from edgespec.decoding.grammar_drafter import GrammarDrafter
 from edgespec.decoding.loop import Decoder
+from edgespec.decoding.results import Result
 from edgespec.decoding.tree_size import TreeSizer
+from edgespec.device.monitor import Watch
+from edgespec.device.pacing import Pacer
 from edgespec.drafters.base import Drafter
+
+_PAUSE_PIECE_S = 0.05
 
 
 class Request:
@@ -16,25 +22,30 @@ class Request:
         decoder: Decoder,
         answer: Answer,
         cancelled: Callable[[], bool],
+        pacer: Pacer,
         drafter: Drafter,
         sizer: TreeSizer,
     ) -> None:
+        if answer.constraint and drafter.most_rows > 1:
+            drafter = GrammarDrafter(drafter, answer.constraint)
         self._drafter, self._sizer = drafter, sizer
         self.answer = answer
         self._decoder = decoder
-        self._cancelled = cancelled
+        self._cancelled, self._pacer = cancelled, pacer
         self._cached_tokens = 0
         self._steps = 0
         self._expert_shares: list[float] = []
         self._first_token_s: float | None = None
         # Only our own time counts, not what a slow reader takes between chunks.
         self._decode_s = 0.0
+        self._working_since = self._unpaced_s = 0.0
 
     def advance(self) -> None:
         """One step, or the prefill before it."""
         decoder, answer = self._decoder, self.answer
         start, chosen = time.perf_counter(), answer.chosen
-        if not self._cancelled():
+        self._working_since = start - self._unpaced_s
+        if not self._must_stop():
             if decoder.current is answer:
                 decoder.step(answer)
                 if decoder.backend.experts:
@@ -44,23 +55,35 @@ class Request:
             else:
                 # Also after another request took the cache. Rows are exact, so the answer is too.
                 decoder.drafter, decoder.sizer = self._drafter, self._sizer
-                reused = decoder.start(answer, self._cancelled)
+                reused = decoder.start(answer, self._must_stop)
                 self._cached_tokens = self._cached_tokens if chosen else reused
-        elapsed = time.perf_counter() - start
+        end = time.perf_counter()
+        self._unpaced_s = end - self._working_since
         if answer.chosen == chosen:
             answer.finish("cancelled")
         elif chosen == 0:
-            self._first_token_s = elapsed
+            self._first_token_s = end - start
         else:
             self._steps += 1
-            self._decode_s += elapsed
+            self._decode_s += end - start
 
-    def result(self) -> Result:
+    def _must_stop(self) -> bool:
+        """Before each step and each chunk of the prefill. A hot machine pauses here."""
+        now = time.perf_counter()
+        resume = now + self._pacer.pause_after(now - self._working_since)
+        while not (is_cancelled := self._cancelled()) and now < resume:
+            time.sleep(min(resume - now, _PAUSE_PIECE_S))
+            now = time.perf_counter()
+        self._working_since = now
+        return is_cancelled
+
+    def result(self, watch: Watch) -> Result:
         answer = self.answer
         token_ids = answer.history[answer.prompt_tokens :]
         decoded = answer.chosen - 1
+        conditions = watch.conditions((self._first_token_s or 0) + self._decode_s, answer.chosen)
         return Result(
-            text=answer.text,
+            text=answer.reply.content,
             token_ids=token_ids,
             finish_reason=answer.finish_reason or "cancelled",
             prompt_tokens=answer.prompt_tokens,
@@ -74,4 +97,8 @@ class Request:
             drafter=self._drafter.name,
             seed=answer.sampling.seed if answer.sampling.temperature else None,
             expert_share=statistics.fmean(self._expert_shares) if self._expert_shares else None,
+            reasoning=answer.reply.reasoning,
+            tool_calls=answer.reply.tool_calls,
+            logprobs=None if answer.top_logprobs is None else answer.logprobs,
+            **vars(conditions),
         )

@@ -2,8 +2,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal
 
+from edgespec.errors import OptionError
 from edgespec.sampling import Sampling
-from edgespec.tree import Predictions, Tree
+from edgespec.tree import MAX_TREE_ROWS, Predictions, Tree
 
 
 class Drafter(ABC):
@@ -15,6 +16,8 @@ class Drafter(ABC):
     #: What `tree_size="auto"` does: follow how recent drafts did; cut each draft where its
     #: `chances` stop paying for rows; or verify whatever is drafted.
     sizing: Literal["recent drafts", "chances", "whole"] = "recent drafts"
+    #: With 1, not even the tokens that a grammar forces are drafted.
+    most_rows = MAX_TREE_ROWS
     #: How the target chooses its tokens. It is set before each `begin`.
     sampling = Sampling()
 
@@ -49,3 +52,18 @@ class HistoryDrafter(Drafter):
 
     def extend(self, tokens: Sequence[int]) -> None:
         self.history += tokens
+
+
+def check_draft(tree: Tree, root: int, budget: int, vocab_size: int) -> None:
+    """A user's drafter may be wrong, and a wrong root would change the answer."""
+    if not (
+        isinstance(tree, Tree)
+        and len(tree) == len(tree.parents) == len(tree.chances or tree) <= budget
+        and (tree.tokens[:1], tree.parents[:1]) == ([root], [-1])
+        and all(0 <= parent < row for row, parent in enumerate(tree.parents) if row)
+        and 0 <= min(tree.tokens) <= max(tree.tokens) < vocab_size
+    ):
+        raise OptionError(
+            f"The drafter proposed {str(tree)[:200]}; return a Tree of at most {budget} rows that "
+            f"starts with token {root}, has parents before children, and ids below {vocab_size}."
+        )

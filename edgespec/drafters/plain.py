@@ -7,6 +7,7 @@ class NoDrafter(HistoryDrafter):
 
     name = "none"
     sizing = "whole"
+    most_rows = 1
 
     def draft(self, budget: int) -> Tree:
         return Tree(self.history[-1:], [-1])

@@ -6,9 +6,10 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from edgespec.errors import OptionError, PromptError
+from edgespec.errors import OptionError, PromptError, PromptTooLongError
 from edgespec.text.template import ChatTemplate
 from edgespec.text.tokenizer import Protect, Tokenizer
+from edgespec.text.tools import OWN_FORMAT, CallFormat, call_format, describe_tools
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
@@ -16,6 +17,7 @@ Prompt = str | Sequence[Message]
 
 # Encoding takes about 200 bytes per character, so a longer text is first measured in pieces.
 _LONG_TEXT = 200_000
+_DEEPEST = 100
 
 
 class PromptEncoder:
@@ -30,14 +32,24 @@ class PromptEncoder:
         self._template_source = template
         self._special_tokens = special_tokens
         self._context = context
+        self.call_format = call_format(template or "")
 
-    def encode(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
+    def encode(
+        self,
+        prompt: Prompt,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         if raw:
             check_raw(prompt, system)
             if not prompt:
                 raise _empty_prompt()
             return self._tokenizer.encode(self._bounded(_checked_text(str(prompt))))
         messages = _messages_of(prompt, system)
+        extras = _map_strings([tools, variables or {}], _checked_text)
 
         def render(protect: Protect) -> str:
             protected = [
@@ -46,13 +58,19 @@ class PromptEncoder:
                 )
                 for m in messages
             ]
-            return self._bounded(self._template.render(protected))
+            offered, named = _map_strings(extras, functools.partial(protect, from_visitor=True))
+            # What a template has no place for goes into the messages' own text.
+            if self.call_format is OWN_FORMAT or "tool_calls" not in (self._template_source or ""):
+                protected = [_with_calls_as_text(m, self.call_format) for m in protected]
+            if offered and self.call_format is OWN_FORMAT:
+                protected, offered = _with_instruction(protected, describe_tools(offered)), []
+            return self._bounded(self._template.render(protected, offered, named))
 
         return self._tokenizer.encode_rendered(render)
 
     def _bounded(self, text: str) -> str:
         if len(text) > _LONG_TEXT and self._tokenizer.exceeds(text, self._context):
-            raise PromptError(
+            raise PromptTooLongError(
                 f"The prompt has {len(text)} characters, far more than fit a context of "
                 f"{self._context} tokens; shorten it."
             )
@@ -121,18 +139,38 @@ def _with_parsed_arguments(call: object) -> object:
         return {**call, "function": _with_parsed_arguments(call["function"])}
     if isinstance(call.get("arguments"), str):
         # A model's malformed call still belongs to the history, so it is passed on as it is.
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, RecursionError):
             return {**call, "arguments": json.loads(call["arguments"] or "{}")}
     return call
 
 
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+def _with_calls_as_text(message: dict[str, Any], form: CallFormat) -> dict[str, Any]:
+    calls = message.get("tool_calls")
+    if not isinstance(calls, list) or not calls:
+        return message
+    functions = [call.get("function", call) for call in calls if isinstance(call, Mapping)]
+    text = form.write([function for function in functions if isinstance(function, Mapping)])
+    return {"role": message["role"], "content": message["content"] + text}
+
+
+def _with_instruction(messages: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def _map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
+    if depth > _DEEPEST:
+        raise PromptError(f"The prompt has data nested over {_DEEPEST} levels deep; flatten it.")
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
-        return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
+        return {
+            _map_strings(k, change): _map_strings(v, change, depth + 1) for k, v in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
+        return [_map_strings(item, change, depth + 1) for item in value]
     return value
 
 

@@ -10,11 +10,18 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 class TextStream:
     def __init__(
-        self, tokenizer: Tokenizer, stop: Sequence[str] = (), continuing: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        continuing: Sequence[int] = (),
+        shown: Sequence[str] = (),
     ) -> None:
-        """If the text is `continuing` other tokens, SentencePiece keeps its first space."""
+        """If the text is `continuing` other tokens, SentencePiece keeps its first space.
+
+        Special tokens are left out, except those whose spelling is in `shown`.
+        """
         self._tokenizer = tokenizer
-        self._stop = stop
+        self._stop, self._shown = stop, shown
         # A token's text depends on those before it, so each is decoded behind some settled ones.
         whole = (t for t in continuing if not tokenizer.is_byte(t) and self._is_whole_text(t))
         self._context = list(itertools.islice(whole, 1))
@@ -29,7 +36,10 @@ class TextStream:
         if self._tokenizer.is_silent(token):
             spelling = self._tokenizer.spelling(token)
             self.stopped = spelling is not None and any(spelling in stop for stop in self._stop)
-            return ""
+            if self.stopped or spelling not in self._shown:
+                return ""
+            self._unsettled = []
+            return f"{self.finish()}{spelling}"
         self._unsettled.append(token)
         decoded = self._tokenizer.decode(self._context + self._unsettled)
         self._unsettled_text = decoded[self._context_length :]
@@ -44,7 +54,7 @@ class TextStream:
         if decoded.endswith(_INCOMPLETE) or self._tokenizer.is_byte(token):
             return ""
         self._settle()
-        certain = len(text) - self._possible_stop_length(text)
+        certain = len(text) - overlap(text, self._stop)
         self._held = text[certain:]
         return text[:certain]
 
@@ -62,10 +72,11 @@ class TextStream:
         self._context, self._unsettled, self._unsettled_text = self._unsettled, [], ""
         self._context_length = len(self._tokenizer.decode(self._context))
 
-    def _possible_stop_length(self, text: str) -> int:
-        """The length of the longest end of `text` with which a stop string starts."""
-        longest = min(len(text), max(map(len, self._stop), default=0))
-        for length in range(longest, 0, -1):
-            if any(stop.startswith(text[-length:]) for stop in self._stop):
-                return length
-        return 0
+
+def overlap(text: str, strings: Sequence[str]) -> int:
+    """The length of the longest end of `text` with which one of `strings` starts."""
+    longest = min(len(text), max(map(len, strings), default=0))
+    for length in range(longest, 0, -1):
+        if any(string.startswith(text[-length:]) for string in strings):
+            return length
+    return 0

@@ -11,7 +11,7 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from edgespec.errors import PromptError, first_line
+from edgespec.errors import OptionError, PromptError, first_line
 
 
 class ChatTemplate:
@@ -23,6 +23,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _refuse, "strftime_now": _format_now}
+        self._own_names = {"messages", "tools", "add_generation_prompt", *helpers, *special_tokens}
         try:
             self._template = environment.from_string(source, globals={**helpers, **special_tokens})
         except jinja2.TemplateError as error:
@@ -30,12 +31,18 @@ class ChatTemplate:
                 f"This model's chat template is broken ({first_line(error)}); use --raw (raw=True)."
             ) from error
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+    ) -> str:
         """The conversation, up to where the assistant's answer starts."""
+        if taken := sorted(self._own_names & variables.keys()):
+            raise OptionError(f"chat_template_kwargs cannot set {taken[0]}; leave it out.")
+        own = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
         try:
-            return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True
-            )
+            return self._template.render({"documents": None, **variables, **own})
         except Exception as error:  # a template is a program, and may fail in any way
             raise PromptError(
                 f"This model's chat template refused the messages ({first_line(error)}); "

@@ -20,7 +20,7 @@ class Protect(Protocol):
 
 class Tokenizer:
     def __init__(self, definition: str, end_ids: Iterable[int] = (), template: str = "") -> None:
-        self._definition = definition
+        self.definition = definition
         self._plain = _compile(definition)
         added = getattr(self._plain, "added_tokens", None)
         if added is None:
@@ -42,6 +42,11 @@ class Tokenizer:
             return ids[1:]
         return ids
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """For text of our own that follows other tokens."""
+        ids: list[int] = self._plain.encode(text, add_special_tokens=False).ids
+        return ids
+
     def encode_rendered(self, render: Callable[[Protect], str]) -> list[int]:
         """Encodes what `render(protect)` returns. Strings that went through `protect` stay text."""
         secret = secrets.token_hex(8)
@@ -57,8 +62,7 @@ class Tokenizer:
 
         text = render(protect)
         if not typed:
-            ids: list[int] = self._plain.encode(text, add_special_tokens=False).ids
-            return ids
+            return self.encode_continuation(text)
         # Encoding piece by piece would change what SentencePiece does at each boundary. So the
         # whole goes through a tokenizer that knows the control tokens by secret names only.
         aliased, aliases = self._aliased
@@ -68,6 +72,11 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._plain.decode(list(ids), skip_special_tokens=True)
+        return text
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """Like `decode`, with the special tokens."""
+        text: str = self._plain.decode(list(ids), skip_special_tokens=False)
         return text
 
     def exceeds(self, text: str, limit: int) -> bool:
@@ -84,7 +93,7 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         """The same for tokenizers whose ids mean the same."""
-        definition = json.loads(self._definition)
+        definition = json.loads(self.definition)
         vocab = definition["model"]["vocab"]
         listed = (
             vocab.items() if isinstance(vocab, dict) else ((v[0], i) for i, v in enumerate(vocab))
@@ -96,6 +105,10 @@ class Tokenizer:
     def spelling(self, token: int) -> str | None:
         piece: str | None = self._plain.id_to_token(token)
         return piece
+
+    def id_of(self, spelling: str) -> int | None:
+        token: int | None = self._plain.token_to_id(spelling)
+        return token
 
     def is_silent(self, token: int) -> bool:
         """Whether `decode` leaves it out."""
@@ -109,7 +122,7 @@ class Tokenizer:
     def _aliased(self) -> tuple[Any, dict[str, str]]:
         secret = secrets.token_hex(8)
         aliases = {name: f"<{secret}y{index}>" for name, index in self._control_ids.items()}
-        definition = json.loads(self._definition)
+        definition = json.loads(self.definition)
         definition["post_processor"] = None
         for token in definition["added_tokens"]:
             token["content"] = aliases.get(token["content"], token["content"])
@@ -129,7 +142,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _unknown_piece(self) -> str | None:
-        model = json.loads(self._definition)["model"]
+        model = json.loads(self.definition)["model"]
         index = model.get("unk_id")
         piece: str | None = model.get("unk_token") if index is None else model["vocab"][index][0]
         return piece

@@ -45,6 +45,18 @@ int es_cpu_rewind(EsCpuModel* model, int32_t length) {
   return guarded([&] { model->rewind(length); });
 }
 
+int es_cpu_split_bytes(const EsCpuModel* model, int64_t* bytes) {
+  return guarded([&] { *bytes = model->split_bytes(); });
+}
+
+int es_cpu_save_split(const EsCpuModel* model, int32_t split, void* to) {
+  return guarded([&] { model->save_split(split, to); });
+}
+
+int es_cpu_restore_split(EsCpuModel* model, int32_t length, const void* from) {
+  return guarded([&] { model->restore_split(length, from); });
+}
+
 int es_cpu_logits(const EsCpuModel* model, int32_t row, const float** logits) {
   return guarded([&] { *logits = model->logits(row); });
 }

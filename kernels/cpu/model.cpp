@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "status.h"
 
@@ -246,6 +247,20 @@ void CpuModel::keep(const int32_t* path, int count) {
 
 void CpuModel::rewind(int length) {
   require(length >= 0 && length <= length_, "the cache cannot be rewound to a greater length");
+  length_ = length;
+  rows_ = 0;
+}
+
+void CpuModel::save_split(int split, void* to) const {
+  require(split >= 0 && split < count_of(length_, kSplit), "the cache does not reach that split");
+  std::memcpy(to, cache_memory_.as<uint8_t>() + split * split_bytes(), split_bytes());
+}
+
+void CpuModel::restore_split(int length, const void* from) {
+  require(length >= 1 && length <= context_ && (length - 1) / kSplit * kSplit <= length_,
+          "the cache does not reach that split");
+  const int split = (length - 1) / kSplit;
+  std::memcpy(cache_memory_.as<uint8_t>() + split * split_bytes(), from, split_bytes());
   length_ = length;
   rows_ = 0;
 }

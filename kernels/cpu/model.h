@@ -19,6 +19,9 @@ class CpuModel {
             int32_t* top_ids, float* top_probabilities);
   void keep(const int32_t* path, int count);
   void rewind(int length);
+  size_t split_bytes() const { return plan_.cache_split_bytes; }
+  void save_split(int split, void* to) const;
+  void restore_split(int length, const void* from);
   const float* logits(int row) const;
   int experts_read() const { return experts_ ? experts_->experts_read : 0; }
   void stream_weights(int streams);

@@ -1,4 +1,4 @@
-// The KV cache of one layer: writing a step's rows into it, and keeping one path of a tree.
+// The KV cache of one layer: writing a step's rows, keeping one path of a tree, copying slots out.
 //
 // Per KV head it holds keys as [slot][dims], then values as [dims / 16][slot][16], then a key's
 // and a value's scale per slot. `dims` is head_dim padded with zeros to a multiple of 32. The
@@ -204,6 +204,38 @@ void keep_path(const KeepArguments a) {
       store(base + to * stride, load<Words4>(base + from * stride));
     }
   }
+}
+
+constexpr int kCopyThreads = 256;
+
+struct CopySlotsArguments {
+  const KvCache* caches;
+  u8* packed;  // [layer][head], `head_bytes` each
+  int head_bytes, first_slot, slots, restores;
+};
+
+// Gathers a run of slots into one piece of memory, or scatters it back. `slots` must be even.
+// Grid: (KV heads, layers).
+ES_KERNEL(kCopyThreads, 1)
+void copy_slots(const CopySlotsArguments a) {
+  const KvCache cache = load<KvCache>(a.caches + block_index().y);
+  const int head = block_index().x;
+  if (head >= cache.kv_heads) return;
+  u8* packed = a.packed + u64(block_index().y * grid_size().x + head) * a.head_bytes;
+  const auto copy = [&](u8* slot_0, int slot_bytes) {
+    u8* const run = slot_0 + u64(a.first_slot) * slot_bytes;
+    u8* const to = a.restores ? run : packed;
+    const u8* const from = a.restores ? packed : run;
+    for (int at = 16 * thread_index(); at < a.slots * slot_bytes; at += 16 * kCopyThreads) {
+      store(to + at, load<Words4>(from + at));
+    }
+    packed += a.slots * slot_bytes;
+  };
+  copy(cache.keys(head), cache.row_bytes());
+  for (int slice = 0; slice < cache.dims / kSliceDims; ++slice) {
+    copy(cache.values(head, slice), kSliceDims * cache.element_bytes);
+  }
+  copy(reinterpret_cast<u8*>(cache.scales(head)), 8);
 }
 
 }  // namespace edgespec

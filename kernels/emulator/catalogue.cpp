@@ -114,6 +114,7 @@ const Kernel kKernels[] = {
     KERNEL(attend<32, 8>),
     KERNEL(attend<32, 32>),
     KERNEL(keep_path),
+    KERNEL(copy_slots),
     KERNEL(top_k),
     KERNEL(sample),
     KERNEL(read_memory),

@@ -56,3 +56,14 @@ def test_the_arithmetic_of_a_summary(bundle):
     plain, racer = summarise([*runs, dataclasses.replace(first, drafter="none")])
     assert (plain.runs, racer.runs, racer.new_tokens) == (1, 3, 6)
     assert (racer.mean_accepted, racer.decode_tokens_per_s, racer.ttft_s) == (2.5, 100, 0.2)
+
+
+def test_records_rotate_and_the_newest_stay(bundle, monkeypatch):
+    monkeypatch.setattr("edgespec.device.records.ROTATION_BYTES", 2000)
+    model = edgespec.load(bundle)
+    for tokens in range(1, 41):
+        model.generate("Hi", max_tokens=tokens)
+    records, unreadable = read_records(records_path())
+    assert [r.new_tokens for r in records] == list(range(41 - len(records), 41))
+    assert unreadable == 0
+    assert 6000 < sum(path.stat().st_size for path in records_path().parent.iterdir()) < 14_000

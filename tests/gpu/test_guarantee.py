@@ -98,3 +98,8 @@ def test_racer_generates_the_tokens_of_plain_decoding(bundles, weights):
         assert racer.token_ids == plain.token_ids
         assert racer.backend == "cuda"
     assert sum(a.steps for a in answers["racer"]) < sum(a.steps for a in answers["none"])
+
+
+@pytest.mark.parametrize("bits", [4, 32])
+def test_saved_splits_come_back_exactly(cuda, bits, tmp_path):
+    guarantee.assert_saved_splits_come_back_exactly(cuda(guarantee.two_layers(tmp_path, bits)))

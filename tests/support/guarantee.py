@@ -1,6 +1,7 @@
 """What every exact backend must pass."""
 
 import numpy as np
+import pytest
 
 from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.tree import Tree
@@ -61,3 +62,27 @@ def assert_token_7_spoils_only_its_descendants(backend):
     # In a chain, and in the slot of a later step, the spoilt values are multiplied by zero.
     assert healthy.tobytes() == all_logits(backend, Tree.chain([1, 2, 4, 7]))[2].tobytes()
     assert healthy.tobytes() == all_logits(backend, Tree.chain([1, 2, 4]))[2].tobytes()
+
+
+def assert_saved_splits_come_back_exactly(backend):
+    """The last split is partly filled, and ends in a side path that has only just been kept."""
+    random = np.random.default_rng(0)
+    backend.append(random_tokens(random, ATTENTION_SPLIT + 20))
+    backend.verify(Tree([1, 2, 3, 4], [-1, 0, 0, 2]))
+    backend.keep([0, 2, 3])
+    saved = np.empty((2, backend.split_bytes()), np.uint8)
+    for split in (1, 0):
+        backend.save_split(split, saved[split])
+    expected = all_logits(backend, Tree.chain([5, 6]))
+
+    backend.rewind(0)
+    with pytest.raises(ValueError, match="does not reach"):
+        backend.restore_split(ATTENTION_SPLIT + 23, saved[1])
+    with pytest.raises(ValueError, match="does not reach"):
+        backend.save_split(0, saved[0])
+    backend.append(random_tokens(random, ATTENTION_SPLIT + 10))
+    backend.verify(Tree([1, 2, 3], [-1, 0, 0]))
+    backend.keep([0, 2])
+    backend.restore_split(ATTENTION_SPLIT, saved[0])
+    backend.restore_split(ATTENTION_SPLIT + 23, saved[1])
+    assert all_logits(backend, Tree.chain([5, 6])).tobytes() == expected.tobytes()

@@ -26,7 +26,7 @@ GPUS = [Gpu("Orin", 87, 16, 4 << 20, True), Gpu("RTX 4090", 89, 128, 72 << 20, F
 
 def shared_bytes_by_kernel():
     """The most that each is launched with."""
-    most = dict.fromkeys(["keep_path", "sample", "read_memory"], 0)
+    most = dict.fromkeys(["keep_path", "copy_slots", "sample", "read_memory"], 0)
     for bits, group_size in {*FORMATS, *EXPERT_GROUP_SIZES.items()}:
         with tempfile.TemporaryDirectory() as folder:
             model = RandomModel(Path(folder), bits, group_size).add_attention(8, 2, 256)

@@ -52,6 +52,15 @@ class CpuBackend(Backend):
     def rewind(self, length: int) -> None:
         self._model.rewind(length)
 
+    def split_bytes(self) -> int:
+        return self._model.split_bytes()
+
+    def save_split(self, split: int, to: NDArray[np.uint8]) -> None:
+        self._model.save_split(split, to)
+
+    def restore_split(self, length: int, saved: NDArray[np.uint8]) -> None:
+        self._model.restore_split(length, saved)
+
     def close(self) -> None:
         self._model.close()
 

@@ -89,6 +89,11 @@ AttentionArguments = _structure(
     (_INT, "head_dim"),
 )
 KeepArguments = _structure("KeepArguments", (_ADDRESS, "step caches"))
+CopySlotsArguments = _structure(
+    "CopySlotsArguments",
+    (_ADDRESS, "caches packed"),
+    (_INT, "head_bytes first_slot slots restores"),
+)
 TopKArguments = _structure(
     "TopKArguments",
     (StepView, "step"),

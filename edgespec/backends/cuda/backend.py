@@ -69,6 +69,7 @@ class PlanWalker(Walker):
 
 class GpuBackend(Backend):
     threads = 1
+    on_gpu = True
 
     def __init__(
         self,
@@ -97,7 +98,8 @@ class GpuBackend(Backend):
         self._choice = device.allocate_pinned(4 * (1 + self.vocab_size)).view(np.int32)
         self._choice_address = device.allocate(self._choice.nbytes)
 
-        keep = launches.keep_launch(memory.step, memory.cache_table, plan.attentions)
+        self._plan = plan
+        self._keep = keep = launches.keep_launch(memory.step, memory.cache_table, plan.attentions)
 
         def enqueue(rows: int) -> None:
             device.upload(memory.step, self._step_bytes[: arguments.Step.tokens.offset + 4 * rows])
@@ -136,6 +138,18 @@ class GpuBackend(Backend):
 
     def rewind(self, length: int) -> None:
         self._cursor.rewind(length)
+
+    def split_bytes(self) -> int:
+        return launches.packed_split_bytes(self._plan)
+
+    def save_split(self, split: int, to: NDArray[np.uint8]) -> None:
+        with self._device.current():
+            self._cursor.check_reaches(split)
+            self._copy_split(split, to, restores=False)
+
+    def restore_split(self, length: int, saved: NDArray[np.uint8]) -> None:
+        with self._device.current():
+            self._copy_split(self._cursor.restore(length), saved, restores=True)
 
     def close(self) -> None:
         self._device.close()
@@ -177,6 +191,24 @@ class GpuBackend(Backend):
             self._finish_step()
         results = self._results[first_logit_row:rows]
         return Predictions(results[:, :TOP_K].copy(), results[:, TOP_K:].view(np.float32).copy())
+
+    def _copy_split(self, split: int, host: NDArray[np.uint8], *, restores: bool) -> None:
+        device, memory = self._device, self._memory
+        if host.nbytes != self.split_bytes() or not host.flags.c_contiguous:
+            raise ValueError("expected a contiguous array of a split's size")
+        if self._in_flight:
+            self._finish_step()
+        # The last path is still waiting for a step to move it.
+        device.upload(memory.step, self._step_bytes[: arguments.Step.tokens.offset])
+        device.launch(self._keep)
+        self._in_flight = True
+        if restores:
+            device.upload(memory.packed_split, host)
+        table, packed = memory.cache_table, memory.packed_split
+        device.launch(launches.copy_split_launch(table, packed, self._plan, split, restores))
+        if not restores:
+            device.download(host, packed)
+        self._finish_step()
 
     def _finish_step(self) -> None:
         """Ctrl-C can come between a replay and its wait, and a path must be moved only once."""

@@ -39,6 +39,15 @@ class CudaBuilder(Builder):
             "launch code": digest_of_package(__file__),
         }
 
+    def require_tools(self) -> None:
+        """The bindings take the newest NVRTC that is installed, whatever their own version."""
+        nvrtc, supported = compiler.nvrtc_version(), driver.driver_version()
+        if int(nvrtc.split(".")[0]) > int(supported.split(".")[0]):
+            raise BackendError(
+                f"The NVIDIA driver is for CUDA {supported}, which is too old for NVRTC {nvrtc}; "
+                f"{CUDA_12_REMEDY}."
+            )
+
     def tolerance(self, weights: str) -> Tolerance:
         # Activations are fp16, which rounds them about a twentieth as much as int8 does.
         return Tolerance(0.001) if weights == "fp32" else Tolerance(0.003, 0.4)
@@ -49,7 +58,7 @@ class CudaBuilder(Builder):
             _require_memory(device, weight_bytes + needs.total_bytes, context)
 
     def write(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
-        _require_matching_compiler()
+        self.require_tools()
         kernels = Needs.of(plan_without_weights(graph), self.gpu, context=1).kernels
         cubins = compiler.compile_kernels(kernels, self.gpu.architecture)
         (folder / _KERNELS_FILE).write_text(compiler.cubins_to_json(cubins))
@@ -89,16 +98,6 @@ def digest_of_package(module_file: str) -> str:
 
 def _digest(*contents: bytes) -> str:
     return hashlib.sha256(b"\0".join(contents)).hexdigest()
-
-
-def _require_matching_compiler() -> None:
-    """The bindings take the newest NVRTC that is installed, whatever their own version."""
-    nvrtc, supported = compiler.nvrtc_version(), driver.driver_version()
-    if int(nvrtc.split(".")[0]) > int(supported.split(".")[0]):
-        raise BackendError(
-            f"The NVIDIA driver is for CUDA {supported}, which is too old for NVRTC {nvrtc}; "
-            f"{CUDA_12_REMEDY}."
-        )
 
 
 def _require_memory(device: Device, size: int, context: int) -> None:

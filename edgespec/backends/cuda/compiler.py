@@ -17,6 +17,7 @@ _HEADERS = {
     "activate_experts": "experts.cuh",
     "attend": "attention.cuh",
     "contract_experts": "experts.cuh",
+    "copy_slots": "kv_cache.cuh",
     "embed": "embed.cuh",
     "keep_path": "kv_cache.cuh",
     "linear": "linear.cuh",

@@ -11,6 +11,7 @@ from edgespec.backends.cuda.expert_launches import ExpertLaunches
 from edgespec.backends.cuda.linear_launches import linear_launches, matrix_at
 from edgespec.backends.cuda.operands import COUNTER_BYTES, FLOAT_BYTES, Operands, Scratch, StepShape
 from edgespec.backends.cuda.packing import Layout, divide_up
+from edgespec.backends.plan import Plan
 from edgespec.native import binding
 from edgespec.native.binding import OperatorRecord
 from edgespec.sampling import Sampling
@@ -124,8 +125,32 @@ def kv_cache_bytes(op: OperatorRecord, capacity: int, bits: int) -> int:
 
 def keep_launch(step: int, caches: int, attentions: list[OperatorRecord]) -> Launch:
     """It follows the copy of the Step, which later kernels read before they wait."""
-    grid = (max((op.kv_heads for op in attentions), default=1), max(len(attentions), 1), 1)
+    grid = _heads_and_layers(attentions)
     return Launch("keep_path", grid, 160, 0, arguments.KeepArguments(step, caches), overlaps=False)
+
+
+def copy_split_launch(caches: int, packed: int, plan: Plan, split: int, restores: bool) -> Launch:
+    first_slot = split * ATTENTION_SPLIT
+    record = arguments.CopySlotsArguments(
+        caches, packed, _head_split_bytes(plan), first_slot, ATTENTION_SPLIT, restores
+    )
+    return Launch("copy_slots", _heads_and_layers(plan.attentions), 256, 0, record, overlaps=False)
+
+
+def packed_split_bytes(plan: Plan) -> int:
+    return math.prod(_heads_and_layers(plan.attentions)) * _head_split_bytes(plan)
+
+
+def _head_split_bytes(plan: Plan) -> int:
+    sizes = (
+        kv_cache_bytes(op, ATTENTION_SPLIT, plan.cache_bits) // op.kv_heads
+        for op in plan.attentions
+    )
+    return int(max(sizes, default=0))
+
+
+def _heads_and_layers(attentions: list[OperatorRecord]) -> tuple[int, int, int]:
+    return max((op.kv_heads for op in attentions), default=1), max(len(attentions), 1), 1
 
 
 def sampler_scratch_bytes(vocab_size: int) -> int:

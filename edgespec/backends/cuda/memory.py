@@ -51,6 +51,7 @@ class Needs:
     #: Of the values between operators. TensorRT keeps those in memory of its own.
     buffer_bytes: dict[int, int]
     logit_bytes: int
+    split_bytes: int
 
     @staticmethod
     def of(plan: Plan, gpu: Gpu, context: int) -> "Needs":
@@ -69,18 +70,19 @@ class Needs:
         kernels = {launch.kernel for some in every for launch in some.launches}
         return Needs(
             capacity,
-            frozenset(kernels | {"keep_path", "sample", "read_memory"}),
+            frozenset(kernels | {"keep_path", "copy_slots", "sample", "read_memory"}),
             max(
                 launches.sampler_scratch_bytes(vocab_size), *(some.scratch_bytes for some in every)
             ),
             [launches.kv_cache_bytes(op, capacity, plan.cache_bits) for op in plan.attentions],
             buffers,
             4 * LOGIT_ROWS * vocab_size,
+            launches.packed_split_bytes(plan),
         )
 
     @property
     def total_bytes(self) -> int:
-        fixed = self.scratch_bytes + self.logit_bytes
+        fixed = self.scratch_bytes + self.logit_bytes + self.split_bytes
         return fixed + sum(self.cache_bytes) + sum(self.buffer_bytes.values())
 
 
@@ -99,6 +101,7 @@ class ModelMemory:
         self.step = device.allocate(ctypes.sizeof(arguments.Step))
         self.scratch = device.allocate(needs.scratch_bytes)
         self.logits = device.allocate(needs.logit_bytes)
+        self.packed_split = device.allocate(max(needs.split_bytes, 1))
         self.predictions = device.allocate(MAX_CHUNK_ROWS * ctypes.sizeof(arguments.Prediction))
         self.caches = [device.allocate(size) for size in needs.cache_bytes]
         records = [

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.backends.base import Backend
+from edgespec.backends.base import ATTENTION_SPLIT, Backend
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.cursor import Cursor
 from edgespec.backends.onnxruntime.layout import PASS_ROWS
@@ -33,19 +33,20 @@ class OnnxRuntimeBackend(Backend):
         dense_experts: bool,
     ) -> None:
         # A tree takes a slot per row, so it may reach past the last position.
+        slots = context + MAX_TREE_ROWS
         self._sessions: Sessions | None = Sessions(
-            provider, files, threads, slots=context + MAX_TREE_ROWS
+            provider, files, threads, slots=slots + -slots % ATTENTION_SPLIT
         )
         self.isa, self.threads, self.context = provider.name, threads, context
         self.vocab_size = self._sessions.vocab_size
-        self._on_gpu = provider.device == "cuda"
+        self.on_gpu = provider.device == "cuda"
         self._cursor = Cursor(context, self.vocab_size)
         self._rows = 0
         self.experts, self._dense_experts = experts, np.array([dense_experts], np.float32)
 
     @property
     def hardware(self) -> str:
-        return self.isa if self._on_gpu else super().hardware
+        return self.isa if self.on_gpu else super().hardware
 
     def logits(self, row: int) -> NDArray[np.float32]:
         sessions = self._open_sessions()
@@ -65,6 +66,16 @@ class OnnxRuntimeBackend(Backend):
     def rewind(self, length: int) -> None:
         self._open_sessions()
         self._cursor.rewind(length)
+
+    def split_bytes(self) -> int:
+        return self._open_sessions().split_bytes
+
+    def save_split(self, split: int, to: NDArray[np.uint8]) -> None:
+        self._cursor.check_reaches(split)
+        self._open_sessions().save_split(split, to)
+
+    def restore_split(self, length: int, saved: NDArray[np.uint8]) -> None:
+        self._open_sessions().restore_split(self._cursor.restore(length), saved)
 
     def close(self) -> None:
         self._sessions = None

@@ -1,11 +1,13 @@
 """A build's sessions, and the KV cache that stays bound to them on the provider's device."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.onnxruntime.layout import (
     CACHE,
@@ -33,7 +35,13 @@ class Sessions:
             if value.name.startswith(CACHE)
         }
         self.vocab_size: int = next(v.shape[1] for v in session.get_outputs() if v.name == "logits")
-        self._provider = provider
+        self._provider, self._caches = provider, list(caches.values())
+        self._split_sizes = [
+            ATTENTION_SPLIT * math.prod(v.shape[1:]) * np.dtype(_CACHE_TYPES[v.type]).itemsize
+            for v in session.get_inputs()
+            if v.name in caches
+        ]
+        self.split_bytes = sum(self._split_sizes)
         self._pass = _BoundSession(session, provider.device, caches, RESULTS)
         self._move: _BoundSession | None = None
         if caches:
@@ -68,6 +76,26 @@ class Sessions:
         if self._move is not None:
             with self._provider.explaining_errors():
                 self._move.run({"sources": sources, "slots": slots[:, None]})
+
+    def save_split(self, split: int, to: NDArray[np.uint8]) -> None:
+        with self._provider.explaining_errors():
+            for cache, part in zip(self._caches, self._parts(to), strict=False):
+                part[:] = _split_of(cache.numpy(), split)
+
+    def restore_split(self, split: int, saved: NDArray[np.uint8]) -> None:
+        with self._provider.explaining_errors():
+            for cache, part in zip(self._caches, self._parts(saved), strict=False):
+                # The library copies only whole tensors to and from a device.
+                whole = cache.numpy().copy()
+                _split_of(whole, split)[:] = part
+                cache.update_inplace(whole)
+
+    def _parts(self, split: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        return np.split(split, np.cumsum(self._split_sizes, dtype=int))
+
+
+def _split_of(cache: NDArray[Any], split: int) -> NDArray[np.uint8]:
+    return cache[split * ATTENTION_SPLIT :][:ATTENTION_SPLIT].reshape(-1).view(np.uint8)
 
 
 class _BoundSession:

@@ -1,0 +1,106 @@
+"""Keys and values of earlier requests, kept beside the backend's own cache."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.backends.base import ATTENTION_SPLIT, Backend
+from edgespec.tree import common_length
+
+
+@dataclass(eq=False)
+class _Split:
+    """Only a full one has children."""
+
+    tokens: list[int]
+    parent: _Split | None
+    memory: NDArray[np.uint8]
+    children: list[_Split] = field(default_factory=list)
+
+
+class PrefixCache:
+    """A trie of splits, so that texts share what they start with. The least recently used go first.
+
+    All its memory is taken at the start. A copy is exact, so reuse never changes an answer.
+    """
+
+    def __init__(self, backend: Backend, limit_bytes: int) -> None:
+        self._backend = backend
+        size = backend.split_bytes() if limit_bytes else 0
+        # Not zeros, whose pages would be taken only when they are written.
+        self._memory = np.ones((limit_bytes // size if size else 0, size), np.uint8)
+        self.clear()
+
+    @property
+    def bytes(self) -> int:
+        return self._memory.nbytes
+
+    def clear(self) -> None:
+        self._root = _Split([], None, np.empty(0, np.uint8))
+        self._free = list(self._memory)
+        #: Children come before their parents, so the first is always a leaf.
+        self._by_age: OrderedDict[_Split, None] = OrderedDict()
+
+    def switch(self, held: list[int], wanted: list[int]) -> int:
+        """The backend holds `held`. Leaves it with the longest known start of `wanted`.
+
+        Returns that length. What the backend loses is saved first.
+        """
+        length, path = common_length(held, wanted), self._path(wanted)
+        self._touch(path)
+        if length < len(held):
+            self._save(held, spared=path)
+        self._backend.rewind(length)
+        for index, split in enumerate(path):
+            start = index * ATTENTION_SPLIT
+            end = start + common_length(split.tokens, wanted[start : start + ATTENTION_SPLIT])
+            if end > length:
+                self._backend.restore_split(end, split.memory)
+                length = end
+        return length
+
+    def _path(self, tokens: list[int]) -> list[_Split]:
+        """The splits that hold the longest start of `tokens`. The last may match only in part."""
+        path, split = [], self._root
+        for start in range(0, len(tokens), ATTENTION_SPLIT):
+            piece = tokens[start : start + ATTENTION_SPLIT]
+            lengths = [common_length(child.tokens, piece) for child in split.children]
+            if not any(lengths):
+                break
+            split = split.children[lengths.index(max(lengths))]
+            path.append(split)
+            if max(lengths) < ATTENTION_SPLIT:
+                break
+        return path
+
+    def _save(self, tokens: list[int], spared: list[_Split]) -> None:
+        path: list[_Split] = []
+        parent = self._root
+        for index, start in enumerate(range(0, len(tokens), ATTENTION_SPLIT)):
+            piece = tokens[start : start + ATTENTION_SPLIT]
+            split = next((c for c in parent.children if c.tokens[: len(piece)] == piece), None)
+            if split is None:
+                if not self._make_room({*spared, *path}):
+                    break
+                self._backend.save_split(index, self._free[-1])
+                split = _Split(piece, parent, self._free.pop())
+                parent.children.append(split)
+            path.append(parent := split)
+            self._touch(path)
+
+    def _make_room(self, spared: set[_Split]) -> bool:
+        if not self._free and (oldest := next((s for s in self._by_age if s not in spared), None)):
+            assert oldest.parent is not None
+            oldest.parent.children.remove(oldest)
+            del self._by_age[oldest]
+            self._free.append(oldest.memory)
+        return bool(self._free)
+
+    def _touch(self, path: list[_Split]) -> None:
+        for split in reversed(path):
+            self._by_age[split] = None
+            self._by_age.move_to_end(split)

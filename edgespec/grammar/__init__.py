@@ -1,0 +1,1 @@
+"""Answers that follow a JSON schema or call tools, enforced by llguidance."""

@@ -1,0 +1,147 @@
+"""From JSON schemas and tools to llguidance's grammars."""
+
+import functools
+import json
+import re
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from edgespec.errors import SchemaError, import_extra
+from edgespec.grammar.constraint import Constraint
+from edgespec.text.reply import THINK_END, THINK_START
+from edgespec.text.tokenizer import Tokenizer
+from edgespec.text.tools import CallFormat, Tool, ToolUse
+
+MOST_SCHEMA_BYTES = 256 << 10
+
+# Fixed spacing is forced, and so is drafted for free. No schema may turn the strictness off.
+_JSON_OPTIONS = {
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "whitespace_flexible": False,
+    "lenient": False,
+    "coerce_one_of": False,
+}
+_ANYTHING = r"/(.|\n)*/"
+
+
+class GrammarCompiler:
+    """llguidance is loaded at first use."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Collection[int]) -> None:
+        self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, list(end_ids)
+
+    def prepare(self) -> None:
+        """Spares the first answer the wait."""
+        self.for_schema({"type": "string"})
+
+    def token_bytes(self, token: int) -> bytes:
+        if self._vocabulary.is_special_token(token):
+            return (self._tokenizer.spelling(token) or "").encode()
+        return bytes(self._vocabulary.decode_bytes([token]))
+
+    def for_schema(self, schema: Mapping[str, Any]) -> Constraint:
+        return self._compile(f"start: {_json(schema)}")
+
+    def for_tools(self, use: ToolUse, form: CallFormat) -> Constraint:
+        """The first `form.marker` in the text always starts valid calls, which end the answer."""
+        tools = [tool for tool in use.tools if use.name in (None, tool.name)]
+        more = f"({self._literal(form.between)} call)*" if use.parallel and form.between else ""
+        rest = f"{self._literal(form.opening)} call {more} {self._literal(form.closing)}"
+        rules = [
+            *self._start(form.marker, use.required),
+            f"calls: {rest}",
+            f"call: {' | '.join(self._call(tool, form) for tool in tools)}",
+        ]
+        return self._compile("\n".join(rules))
+
+    def _start(self, marker: str, required: bool) -> Sequence[str]:
+        if required:
+            return [f"start: {self._literal(marker)} calls"]
+        if not marker:
+            return ["start: TEXT? | calls", r"TEXT: /\s*[^{\s](.|\n)*/"]
+        begin, end = self._special(THINK_START), self._special(THINK_END)
+        thought = f"({begin}? TEXT {end})?" if begin and end else ""
+        text = f"TEXT: {_ANYTHING} & ~({_ANYTHING} {json.dumps(marker)} {_ANYTHING})"
+        if token := self._special(marker):
+            return [f"start: {thought} TEXT ({token} calls)?", text]
+        return [
+            f"start: {thought} (ANY | marked calls)",
+            f"marked[lazy]: ANY {json.dumps(marker)}",
+            f"ANY: {_ANYTHING}",
+            text,
+        ]
+
+    def _call(self, tool: Tool, form: CallFormat) -> str:
+        head = f'{{"name": {json.dumps(tool.name)}, "{form.arguments_key}": '
+        return f'{json.dumps(head)} {_json(tool.schema)} "}}"'
+
+    def _literal(self, text: str) -> str:
+        pieces = filter(None, re.split(r"(<[^<>]+>|\[[A-Z_]+\])", text))
+        return " ".join(self._special(piece) or json.dumps(piece) for piece in pieces)
+
+    def _special(self, spelling: str) -> str | None:
+        """No text in a grammar matches such a token; only its number does."""
+        token = self._tokenizer.id_of(spelling)
+        is_special = token is not None and self._vocabulary.is_special_token(token)
+        return f"<[{token}]>" if is_special else None
+
+    def _compile(self, lark: str) -> Constraint:
+        if (size := len(lark.encode())) > MOST_SCHEMA_BYTES:
+            raise SchemaError(
+                f"The schemas have {size} bytes, and the limit is {MOST_SCHEMA_BYTES}; "
+                "shorten them."
+            )
+        library = self._library
+        limits = library.LLParserLimits(verbose_errors=False)
+        matcher = library.LLMatcher(self._vocabulary, lark, log_level=0, limits=limits)
+        constraint = Constraint(matcher, self._vocab_size)
+        constraint.allowed()  # some faults show only now
+        return constraint
+
+    @functools.cached_property
+    def _library(self) -> Any:
+        return import_extra("llguidance", "serve", "Schemas and tools")
+
+    @functools.cached_property
+    def _vocabulary(self) -> Any:
+        make, ends = self._library.LLTokenizer, self._end_ids or None
+        definition = _without_spellings(self._tokenizer.definition)
+        try:
+            vocabulary = make(definition, None, ends)
+            is_padded = vocabulary.vocab_size < self._vocab_size
+            return make(definition, self._vocab_size, ends) if is_padded else vocabulary
+        except ValueError as error:
+            raise SchemaError(
+                "llguidance cannot read this model's tokenizer; use another model for schemas "
+                "and tools."
+            ) from error
+
+
+def _without_spellings(definition: str) -> str:
+    """Renames the control tokens, or text that a schema forces could be tokenised as one."""
+    parsed, secret = json.loads(definition), secrets.token_hex(8)
+    model, names = parsed["model"], {}
+    merges = (m.split(" ") if isinstance(m, str) else m for m in model.get("merges", ()))
+    in_merges = {piece for a, b in merges if "<" in a + b for piece in (a, b, a + b)}
+    for token in parsed["added_tokens"]:
+        name = token["content"]
+        is_control = token["special"] or (name[:1], name[-1:]) == ("<", ">")
+        if is_control and name not in in_merges and not name.startswith("<0x"):
+            names[name] = token["content"] = f"<{secret}{token['id']}>"
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(piece, piece): i for piece, i in model["vocab"].items()}
+    else:
+        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    return json.dumps(parsed | {"post_processor": None})
+
+
+def _json(schema: Mapping[str, Any]) -> str:
+    try:
+        text = json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise SchemaError("The schema is not JSON; give a JSON Schema object.") from error
+    return f"%json {text}"

@@ -1,0 +1,59 @@
+"""A grammar's state along one answer."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.errors import SchemaError, first_line
+
+
+class Constraint:
+    """Its state depends on the tokens so far, and not on how steps grouped them."""
+
+    def __init__(self, matcher: Any, vocab_size: int) -> None:
+        self._matcher, self.vocab_size = matcher, vocab_size
+        #: The tokens that must come next.
+        self.forced: list[int] = matcher.compute_ff_tokens()
+        self._check()
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing but the end of the text can follow."""
+        return bool(self._matcher.is_stopped())
+
+    def copy(self) -> Constraint:
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=self.vocab_size, bitorder="little").view(np.bool_)
+
+    def add(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self.forced = self.forced[1:] or self._matcher.compute_ff_tokens()
+        self._check()
+
+    def forced_after(self, tokens: Sequence[int]) -> list[int] | None:
+        """What would have to follow; or None if `tokens` may not come, or would end the answer."""
+        matcher = self._matcher
+        taken = matcher.try_consume_tokens(list(tokens))
+        goes_on = taken == len(tokens) and not matcher.is_stopped()
+        forced: list[int] | None = matcher.compute_ff_tokens() if goes_on else None
+        matcher.rollback(taken)
+        self._check()
+        return forced
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise SchemaError(
+                f"The schema cannot be enforced ({first_line(self._matcher.get_error())}); "
+                "simplify it."
+            )

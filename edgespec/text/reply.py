@@ -1,0 +1,78 @@
+"""Sorts an answer's text, as it arrives, into reasoning, content and tool calls."""
+
+from typing import Literal
+
+from edgespec.text.stream import overlap
+from edgespec.text.tools import CallFormat, ToolCall
+
+THINK_START, THINK_END = "<think>", "</think>"
+
+#: Whether reasoning is set apart: not at all, if the answer opens it, or from the first token on.
+Thinking = Literal["ignored", "possible", "begun"]
+
+
+class Reply:
+    def __init__(self, thinking: Thinking = "ignored", calls: CallFormat | None = None) -> None:
+        self.reasoning = self.content = ""
+        self._format = calls
+        self._part = {"ignored": "content", "possible": "opening", "begun": "reasoning"}[thinking]
+        self._held = ""  # perhaps the start of a marker; or the calls
+        #: Blank space next to a marker belongs to no part.
+        self._after_marker = thinking == "begun"
+
+    @property
+    def markers(self) -> list[str]:
+        """Special tokens with these spellings must show in the text."""
+        thinking = [THINK_START, THINK_END] if self._part != "content" else []
+        return thinking + ([self._format.marker] if self._format else [])
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self._format.read(self._held) if self._format and self._part == "calls" else []
+
+    def add(self, text: str) -> None:
+        self._held += text
+        if self._part == "opening":
+            start = self._held.lstrip()
+            if start.startswith(THINK_START):
+                self._enter("reasoning", start.removeprefix(THINK_START))
+            elif not THINK_START.startswith(start):
+                self._part = "content"
+        if self._part == "reasoning":
+            self.reasoning += self._take_until(THINK_END, then="content")
+        if self._part == "content":
+            self.content += self._take_content()
+
+    def finish(self) -> None:
+        if self._part == "reasoning":
+            self.reasoning += self._held.rstrip()
+        elif self._part != "calls":
+            self.content += self._held
+        if self._part != "calls":
+            self._held = ""
+
+    def _take_content(self) -> str:
+        marker = self._format and self._format.marker
+        if marker == "" and not self.content:
+            # This format has no marker, and an answer that starts with a brace is a call.
+            if self._held.lstrip().startswith("{"):
+                self._part = "calls"
+            if self._part == "calls" or not self._held.strip():
+                return ""
+        return self._take_until(marker or None, then="calls")
+
+    def _take_until(self, marker: str | None, then: str) -> str:
+        if self._after_marker:
+            self._held = self._held.lstrip()
+            self._after_marker = not self._held
+        text = self._held
+        if marker and marker in text:
+            before, _, after = text.partition(marker)
+            self._enter(then, after)
+            return before.rstrip()
+        certain = text[: len(text) - overlap(text, [marker])].rstrip() if marker else text
+        self._held = text[len(certain) :]
+        return certain
+
+    def _enter(self, part: str, text: str) -> None:
+        self._part, self._held, self._after_marker = part, text, True
