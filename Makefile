@@ -15,7 +15,7 @@ demo: install $(DEMO_BUNDLE)/manifest.json
 	$(BIN)/python -m benchmarks.demo $(DEMO_BUNDLE)
 
 test: lint
-	scripts/install-emulators.sh
+	scripts/install-test-tools.sh
 	scripts/install-other-versions.sh
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
@@ -33,7 +33,7 @@ format: install
 
 lock:
 	$(PYTHON) -m venv --clear build/lock
-	build/lock/bin/pip install -q torch==2.13.0 '.[export,cuda,onnxruntime,bench,dev]'
+	build/lock/bin/pip install -q torch==2.13.0 '.[export,cuda,onnxruntime,serve,kit,bench,dev]'
 	{ echo '# The development environment, for Python 3.11 or later. Written by `make lock`.'; \
 	  build/lock/bin/pip freeze --exclude edgespec | sed 's/+cpu$$//'; } > requirements.lock
 
@@ -44,7 +44,7 @@ lock:
 	$(BIN)/pip install -q -r requirements.lock
 	@touch $@
 
-.venv/.edgespec: .venv/.locked pyproject.toml kernels/CMakeLists.txt $(NATIVE_SOURCES)
+.venv/.edgespec: .venv/.locked pyproject.toml kernels/CMakeLists.txt $(NATIVE_SOURCES) $(wildcard jetson/*)
 	$(BIN)/pip install -q --no-deps --no-build-isolation --config-settings build-dir=build/native -e .
 	@touch $@
 

@@ -16,6 +16,8 @@ from benchmarks import (
     quantisation,
     questions,
     random_deco,
+    service,
+    soak,
     speed,
 )
 from edgespec.bundle.reader import Bundle
@@ -45,6 +47,24 @@ def test_speed(bundle, monkeypatch, capsys):
     assert "identical answers: 16 of 16" in output
     shares = re.findall(r"drafting and Python (\S+)%", output)
     assert [0 < float(share) < 100 for share in shares] == [True, True]
+
+
+def test_service(bundle, monkeypatch, capsys):
+    for name, value in {
+        "_SYSTEM_TOKENS": 300,
+        "_TURNS": 1,
+        "_IDLE_S": 0.1,
+        "NEW_TOKENS": 4,
+    }.items():
+        monkeypatch.setattr(service, name, value)
+    output = output_of(service, [bundle], monkeypatch, capsys)
+    assert "identical answers: 12 of 12" in output
+    assert len(output.splitlines()) == 5
+
+
+def test_soak(bundle, monkeypatch, capsys):
+    output = output_of(soak, [bundle, "--requests=200"], monkeypatch, capsys)
+    assert sum(map(int, re.findall(r"(\d+) right", output))) == 200
 
 
 def test_acceptance(bundle, monkeypatch, capsys):

@@ -8,10 +8,14 @@ import typer
 from edgespec.cli.bench import bench
 from edgespec.cli.build import build
 from edgespec.cli.datastore import datastore
+from edgespec.cli.doctor import doctor
 from edgespec.cli.export import export
+from edgespec.cli.kit import kit
 from edgespec.cli.output import emit
 from edgespec.cli.run import run
 from edgespec.cli.selftest import selftest
+from edgespec.cli.serve import serve
+from edgespec.cli.service import service
 from edgespec.cli.stats import stats
 from edgespec.cli.warm import warm
 from edgespec.errors import OptionError
@@ -25,8 +29,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (export, build, run, bench, warm, datastore, selftest, stats):
+for command in (export, build, run, serve, kit, bench, warm, datastore, doctor, selftest, stats):
     app.command()(command)
+app.add_typer(service, name="service")
 
 
 def _show_version(asked: bool) -> None:

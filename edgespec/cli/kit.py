@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edgespec.cli.flags import BundleArgument, ServiceConfigFlag
+from edgespec.cli.output import emit
+
+
+def kit(
+    bundle: BundleArgument,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new folder.")],
+    jetpack: Annotated[str, typer.Option(metavar="VERSION", help="The board's, such as 6.2 or 7.")],
+    config: ServiceConfigFlag = None,
+    source: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="edgespec's clone. Default: where it was installed from."),
+    ] = None,
+) -> None:
+    """Gather all that a Jetson without a network needs to install the service."""
+    from edgespec.service.kit import make_kit
+
+    make_kit(bundle, output, jetpack, source, config)
+    emit(f"Copy {output} to the board, and there run `sudo ./install.sh` in it.")

@@ -1,0 +1,83 @@
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from edgespec.cli.flags import BundleArgument, ServiceConfigFlag
+from edgespec.cli.output import emit
+
+if TYPE_CHECKING:
+    from edgespec.service.installer import Installer
+
+service = typer.Typer(help="Run the server under systemd, from every boot.", rich_markup_mode=None)
+
+RootFlag = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Work on a system image, and start nothing.")
+]
+PythonFlag = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="The Python that has edgespec there. Default: this one."),
+]
+
+
+@service.command()
+def install(
+    bundle: BundleArgument,
+    config: ServiceConfigFlag = None,
+    root: RootFlag = None,
+    python: PythonFlag = None,
+) -> None:
+    """Check a bundle, and serve it from now on. If that fails, the earlier one goes on."""
+    _report(_installer(root).install(bundle, config, python), root)
+
+
+@service.command()
+def rollback(root: RootFlag = None, python: PythonFlag = None) -> None:
+    """Go back to the bundle that was served before."""
+    _report(_installer(root).roll_back(python), root)
+
+
+@service.command()
+def uninstall(
+    root: RootFlag = None,
+    purge: Annotated[
+        bool, typer.Option("--purge", help="Also delete the configuration and the run records.")
+    ] = False,
+) -> None:
+    """Stop the service, and remove its unit, bundles and builds."""
+    _installer(root).uninstall(purge=purge)
+    emit("The service is removed." + " Its configuration and records are kept." * (not purge))
+
+
+@service.command()
+def status(
+    root: RootFlag = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+) -> None:
+    """Say what is installed, and whether it runs. If not, the exit status is 3."""
+    from edgespec.service.status import service_status
+
+    facts = service_status(root)
+    lines = [f"{name}: {value}" for name, value in facts.items() if value is not None]
+    emit(json.dumps(facts) if as_json else "\n".join(lines))
+    if not facts["installed"] or facts["state"] not in (None, "active"):
+        raise typer.Exit(3)
+
+
+def _installer(root: Path | None) -> "Installer":
+    from edgespec.service.installer import Installer
+    from edgespec.service.layout import Layout
+    from edgespec.service.systemctl import Systemd
+
+    if root:
+        return Installer(Layout(root), None)
+    systemd = Systemd()
+    systemd.require_control()
+    return Installer(Layout(Path("/")), systemd)
+
+
+def _report(model: str, root: Path | None) -> None:
+    emit(
+        f"{root} will serve {model} from boot." if root else f"{model} is served, from every boot."
+    )

@@ -1,0 +1,1 @@
+"""`edgespec doctor`: what this machine is, and what stands in the way."""

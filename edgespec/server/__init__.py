@@ -1,0 +1,1 @@
+"""`edgespec serve`: the OpenAI API, for one model and several callers."""

@@ -1,0 +1,79 @@
+"""One request, from its place in the queue to its last byte."""
+
+import asyncio
+import json
+from collections.abc import Iterable
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from edgespec.decoding.results import Chunk
+from edgespec.server.bodies import Bodies, Json
+from edgespec.server.refusals import ApiError, json_response
+from edgespec.server.worker import Job, Worker
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+# After the deadline, a caller who reads nothing is dropped.
+_LAST_WORD_S = 2.0
+
+
+class Exchange(Response):
+    """Sends no header before the first token, so that an early failure gets its own status."""
+
+    def __init__(self, worker: Worker, job: Job, bodies: Bodies, timeout_s: float) -> None:
+        super().__init__()
+        self._worker, self._job, self._bodies, self._timeout_s = worker, job, bodies, timeout_s
+        self._has_begun = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        job = self._job
+        self._worker.submit(job)
+        sending = asyncio.ensure_future(self._send_all(scope, receive, send))
+        leaving = asyncio.ensure_future(_disconnection(receive))
+        try:
+            done, _ = await asyncio.wait(
+                [sending, leaving], timeout=self._timeout_s, return_when=asyncio.FIRST_COMPLETED
+            )
+            if not done:
+                message = "The answer missed its deadline; ask for less, or raise timeout_s."
+                job.events.put_nowait(ApiError(408, "deadline_exceeded", message))
+                self._worker.abandon(job)
+                await asyncio.wait([sending], timeout=_LAST_WORD_S)
+            if sending.done():
+                sending.result()
+        finally:
+            self._worker.abandon(job)
+            sending.cancel()
+            leaving.cancel()
+
+    async def _send_all(self, scope: Scope, receive: Receive, send: Send) -> None:
+        while isinstance(event := await self._job.events.get(), Chunk):
+            if self._job.streams:
+                opening = () if self._has_begun else self._bodies.opening()
+                events = [*opening, *self._bodies.events(event)]
+                await self._stream(send, events, is_last=event.result is not None)
+            elif event.result:
+                await json_response(self._bodies.whole(event.result))(scope, receive, send)
+            if event.result:
+                return
+        if self._has_begun:
+            await self._stream(send, [event.body()], is_last=True)
+        else:
+            await event.response()(scope, receive, send)
+
+    async def _stream(self, send: Send, events: Iterable[Json], *, is_last: bool) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        lines = [*map(json.dumps, events), *["[DONE]"] * is_last]
+        body = "".join(f"data: {line}\n\n" for line in lines).encode()
+        await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

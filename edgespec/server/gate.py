@@ -1,0 +1,103 @@
+"""What a request must pass before a route sees it."""
+
+import asyncio
+import logging
+
+import pydantic_core
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from edgespec.errors import first_line
+from edgespec.server.access import Access
+from edgespec.server.logs import describe_failure
+from edgespec.server.refusals import ApiError
+from edgespec.server.state import State
+
+logger = logging.getLogger(__name__)
+
+MOST_BODY_BYTES, MOST_NESTING = 4 << 20, 64
+# Parsing takes about 100 bytes per value.
+_MOST_VALUES = 200_000
+_BODY_TIMEOUT_S = 30
+
+
+class Gate:
+    """A request holds its place in the queue from its first byte, which bounds the memory."""
+
+    def __init__(self, app: ASGIApp, state: State) -> None:
+        self._app, self._state, self._access = app, state, Access(state.settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        async def counting(message: Message) -> None:
+            nonlocal has_begun
+            if message["type"] == "http.response.start":
+                has_begun = True
+                self._state.metrics.count_response(message["status"])
+            await send(message)
+
+        try:
+            await self._pass(scope, receive, counting)
+        except Exception as error:
+            if not isinstance(error, ApiError):
+                logger.error("A request failed. %s", describe_failure(error))
+                error = ApiError(500, "internal_error", "See the server's log.")
+            if not has_begun:
+                await error.response()(scope, receive, counting)
+
+    async def _pass(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        self._access.check_origin(headers)
+        self._access.check_key(scope["path"], headers)
+        if scope["method"] != "POST" or not scope["path"].endswith("/completions"):
+            await self._app(scope, receive, send)
+            return
+        with self._state.place_in_queue():
+            try:
+                body = await asyncio.wait_for(_read_body(headers, receive), _BODY_TIMEOUT_S)
+            except asyncio.TimeoutError as error:
+                raise ApiError(
+                    408, "slow_body", "The body took too long; send it again."
+                ) from error
+            _check_json(body)
+            unread = [{"type": "http.request", "body": body}]
+
+            async def replaying() -> Message:
+                return unread.pop() if unread else await receive()
+
+            # curl -d calls its JSON a form.
+            others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
+            as_json = {**scope, "headers": [*others, (b"content-type", b"application/json")]}
+            await self._app(as_json, replaying, send)
+
+
+async def _read_body(headers: Headers, receive: Receive) -> bytes:
+    body, announced = bytearray(), int(headers.get("content-length", 0))
+    while max(announced, len(body)) <= MOST_BODY_BYTES:
+        message = await receive()
+        body += message.get("body", b"")
+        if not message.get("more_body") and len(body) <= MOST_BODY_BYTES:
+            return bytes(body)
+    raise ApiError(413, "body_too_large", f"The body has over {MOST_BODY_BYTES} bytes; shorten it.")
+
+
+def _check_json(body: bytes) -> None:
+    try:
+        level = [pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)]
+    except ValueError as error:
+        message = f"The body is not JSON ({first_line(error)}); send one object, as UTF-8."
+        raise ApiError(400, "invalid_json", message) from error
+    values = 0
+    for _ in range(MOST_NESTING + 1):
+        containers = (
+            v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
+        )
+        level = [value for container in containers for value in container]
+        if (values := values + len(level)) > _MOST_VALUES:
+            raise ApiError(
+                400, "too_many_values", f"The body has over {_MOST_VALUES} values; shorten it."
+            )
+    if level:
+        message = f"The body is nested over {MOST_NESTING} levels deep; flatten it."
+        raise ApiError(400, "nested_too_deeply", message)

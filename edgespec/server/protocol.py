@@ -1,0 +1,212 @@
+"""The requests of the API. A field that is not listed here is refused."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from edgespec.decoding.options import MOST_TOP_LOGPROBS, AnswerKeywords
+from edgespec.errors import OptionError
+from edgespec.text.prompt import Prompt
+
+MOST_STOP_STRINGS, LONGEST_STOP_STRING = 32, 256
+MOST_MESSAGES, MOST_TOOLS, MOST_BIASES = 4096, 128, 1024
+_COMPLETION_TOKENS = 16  # OpenAI's default
+
+Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP_STRING)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Alternatives = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
+One = Annotated[int, Field(ge=1, le=1)]
+Biases = dict[
+    Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+]
+
+
+class _Closed(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+
+class _Open(BaseModel):
+    """Clients send an earlier answer back with whatever their library added to it."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
+
+
+class TextPart(_Open):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(_Open):
+    name: str
+    arguments: str | dict[str, Any]
+
+
+class EarlierCall(_Open):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(_Open):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[EarlierCall] | None = None
+    tool_call_id: str | None = None
+    audio: None = None
+    function_call: None = None
+
+
+class Function(_Closed):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(_Closed):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(_Closed):
+    name: str
+
+
+class NamedTool(_Closed):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class JsonSchema(_Closed):
+    name: str | None = None
+    description: str | None = None
+    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(_Closed):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def resolved(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise OptionError(
+                "response_format.json_schema goes with the type json_schema; give both or neither."
+            )
+        if self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class StreamOptions(_Closed):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class AnswerRequest(_Closed):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    max_tokens: Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: Annotated[Biases, Field(max_length=MOST_BIASES)] | None = None
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOP_STRINGS)] | None = None
+    response_format: ResponseFormat | None = None
+    timeout_s: Annotated[float, Field(gt=0)] | None = None
+    n: One | None = None
+    user: str | None = None
+
+    def given_prompt(self) -> Prompt:
+        raise NotImplementedError
+
+    def keywords(self) -> AnswerKeywords:
+        return AnswerKeywords(
+            max_tokens=self.max_tokens,
+            temperature=self.temperature,
+            # With 0, only the likeliest token is left. Other servers keep all for a top_k of -1.
+            top_p=None if self.top_p is None else max(self.top_p, 1e-9),
+            top_k=self.top_k and max(self.top_k, 0),
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(token): bias for token, bias in (self.logit_bias or {}).items()},
+            seed=self.seed and self.seed % 2**64,
+            stop=self.stop,
+            schema=self.response_format.resolved() if self.response_format else None,
+        )
+
+
+class ChatRequest(AnswerRequest):
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    modalities: list[Literal["text"]] | None = None
+    # These change no answer.
+    metadata: dict[str, Any] | None = None
+    prediction: dict[str, Any] | None = None
+    store: bool | None = None
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+
+    def given_prompt(self) -> Prompt:
+        messages = [message.model_dump(exclude_none=True) for message in self.messages]
+        return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+
+    def keywords(self) -> AnswerKeywords:
+        if self.top_logprobs and not self.logprobs:
+            raise OptionError("top_logprobs needs logprobs; set logprobs to true.")
+        choice, unsaid = self.tool_choice, {"function": {"strict"}}
+        return super().keywords() | AnswerKeywords(
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            tools=[tool.model_dump(exclude_none=True, exclude=unsaid) for tool in self.tools or ()],
+            tool_choice=choice.model_dump() if isinstance(choice, NamedTool) else choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            chat_template_kwargs=self.chat_template_kwargs,
+            split_reasoning=True,
+        )
+
+
+class CompletionRequest(AnswerRequest):
+    prompt: str | Annotated[list[str], Field(min_length=1, max_length=1)]
+    logprobs: Alternatives | None = None
+    best_of: One | None = None
+    echo: Literal[False] | None = None
+    suffix: Literal[""] | None = None
+
+    def given_prompt(self) -> Prompt:
+        return self.prompt if isinstance(self.prompt, str) else self.prompt[0]
+
+    def keywords(self) -> AnswerKeywords:
+        return super().keywords() | AnswerKeywords(
+            max_tokens=self.max_tokens or _COMPLETION_TOKENS, logprobs=self.logprobs
+        )
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class Error(BaseModel):
+    error: ErrorDetail

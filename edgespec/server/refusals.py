@@ -1,0 +1,44 @@
+"""Errors in OpenAI's shape."""
+
+import json
+from typing import Any
+
+from starlette.responses import Response
+
+from edgespec.errors import OptionError, PromptError, PromptTooLongError, SchemaError
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    @staticmethod
+    def of(error: OptionError | PromptError) -> "ApiError":
+        codes = {PromptTooLongError: "context_length_exceeded", SchemaError: "invalid_schema"}
+        return ApiError(400, codes.get(type(error), "invalid_value"), str(error))
+
+    def body(self) -> dict[str, Any]:
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status, usual)
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def response(self) -> Response:
+        headers = {
+            401: {"WWW-Authenticate": "Bearer"},
+            # The official clients would otherwise wait out the same deadline twice more.
+            408: {"X-Should-Retry": "false"},
+            429: {"Retry-After": "1"},
+            503: {"Retry-After": "2"},
+        }
+        return json_response(self.body(), self.status, headers.get(self.status))
+
+
+def json_response(
+    body: object, status: int = 200, headers: dict[str, str] | None = None
+) -> Response:
+    return Response(json.dumps(body), status, headers, media_type="application/json")

@@ -1,0 +1,124 @@
+"""The life of the server's process: load, report ready, serve, drain."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+import time
+from collections.abc import Iterator
+
+import uvicorn
+
+from edgespec.decoding.results import Result
+from edgespec.errors import BackendError, EdgespecError
+from edgespec.model import Model
+from edgespec.server.listening import listening
+from edgespec.server.logs import configure_logs, describe_failure, describe_result
+from edgespec.server.routes import make_app
+from edgespec.server.settings import Settings
+from edgespec.server.startup import backend_problem, load_checked
+from edgespec.server.state import STOPPING, State
+from edgespec.server.systemd import Notifier
+from edgespec.server.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+_STALL_LIMIT_S = 60.0
+_LAST_BYTES_S = 2
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They are ours, since a drain comes before uvicorn's shutdown."""
+        yield
+
+
+def serve(settings: Settings) -> None:
+    """Returns after a signal. Raises EdgespecError if the model cannot go on."""
+    configure_logs()
+    with listening(settings) as (listener, address):
+        asyncio.run(_Server(settings, address).run(listener))
+
+
+class _Server:
+    def __init__(self, settings: Settings, address: str) -> None:
+        self._settings, self._address, self._notifier = settings, address, Notifier()
+        self._worker = Worker(
+            lambda: load_checked(settings),
+            on_ready=self._announce,
+            on_result=self._count,
+            on_fatal=self._fail,
+        )
+        stall_limit_s = self._notifier.watchdog_s / 2 or _STALL_LIMIT_S
+        self._state = State(settings, self._worker, stall_limit_s)
+        self._failure: BaseException | None = None
+        self._stop_asked, self._drain_until = asyncio.Event(), 0.0
+
+    async def run(self, listener: socket.socket) -> None:
+        self._loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self._loop.add_signal_handler(number, self._stop, self._settings.drain_s)
+        config = uvicorn.Config(
+            make_app(self._state),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_graceful_shutdown=_LAST_BYTES_S,
+        )
+        http = _HttpServer(config)
+        serving = asyncio.ensure_future(http.serve([listener]))
+        serving.add_done_callback(lambda _: self._stop(0))
+        chores = asyncio.gather(
+            self._notifier.extend_start(self._worker), self._notifier.feed_watchdog(self._worker)
+        )
+        logger.info("Listening on %s, and loading the model.", self._address)
+        self._notifier.send("STATUS=Loading the model")
+        self._worker.start()
+
+        await self._stop_asked.wait()
+        await self._drain()
+        http.should_exit = True
+        await serving
+        chores.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await chores
+        if failure := self._failure:
+            if not isinstance(failure, EdgespecError | MemoryError | OSError):
+                failure = BackendError(
+                    f"The model failed; report a bug: {describe_failure(failure)}"
+                )
+            self._notifier.send(f"STATUS={failure}")
+            raise failure
+
+    async def _drain(self) -> None:
+        self._notifier.send("STOPPING=1", "STATUS=Finishing the last answers")
+        self._notifier.extend_timeout(self._settings.drain_s + 10)
+        while self._state.admitted and time.monotonic() < self._drain_until:
+            await asyncio.sleep(0.02)
+        self._worker.close(STOPPING)
+
+    def _stop(self, drain_s: float) -> None:
+        """A second signal ends the drain."""
+        self._drain_until = 0 if self._state.is_stopping else time.monotonic() + drain_s
+        self._state.is_stopping = True
+        self._stop_asked.set()
+
+    def _announce(self, model: Model) -> None:
+        if problem := backend_problem(self._settings.backend, model):
+            logger.warning("%s", problem)
+        logger.info("Ready on %s: %s.", self._address, model)
+        self._notifier.send("READY=1", f"STATUS=Serving {model}")
+
+    def _count(self, result: Result) -> None:
+        self._state.metrics.count_result(result)
+        logger.info("%s", describe_result(result))
+
+    def _fail(self, error: BaseException) -> None:
+        self._failure = error
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._stop, 0)

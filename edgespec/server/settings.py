@@ -1,0 +1,201 @@
+"""The server's configuration: a TOML file, overridden by the environment, and then by flags."""
+
+import dataclasses
+import difflib
+import ipaddress
+import re
+import sys
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgespec.backends.check import CHECK_CONTEXT
+from edgespec.backends.select import BACKENDS
+from edgespec.device.pacing import check_max_celsius
+from edgespec.drafters.select import DRAFTERS
+from edgespec.errors import DataError, OptionError, check_integer, check_number, import_extra
+from edgespec.files import is_hub_id, read_text, user_path
+from edgespec.loading import DrafterFiles, choose_drafter, fixed_tree_size
+from edgespec.opening import resolve_threads
+
+FORMAT_VERSION = 1
+PATH_KEYS = ("bundle", "socket", "drafter_state", "datastore", "draft_model")
+
+_KINDS = {
+    str: "text in quotes",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list of texts",
+}
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[a-z0-9._\[\]:-]+")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/configuration.md describes the keys."""
+
+    bundle: str | None = None
+    host: str = "127.0.0.1"
+    port: int = 8000
+    socket: str | None = None
+    api_key: str | None = dataclasses.field(default=None, repr=False)
+    allow_no_key: bool = False
+    allow_origins: list[str] = dataclasses.field(default_factory=list)
+    max_queue: int = 32
+    timeout_s: float = 600.0
+    drain_s: float = 30.0
+    prefix_cache_mb: int | str = "auto"
+    max_celsius: float | None = None
+    record: bool = True
+    backend: str = "auto"
+    threads: int | None = None
+    context: int | None = None
+    drafter: str | None = None
+    tree_size: int | str = "auto"
+    drafter_state: str | None = None
+    datastore: str | None = None
+    draft_model: str | None = None
+    cactus_delta: float | None = None
+    dense_experts: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        try:
+            return bool(self.socket) or ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+
+def read_settings(
+    file: Path | None, environment: Mapping[str, str], flags: Mapping[str, object]
+) -> Settings:
+    """Raises OptionError, which names the key and where it was set."""
+    values: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    given = [
+        *(_from_file(file) if file else ()),
+        *_from_environment(environment),
+        *((key, value, "") for key, value in flags.items() if value is not None),
+    ]
+    for key, value, source in given:
+        # An address that is given later replaces a socket, as it would another address.
+        if key in ("host", "port") and sources.get("socket", source) != source:
+            values.pop("socket", None)
+        values[key], sources[key] = value, source
+    for key, value in values.items():
+        try:
+            _check(key, value)
+        except OptionError as error:
+            raise OptionError(f"{sources[key]}{error}") from error
+    settings = Settings(**values)
+    if not (settings.is_local or settings.api_key or settings.allow_no_key):
+        raise OptionError(
+            f"host (--host) is {settings.host!r}, which other machines can reach; set api_key "
+            "(EDGESPEC_API_KEY), or allow_no_key (--allow-no-key) to let everyone in."
+        )
+    files = DrafterFiles(settings.drafter_state, settings.datastore, settings.draft_model)
+    files.check([choose_drafter(settings.drafter, files)])
+    return settings
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    toml = import_extra("tomllib" if sys.version_info >= (3, 11) else "tomli", "serve", "--config")
+    try:
+        text = read_text(path)
+        return dict(toml.loads(text))
+    except DataError as error:
+        raise OptionError(str(error)) from error
+    except (ValueError, RecursionError) as error:
+        raise OptionError(f"{path} is not valid TOML{_fault(text, error)}; correct it.") from error
+
+
+def _from_file(path: Path) -> Iterator[tuple[str, object, str]]:
+    table = read_toml(path)
+    if (version := table.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise OptionError(
+            f"{path}: format_version is {version!r}, and this edgespec reads {FORMAT_VERSION}; "
+            "upgrade edgespec."
+        )
+    for key, value in table.items():
+        if key in PATH_KEYS and isinstance(value, str) and value and "\0" not in value:
+            beside = path.parent / user_path(value)
+            is_name = key in ("bundle", "draft_model") and is_hub_id(value) and not beside.exists()
+            value = value if is_name else str(beside)
+        yield key, value, f"{path}: "
+
+
+def _fault(text: str, error: Exception) -> str:
+    """With the key of the faulty line, and not its value, which may be secret."""
+    number = re.search(r"line (\d+)", str(error))
+    lines = text.rstrip().split("\n")
+    line = lines[min(int(number[1]), len(lines)) - 1] if number else lines[-1]
+    key = re.match(r"\s*([\w-]+)", line)
+    return f"{f' at {key[1]}' if key else ''}: {error}"
+
+
+def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, object, str]]:
+    for field in dataclasses.fields(Settings):
+        name = f"EDGESPEC_{field.name.upper()}"
+        if text := environment.get(name):
+            yield field.name, parse_text(field.name, text), f"{name}: "
+
+
+def parse_text(key: str, text: str) -> object:
+    """Text that is not of the key's kind is left as it is, to be refused by name."""
+    kinds = _kinds_of(key)
+    if list in kinds:
+        return [part.strip() for part in text.split(",")]
+    if bool in kinds:
+        return {"1": True, "true": True, "0": False, "false": False}.get(text.lower(), text)
+    try:
+        return int(text) if int in kinds else float(text) if float in kinds else text
+    except ValueError:
+        return text
+
+
+def _kinds_of(key: str) -> list[type]:
+    hints = typing.get_type_hints(Settings)
+    if key not in hints:
+        similar = difflib.get_close_matches(key, hints, n=1)
+        remedy = f"did you mean {similar[0]}?" if similar else f"choose from {', '.join(hints)}."
+        raise OptionError(f"There is no key {key!r}; {remedy}")
+    hint = hints[key]
+    options = typing.get_args(hint) if isinstance(hint, types.UnionType) else [hint]
+    return [typing.get_origin(option) or option for option in options if option is not type(None)]
+
+
+def _check(key: str, value: Any) -> None:
+    def refuse(remedy: str) -> OptionError:
+        shown = "not valid" if key == "api_key" else repr(value)
+        return OptionError(f"{key} is {shown}; {remedy}.")
+
+    kinds = _kinds_of(key)
+    if type(value) not in kinds and not (type(value) is int and float in kinds):
+        raise refuse(f"give {_KINDS[kinds[0]]}")
+    if isinstance(value, str) and not (value and value.isprintable()):
+        raise refuse("give printable text, or leave it out")
+    choices = {"backend": BACKENDS, "drafter": tuple(DRAFTERS)}
+    if key in choices and value not in choices[key]:
+        raise refuse(f"choose from {', '.join(choices[key])}")
+    if key == "api_key" and not re.fullmatch(r"[!-~]+", value):
+        raise refuse("use ASCII letters, digits and punctuation")
+    if key == "allow_origins" and not all(
+        isinstance(origin, str) and (origin == "*" or _ORIGIN.fullmatch(origin)) for origin in value
+    ):
+        raise refuse('list origins such as "http://localhost:3000", in lower case and with no path')
+    whole = {"port": (0, 65535), "max_queue": (0, 1024), "context": (CHECK_CONTEXT, None)}
+    if key in whole or (key == "prefix_cache_mb" and value != "auto"):
+        check_integer(key, value, *whole.get(key, (0, None)))
+    if key in ("timeout_s", "drain_s", "cactus_delta"):
+        check_number(key, value, 0, 86_400, exclusive=key == "timeout_s")
+    others = {
+        "threads": resolve_threads,
+        "tree_size": fixed_tree_size,
+        "max_celsius": check_max_celsius,
+    }
+    if key in others:
+        others[key](value)

@@ -1,0 +1,1 @@
+"""Installing the server under systemd, and the kit that brings it to a board."""

@@ -1,0 +1,189 @@
+"""Installing, replacing and removing the service. A failure leaves the earlier one serving."""
+
+import contextlib
+import dataclasses
+import fcntl
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from edgespec.backends.check import CHECK_CONTEXT
+from edgespec.bundle.reader import Bundle
+from edgespec.errors import OptionError, ResourceError, SetupError, import_extra
+from edgespec.files import read_text, replacing_file, replacing_folder
+from edgespec.server.settings import PATH_KEYS, Settings, read_settings, read_toml
+from edgespec.server.startup import load_checked
+from edgespec.service.layout import UNIT_NAME, Installed, Layout, template
+from edgespec.service.systemctl import Systemd
+from edgespec.service.unit import unit_text
+
+logger = logging.getLogger(__name__)
+
+_REMEDY = "remove what is not needed from it"
+# An image is for another machine, and builds there at its first boot.
+_ON_ANY_MACHINE = Settings(backend="cpu", drafter="none", context=CHECK_CONTEXT, prefix_cache_mb=0)
+
+
+class Installer:
+    """Without `systemd`, the root is an image, and only files below it are written."""
+
+    def __init__(self, layout: Layout, systemd: Systemd | None) -> None:
+        self._layout, self._systemd = layout, systemd
+
+    def install(self, source: Path, config: Path | None = None, python: str | None = None) -> str:
+        """Returns the model's name."""
+        layout = self._layout
+        import_extra("edgespec.server.running", "serve", "The service")
+        import_extra("llguidance", "serve", "The service")
+        config = config or (layout.config if layout.config.exists() else template("edgespec.toml"))
+        settings, config_text = service_settings(config), read_text(config)
+        with self._alone(), self._scratch_cache() as cache:
+            bundle, before = Bundle(source, recheck=True), layout.installed()
+            previous = before.previous if before.bundle == bundle.id else before.bundle
+            name = bundle.manifest.source.model
+            unit = unit_text(name, Installed(bundle.id, previous), python)
+            copy = self._copy(bundle)
+            if self._systemd:
+                was_active = self._systemd.is_active()
+                self._check_beside_service(dataclasses.replace(settings, bundle=str(copy)))
+                self._switch(unit, config_text, cache, bundle.id, was_active)
+            else:
+                load_checked(dataclasses.replace(_ON_ANY_MACHINE, bundle=str(copy))).close()
+                self._write(unit, config_text)
+        return name
+
+    def roll_back(self, python: str | None = None) -> str:
+        previous = self._layout.installed().previous
+        if previous is None:
+            raise SetupError("No earlier bundle is kept; install the one that you want.")
+        return self.install(self._layout.bundles / previous, python=python)
+
+    def uninstall(self, *, purge: bool) -> None:
+        layout = self._layout
+        with self._alone():
+            if self._systemd and layout.unit.exists():
+                self._systemd.stop()
+            for path in (layout.enabled, layout.unit, layout.sysusers, layout.tmpfiles):
+                path.unlink(missing_ok=True)
+            if self._systemd:
+                self._systemd.reload()
+            for folder in (layout.config.parent, layout.records) if purge else ():
+                shutil.rmtree(folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Afterwards, whatever the unit does not name is removed, be it old or unfinished."""
+        layout, umask = self._layout, os.umask(0o022)
+        try:
+            layout.bundles.mkdir(parents=True, exist_ok=True)
+            layout.caches.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(layout.bundles, os.O_RDONLY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                yield
+            finally:
+                kept = layout.installed()
+                _remove_others(layout.bundles, kept.bundle, kept.previous)
+                _remove_others(layout.caches, kept.bundle)
+                os.close(descriptor)
+        finally:
+            os.umask(umask)
+
+    @contextlib.contextmanager
+    def _scratch_cache(self) -> Iterator[Path]:
+        """Root never builds in a folder that the service can write to."""
+        folder, before = Path(tempfile.mkdtemp(dir=self._layout.caches)), dict(os.environ)
+        os.environ["XDG_CACHE_HOME"] = str(folder)
+        try:
+            yield folder
+        finally:
+            del os.environ["XDG_CACHE_HOME"]
+            os.environ.update(before)
+
+    def _copy(self, bundle: Bundle) -> Path:
+        target = self._layout.bundles / bundle.id
+        if not bundle.is_copied_at(target):
+            logger.info("Copying the bundle to %s.", target)
+            with replacing_folder(target, _REMEDY) as staging:
+                bundle.copy_files(staging)
+        return target
+
+    def _check_beside_service(self, settings: Settings) -> None:
+        """The service stops for the check only if the two do not fit the memory together."""
+        systemd = self._systemd
+        assert systemd is not None
+        try:
+            load_checked(settings).close()
+        except ResourceError:
+            if not systemd.is_active():
+                raise
+            logger.info("Stopping the service, to make room for the check.")
+            systemd.stop()
+            try:
+                load_checked(settings).close()
+            except BaseException:
+                systemd.restart()
+                raise
+
+    def _switch(self, unit: str, config: str, cache: Path, bundle: str, was_active: bool) -> None:
+        layout, systemd = self._layout, self._systemd
+        assert systemd is not None
+        earlier = [p.read_text() if p.exists() else None for p in (layout.unit, layout.config)]
+        # systemd hands the folder to the service's user.
+        shutil.rmtree(layout.caches / bundle, ignore_errors=True)
+        cache.rename(layout.caches / bundle)
+        try:
+            self._write(unit, config)
+            logger.info("Starting the service.")
+            systemd.restart()
+        except BaseException:
+            with contextlib.suppress(SetupError):
+                systemd.stop()
+            if earlier[0] is None:
+                layout.enabled.unlink(missing_ok=True)
+                layout.unit.unlink(missing_ok=True)
+            else:
+                logger.warning("The service did not start, so the earlier one is put back.")
+                self._write(earlier[0], earlier[1] or config)
+            with contextlib.suppress(SetupError):
+                (systemd.restart if was_active else systemd.reload)()
+            raise
+
+    def _write(self, unit: str, config: str) -> None:
+        layout = self._layout
+        _write_text(layout.sysusers, template("sysusers.conf").read_text())
+        _write_text(layout.tmpfiles, template("tmpfiles.conf").read_text())
+        if not layout.config.exists() or layout.config.read_bytes() != config.encode():
+            _write_text(layout.config, config, mode=0o640)
+        if self._systemd:
+            self._systemd.create_user(layout)
+        _write_text(layout.unit, unit)
+        if not layout.enabled.is_symlink():
+            layout.enabled.parent.mkdir(exist_ok=True)
+            layout.enabled.symlink_to(f"../{UNIT_NAME}")
+        os.sync()
+
+
+def service_settings(config: Path) -> Settings:
+    """The file is copied, so its paths must not depend on where it lies."""
+    settings = read_settings(config, {}, {})
+    for key, value in read_toml(config).items():
+        if key in PATH_KEYS and key != "bundle" and not value.startswith("/"):
+            raise OptionError(f"{config}: {key} is {value!r}; give the service an absolute path.")
+    return settings
+
+
+def _write_text(path: Path, text: str, mode: int = 0o644) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing_file(path, _REMEDY) as file:
+        os.fchmod(file.fileno(), mode)
+        file.write(text.encode())
+
+
+def _remove_others(folder: Path, *names: str | None) -> None:
+    for path in folder.iterdir():
+        if path.name not in names:
+            shutil.rmtree(path, ignore_errors=True)

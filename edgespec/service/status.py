@@ -1,0 +1,30 @@
+"""What is installed, and how it is doing."""
+
+from pathlib import Path
+
+from edgespec.bundle.manifest import MANIFEST_FILE
+from edgespec.files import read_cached_json
+from edgespec.service.layout import Layout
+from edgespec.service.systemctl import Systemd, is_booted
+
+
+def service_status(root: Path | None) -> dict[str, object]:
+    layout = Layout(root or Path("/"))
+    bundles = layout.installed()
+    live = Systemd().properties() if bundles.bundle and root is None and is_booted() else {}
+
+    def model(bundle: str | None) -> object:
+        manifest = read_cached_json(layout.bundles / bundle / MANIFEST_FILE) if bundle else None
+        return manifest["source"]["model"] if manifest else None
+
+    return {
+        "installed": bundles.bundle is not None,
+        "enabled": layout.enabled.is_symlink(),
+        "model": model(bundles.bundle),
+        "bundle": bundles.bundle,
+        "previous_model": model(bundles.previous),
+        "previous_bundle": bundles.previous,
+        "state": live.get("ActiveState"),
+        "status": live.get("StatusText") or None,
+        "restarts": int(live["NRestarts"]) if live.get("NRestarts") else None,
+    }

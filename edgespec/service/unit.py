@@ -1,0 +1,44 @@
+"""The unit's text."""
+
+import re
+import sys
+from pathlib import Path
+
+import edgespec
+from edgespec.errors import OptionError
+from edgespec.service.layout import Installed, template
+
+# What the sandbox hides.
+_HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
+
+
+def unit_text(model: str, bundles: Installed, python: str | None) -> str:
+    """Without `python`, the unit runs this installation."""
+    own = [Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable).resolve().parent]
+    own += [Path(folder).parent for folder in edgespec.__path__]
+    folders = {Path(python).parent.parent} if python else set(own)
+    hidden = sorted(
+        folder
+        for folder in folders
+        if any(map(folder.is_relative_to, _HIDDEN)) and folders.isdisjoint(folder.parents)
+    )
+    values = {
+        "MODEL": re.sub(r"[^\w ./+-]", "_", model, flags=re.ASCII)[:100],
+        "BUNDLE": bundles.bundle or "",
+        "PREVIOUS": bundles.previous or "",
+        "PYTHON": _escaped(python or sys.executable),
+        "HIDDEN_FOLDERS": " ".join(f'"{_escaped(str(folder))}"' for folder in hidden),
+    }
+    return re.sub(
+        "@([A-Z_]+)@", lambda name: values[name[1]], template("edgespec.service").read_text()
+    )
+
+
+def _escaped(path: str) -> str:
+    """systemd refuses some characters in a program's path, and gives others a meaning."""
+    if not path.startswith("/") or not path.isprintable() or re.search(r"""["'\\$:]""", path):
+        raise OptionError(
+            f"systemd cannot run Python from {path!r}; use an absolute path without quotes, "
+            "backslashes, colons, dollar signs or control characters."
+        )
+    return path.replace("%", "%%")

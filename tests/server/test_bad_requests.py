@@ -1,0 +1,134 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import HELLO, Server
+
+
+def nested(levels):
+    return json.loads('{"a":' * levels + "1" + "}" * levels)
+
+
+def schema(definition):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": definition}}}
+
+
+def assert_refused(response, status, *words):
+    assert response.status_code == status, response.text
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    for word in words:
+        assert word in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "word"),
+    [
+        ({"stop": ["a"] * 33}, "32"),
+        ({"stop": "a" * 257}, "256"),
+        ({"temperature": "1"}, "temperature"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "king", "content": "a"}]}, "messages.0.role"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content"),
+        ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+        ({"functions": []}, "functions is not supported"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"top_logprobs": 2}, "logprobs"),
+        ({"logit_bias": {"999": 1}}, "403"),
+        ({"metadata": nested(64)}, "64 levels"),
+        ({"metadata": {"a": [0] * 200_001}}, "200000 values"),
+        (schema({"enum": ["x" * 300_000]}), "262144"),
+        (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        ({"response_format": {"type": "json_schema"}}, "json_schema"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"chat_template_kwargs": {"messages": 1}}, "messages"),
+        ({"messages": [{"role": "user", "content": "word " * 700_000}]}, "characters"),
+    ],
+)
+def test_a_request_past_a_limit_or_with_an_unsupported_field(server, fields, word):
+    assert_refused(server.post(**fields), 400, word)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"echo": True}, {"suffix": "a"}, {"prompt": [1, 2]}, {"best_of": 2}]
+)
+def test_completions_refuse_what_they_cannot_do(server, fields):
+    assert_refused(server.post("/v1/completions", **fields), 400, *fields)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"[]",
+        b"null",
+        b"\xff",
+        b"[" * 100_000,
+        b'{"prompt": "\\ud800"}',
+        b'{"prompt": "a", "top_p": NaN}',
+        b'{"prompt": "a", "temperature": 1e999}',
+        b'{"prompt": "a", "seed": %s}' % (b"9" * 5000),
+    ],
+    ids=lambda body: repr(body[:30]),
+)
+def test_a_malformed_body(server, body):
+    assert_refused(server.http.post("/v1/completions", content=body), 400)
+
+
+def test_what_is_within_the_limits_or_harmless_is_answered(server):
+    assert server.post(metadata=nested(63), stop=["zq"] * 32, user="u", n=1, seed=None).is_success
+    # As curl sends it, from a file that was saved on Windows.
+    body = json.dumps({"messages": HELLO, "max_tokens": 1}).encode("utf-8-sig")
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    assert server.http.post("/v1/chat/completions", content=body, headers=form).is_success
+
+
+def test_a_body_that_is_too_large(server):
+    assert_refused(server.post(user="x" * (4 << 20)), 413)
+    assert_refused(server.http.post("/v1/completions", content=iter([b" " * 2**20] * 5)), 413)
+    head = (
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999999999\r\n\r\n"
+    )
+    with server.send_raw(head) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_no_generated_request_gives_a_500_or_affects_the_next(server, tmp_path):
+    before = server.chat().choices[0].message.content
+    checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
+    flags = ["--checks", checks, "--max-examples=60", "--seed=1", "--workers=1", "--no-color"]
+    program = Path(sys.executable).with_name("schemathesis")
+    command = [program, "run", f"{server.url}/openapi.json", "--phases=coverage,fuzzing", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout[-5000:]
+    assert 'status="500"' not in server.http.get("/metrics").text
+    assert server.chat().choices[0].message.content == before
+
+
+def test_pages_of_other_origins(server):
+    assert_refused(server.post(headers={"Origin": "http://other.example"}), 403, "allow_origins")
+    assert_refused(server.post(headers={"Origin": "null"}), 403)
+    assert_refused(server.http.get("/v1/models", headers={"Host": "rebound.example:8000"}), 403)
+    assert server.post(headers={"Origin": server.url}).is_success
+    allowed = {"Origin": "http://kiosk.example", "Access-Control-Request-Method": "POST"}
+    for response in (
+        server.http.options("/v1/completions", headers=allowed),
+        server.post(headers=allowed),
+    ):
+        assert response.is_success
+        assert response.headers["Access-Control-Allow-Origin"] == "http://kiosk.example"
+
+
+def test_an_api_key(bundle, tmp_path):
+    with Server(
+        tmp_path, bundle, env={"EDGESPEC_API_KEY": "open-sesame"}, key="open-sesame"
+    ) as server:
+        assert server.chat().usage.completion_tokens == 20
+        assert_refused(server.post(), 401)
+        assert_refused(server.post(headers={"Authorization": b"Bearer \xe9"}), 401)
+        assert_refused(server.http.get("/metrics"), 401)
+        assert server.health()["status"] == "ready"
+        assert "sesame" not in server.log

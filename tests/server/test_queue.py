@@ -1,0 +1,65 @@
+"""One model, several callers."""
+
+import concurrent.futures
+import time
+
+import openai
+import pytest
+
+from tests.support.server import wait_for
+
+
+def text_of(server, seed):
+    return server.chat(temperature=1, seed=seed, max_tokens=40).choices[0].message.content
+
+
+def test_callers_at_once_get_the_answers_that_they_would_alone(server):
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(lambda seed: text_of(server, seed), range(18)))
+    assert together == [text_of(server, seed) for seed in range(18)]
+
+
+def test_the_queue_is_bounded_and_those_who_leave_free_their_places(server):
+    server.order("hold")
+    callers = [server.ask_and_wait() for _ in range(9)]
+    wait_for(lambda: server.health()["waiting"] == 8)
+    assert server.health()["status"] == "ready"
+    with pytest.raises(openai.RateLimitError) as caught:
+        server.chat()
+    assert caught.value.response.headers["Retry-After"] == "1"
+    for caller in callers:
+        caller.close()
+    wait_for(lambda: server.health()["waiting"] == 0)
+    server.order("")
+    assert server.chat().usage.completion_tokens == 20
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_caller_who_leaves_ends_the_answer_within_a_step(server, stream):
+    server.order("slow")
+    start = server.steps
+    caller = server.ask_and_wait(stream=stream)
+    wait_for(lambda: server.steps > start + 3)
+    server.order("hold")
+    caller.close()
+    time.sleep(0.5)
+    held = server.steps
+    server.order("")
+    wait_for(lambda: not server.health()["busy"])
+    assert (server.steps, server.records[-1]["finish_reason"]) == (held, "cancelled")
+
+
+def test_deadlines_in_the_queue_and_in_a_stream(server):
+    server.order("hold")
+    with server.ask_and_wait():
+        wait_for(lambda: server.health()["busy"])
+        assert (
+            server.post(timeout_s=0.1, stream=True).json()["error"]["code"] == "deadline_exceeded"
+        )
+        assert server.health()["waiting"] == 0
+    server.order("slow")
+    chunks = server.chat(stream=True, max_tokens=600, extra_body={"timeout_s": 2})
+    next(chunks)
+    server.order("hold")
+    with pytest.raises(openai.APIError, match="deadline"):
+        list(chunks)

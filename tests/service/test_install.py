@@ -1,0 +1,182 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from edgespec.bundle.reader import Bundle
+from edgespec.errors import BackendError, EdgespecError, OptionError, ResourceError, SetupError
+from edgespec.service import installer
+from edgespec.service.installer import Installer
+from edgespec.service.layout import Installed, Layout
+from edgespec.service.unit import unit_text
+from tests.support import checkpoints
+from tests.support.commands import assert_one_sentence, edgespec
+
+
+def files_of(root):
+    return {
+        str(path.relative_to(root)): path.readlink() if path.is_symlink() else path.read_bytes()
+        for path in root.rglob("*")
+        if not path.is_dir()
+    }
+
+
+def analyse(*arguments):
+    if not shutil.which("systemd-analyze"):
+        pytest.skip("needs the package systemd")
+    return subprocess.run(["systemd-analyze", *map(str, arguments)], capture_output=True, text=True)
+
+
+class StandIn:
+    """For the running systemd. It serves whatever the unit names when it is restarted."""
+
+    def __init__(self, layout):
+        self.layout, self.serving, self.refused, self.stops = layout, None, None, 0
+
+    def create_user(self, layout):
+        assert layout.sysusers.exists()
+
+    def restart(self):
+        bundle = self.layout.installed().bundle
+        assert list((self.layout.caches / bundle).glob("edgespec/builds/*/*/build.json"))
+        if bundle == self.refused:
+            raise SetupError("It did not start; see the journal.")
+        self.serving = bundle
+
+    def stop(self):
+        self.serving, self.stops = None, self.stops + 1
+
+    def reload(self):
+        pass
+
+    def is_active(self):
+        return self.serving is not None
+
+
+@pytest.fixture
+def machine(tmp_path):
+    layout = Layout(tmp_path / "root")
+    return layout, (systemd := StandIn(layout)), Installer(layout, systemd)
+
+
+@pytest.fixture
+def wrong_answer(bundle, tmp_path):
+    copy = shutil.copytree(bundle, tmp_path / "wrong")
+    known = json.loads((copy / "manifest.json").read_text())["known_answer"]
+    checkpoints.edit_manifest(copy, known_answer=known | {"prompt": known["prompt"][::-1]})
+    return copy
+
+
+def test_an_image_from_install_to_uninstall(bundles, fresh_home):
+    root = fresh_home / "image"
+
+    def service(*arguments):
+        return edgespec("service", *arguments, "--root", root)
+
+    assert service("status").returncode == 3
+    assert service("install", bundles["int8"]).returncode == 0
+    layout, first = Layout(root), files_of(root)
+    assert [path.name for path in fresh_home.iterdir()] == ["image"]
+    assert layout.enabled.resolve() == layout.unit
+    assert layout.config.stat().st_mode & 0o777 == 0o640
+    verified = analyse("verify", layout.unit)
+    assert (verified.returncode, verified.stderr) == (0, "")
+    score = re.search(
+        r"exposure level.*: ([\d.]+)", analyse("security", "--offline=true", layout.unit).stdout
+    )
+    assert float(score[1]) < 3
+    assert subprocess.run(["systemd-sysusers", "--dry-run", "--root", root]).returncode == 0
+
+    assert service("install", bundles["int8"]).returncode == 0
+    assert files_of(root) == first
+    layout.config.write_text("port = 9000\n")
+    assert service("install", bundles["int4"]).returncode == service("rollback").returncode == 0
+    status = json.loads(service("status", "--json").stdout)
+    assert (status["bundle"], status["previous_bundle"]) == tuple(
+        Bundle(bundles[w]).id for w in ("int8", "int4")
+    )
+    assert (status["model"], status["enabled"]) == ("tiny", True)
+
+    assert service("uninstall").returncode == 0
+    assert files_of(root) == {"etc/edgespec/edgespec.toml": b"port = 9000\n"}
+    assert service("uninstall", "--purge").returncode == 0
+    assert files_of(root) == {}
+    assert_one_sentence(service("rollback"), "No earlier bundle")
+
+
+@pytest.mark.parametrize(
+    "fault", ["damaged", "wrong answer", "configuration", "relative path", "start"]
+)
+def test_a_failed_upgrade_leaves_the_old_one_serving(
+    machine, bundles, wrong_answer, tmp_path, fault
+):
+    layout, systemd, service = machine
+    service.install(bundles["int8"])
+    before, old = files_of(layout.root), systemd.serving
+    new, config = shutil.copytree(bundles["int4"], tmp_path / "new"), tmp_path / "new.toml"
+    texts = {"configuration": "context = 9999", "relative path": 'socket = "api"'}
+    config.write_text(texts.get(fault, "port = 1"))
+    if fault == "damaged":
+        (new / "weights.bin").write_bytes((new / "weights.bin").read_bytes()[::-1])
+    systemd.refused = Bundle(bundles["int4"]).id
+    with pytest.raises(EdgespecError):
+        service.install(wrong_answer if fault == "wrong answer" else new, config)
+    assert (files_of(layout.root), systemd.serving) == (before, old)
+    assert systemd.stops == (fault == "start")
+
+
+def test_a_first_install_that_does_not_start_leaves_no_unit(machine, bundle):
+    layout, systemd, service = machine
+    systemd.refused = Bundle(bundle).id
+    with pytest.raises(SetupError):
+        service.install(bundle)
+    assert (layout.unit.exists(), layout.enabled.is_symlink()) == (False, False)
+
+
+def test_the_service_makes_room_only_if_both_do_not_fit(
+    machine, bundles, wrong_answer, monkeypatch
+):
+    layout, systemd, service = machine
+    service.install(bundles["int8"])
+    old, load = systemd.serving, installer.load_checked
+
+    def in_little_memory(settings):
+        if systemd.serving:
+            raise ResourceError("Too little memory; close something.")
+        return load(settings)
+
+    monkeypatch.setattr(installer, "load_checked", in_little_memory)
+    with pytest.raises(BackendError, match="known answer"):
+        service.install(wrong_answer)
+    assert systemd.serving == old
+    for weights in ("int4", "fp16"):
+        service.install(bundles[weights])
+    assert systemd.serving == Bundle(bundles["fp16"]).id
+    assert (len(list(layout.bundles.iterdir())), len(list(layout.caches.iterdir()))) == (2, 1)
+
+
+def test_names_and_paths_in_the_unit_stay_text(tmp_path):
+    python = tmp_path / "100%n of @MODEL@ é/bin/python"
+    python.parent.mkdir(parents=True)
+    python.symlink_to(sys.executable)
+    text = unit_text("a%n\nExecStartPre=/bin/false\\", Installed("ab", None), str(python))
+    assert "\nExecStartPre" not in text
+    (tmp_path / "edgespec.service").write_text(text)
+    verified = analyse("verify", tmp_path / "edgespec.service")
+    assert (verified.returncode, verified.stderr) == (0, "")
+    for path in ("python3", "/a\nb/python", '/a"b/python', "/${HOME}/python"):
+        with pytest.raises(OptionError, match="absolute path"):
+            unit_text("a", Installed("ab", None), path)
+
+
+def test_a_link_that_leaves_the_image_is_refused(bundle, tmp_path):
+    (tmp_path / "image").mkdir()
+    (tmp_path / "outside").mkdir()
+    (tmp_path / "image/etc").symlink_to(tmp_path / "outside")
+    assert_one_sentence(
+        edgespec("service", "install", bundle, "--root", tmp_path / "image"), "link"
+    )
+    assert files_of(tmp_path / "outside") == {}

@@ -1,0 +1,41 @@
+"""`edgespec`, with a backend that obeys the file in $CONTROL before every step.
+
+hold: wait. slow: take 20 ms. fail: raise. fail once. say TEXT: answer with it.
+"""
+
+import os
+import time
+from pathlib import Path
+
+from edgespec.backends.cpu.backend import CpuBackend
+from edgespec.cli.main import main
+from edgespec.decoding.loop import Decoder
+from edgespec.errors import BackendError
+from tests.support.scripts import choosing_from
+
+CONTROL = Path(os.environ["CONTROL"])
+run = CpuBackend._run
+
+
+def obeying(*arguments):
+    with CONTROL.with_name("steps").open("a") as steps:
+        steps.write(".")
+    while (order := CONTROL.read_text()) == "hold":
+        time.sleep(0.01)
+    if order == "slow":
+        time.sleep(0.02)
+    if order == "fail once":
+        CONTROL.write_text("")
+        raise RuntimeError("with a visitor's secret")
+    if order == "fail":
+        raise BackendError("CUDA failed with CUDA_ERROR_ILLEGAL_ADDRESS; restart the program.")
+    return run(*arguments)
+
+
+def script():
+    order = CONTROL.read_text()
+    return order.removeprefix("say ") if order.startswith("say ") else None
+
+
+CpuBackend._run, Decoder._choose = obeying, choosing_from(script)
+main()
