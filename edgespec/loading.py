@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from edgespec.backends.base import ATTENTION_SPLIT, Backend
@@ -11,7 +11,7 @@ from edgespec.decoding.chance_sizer import ChanceTreeSizer
 from edgespec.decoding.loop import Decoder
 from edgespec.decoding.row_costs import row_costs
 from edgespec.decoding.tree_size import MeasuredTreeSizer, TreeSizer
-from edgespec.device.host import available_memory, require_memory
+from edgespec.device.host import available_memory, process_memory, require_memory
 from edgespec.device.pacing import check_max_celsius
 from edgespec.drafters import stored
 from edgespec.drafters.base import Drafter
@@ -137,18 +137,34 @@ class Workshop:
         self._costs: dict[int, float] = {}
         self._closing = contextlib.ExitStack()
         vocab_size = target.manifest.sizes.vocab_size
-        self._transcripts, datastore = [], None
+        self._resident: list[tuple[Sequence[str], int]] = []
+        self._transcripts, datastore, small = [], None, None
+        fingerprint = target.tokenizer.fingerprint if files.state or files.datastore else ""
         if files.state:
-            path = user_path(files.state)
-            self._transcripts = stored.read_state(path, target.tokenizer.fingerprint, vocab_size)
+            with self._counted_for(LEARNERS):
+                path = user_path(files.state)
+                self._transcripts = stored.read_state(path, fingerprint, vocab_size)
         if files.datastore:
-            path = user_path(files.datastore)
-            datastore = stored.read_datastore(path, target.tokenizer.fingerprint, vocab_size)
-        small = self._open_small_model(files.draft_model) if files.draft_model else None
+            with self._counted_for(DATASTORE_READERS):
+                path = user_path(files.datastore)
+                datastore = stored.read_datastore(path, fingerprint, vocab_size)
+        if files.draft_model:
+            with self._counted_for([DraftModel.name]):
+                small = self._open_small_model(files.draft_model)
         self.resources = Resources(vocab_size, datastore, small)
 
     def close(self) -> None:
         self._closing.close()
+
+    def bytes_unused_by(self, drafter: str) -> int:
+        """The memory of the files that only other drafters read."""
+        return sum(size for readers, size in self._resident if drafter not in readers)
+
+    @contextlib.contextmanager
+    def _counted_for(self, readers: Sequence[str]) -> Iterator[None]:
+        before = process_memory()
+        yield
+        self._resident.append((readers, max(0, process_memory() - before)))
 
     def row_costs(self) -> dict[int, float]:
         """Measuring empties the KV cache."""
@@ -203,7 +219,8 @@ class Workshop:
             return TreeSizer(rows or MAX_TREE_ROWS)
         if drafter.sizing == "chances":
             return ChanceTreeSizer(self.row_costs(), follows_times=follows_times)
-        return MeasuredTreeSizer(self.row_costs())
+        costs = {n: cost for n, cost in self.row_costs().items() if n >= drafter.least_rows}
+        return MeasuredTreeSizer(costs) if costs else TreeSizer(drafter.least_rows)
 
     def _open_small_model(self, location: Location) -> ModelWithCache:
         target, bundle = self.target, open_bundle(location)

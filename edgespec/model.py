@@ -157,9 +157,8 @@ class Model:
         self, answer: Answer, cancelled: Callable[[], bool]
     ) -> Generator[Chunk, None, None]:
         # Under Cactus the draft steers the text, so one visitor's words must not reach another's.
-        with self._lock:
-            speculation = self._make_private() if answer.cactus_delta else self._shared
-        request = Request(self._decoder, answer, cancelled, self.pacer, *speculation)
+        speculate = self._make_private if answer.cactus_delta else lambda: self._shared
+        request = Request(self._decoder, answer, cancelled, self.pacer, speculate, self.drafter)
         with self.monitor.watching() as watch:
             try:
                 while True:

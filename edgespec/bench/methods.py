@@ -101,7 +101,7 @@ class LocalMethod(Method):
             accept_lengths=lengths,
             recounted_tokens=len(target.tokenizer.encode(text)) - 1,
             loops=ends_in_a_loop(result.token_ids),
-            peak_memory_bytes=peak,
+            peak_memory_bytes=peak - self._workshop.bytes_unused_by(self._drafter),
             token_ids=result.token_ids,
             watts=result.watts,
             throttled=result.throttled,

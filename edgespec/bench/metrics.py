@@ -80,7 +80,8 @@ def _rate(turns: Sequence[Turn], count: Callable[[Turn], int] = lambda t: t.new_
 
 def _decode_rate(turns: Sequence[Turn]) -> float | None:
     seconds = sum(turn.wall_time - turn.ttft_s for turn in turns)
-    return sum(turn.new_tokens - 1 for turn in turns) / seconds if seconds > 0 else None
+    tokens = sum(max(0, turn.new_tokens - turn.first_tokens) for turn in turns)
+    return tokens / seconds if seconds > 0 else None
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ _MT_BENCH = {
     "stem",
     "humanities",
 }
+_OBJECT = re.compile(r'\{\s*"')
 _UNNAMED_TASK = "prompts"
 _FORM = 'write each line as {"turns": ["..."]} or {"prompt": "..."}'
 
@@ -45,11 +47,12 @@ def read_questions(path: Path | None) -> list[Question]:
     ]
     if not lines:
         raise DataError(f"{path} has no questions; give a prompt per line, as text or as JSON.")
-    is_json = path.suffix.lower() in (".jsonl", ".json", ".ndjson") or lines[0][1].startswith('{"')
+    is_json = path.suffix.lower() in (".jsonl", ".json", ".ndjson") or _OBJECT.match(lines[0][1])
     questions: dict[int, Question] = {}
     for position, (number, line) in enumerate(lines, 1):
         try:
-            question = _parse(json.loads(line) if is_json else line, position)
+            unused = next(n for n in itertools.count(position) if n not in questions)
+            question = _parse(json.loads(line) if is_json else line, unused)
             if question.question_id in questions:
                 raise ValueError(f"question_id {question.question_id} occurs twice")
         except (ValueError, RecursionError) as error:

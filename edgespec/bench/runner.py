@@ -1,5 +1,6 @@
 """Asks every question of every method, in turn."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
@@ -53,9 +54,11 @@ class Runner:
         for method in self._methods:
             method.start_cold()
         for question in questions:
+            # A server may remember a prompt, and would then skip its prefill when it counts.
+            other = dataclasses.replace(question, turns=tuple(f"Hi. {t}" for t in question.turns))
             try:
                 for _ in range(_WARM_UPS):
-                    self._collect(question, options, first=0)
+                    self._collect(other, options, first=0)
             except PromptError:
                 continue
             return
@@ -82,7 +85,10 @@ class Runner:
                     turns.append(method.answer(messages, options))
                 answers[method.name] = turns
             except ServerError as error:
-                logger.warning("Going on without the server, since %s.", error)
+                logger.warning(
+                    "Going on without the server, since %s; use a new --output to ask it again.",
+                    error,
+                )
                 self._journal.add_failure(method.name, str(error))
         return answers
 

@@ -81,24 +81,29 @@ class ServerMethod(Method):
             "stream_options": {"include_usage": True},
             **{name: given[name] for name in ("max_tokens", "temperature", "top_p", "seed")},
         }
-        text, counted, first, has_ended = "", None, None, False
-        start = end = time.perf_counter()
+        pieces, counted, has_ended = [], None, False
+        start = first = end = time.perf_counter()
         for event in self._events(body):
             counted = (event.get("usage") or {}).get("completion_tokens") or counted
             for choice in event.get("choices") or []:
                 delta, end = choice.get("delta") or {}, time.perf_counter()
-                piece = (delta.get("reasoning_content") or "") + (delta.get("content") or "")
-                text, first = text + piece, first or (end if piece else None)
+                if piece := (delta.get("reasoning_content") or "") + (delta.get("content") or ""):
+                    first = first if pieces else end
+                    pieces.append(piece.encode(errors="replace").decode())
                 has_ended = has_ended or bool(choice.get("finish_reason"))
         if not has_ended:
             raise ServerError("its stream ended before the answer did")
-        text = text.encode(errors="replace").decode().strip()
+        if counted is not None and not (type(counted) is int and 0 < counted < 2**31):
+            raise ValueError("completion_tokens is not a count")
+        text = "".join(pieces).strip()
         ids = self._tokenizer.encode(text)
         return Turn(
             text=text,
-            new_tokens=int(counted or len(ids)),
+            new_tokens=counted or len(ids),
             wall_time=end - start,
-            ttft_s=(first or end) - start,
+            # An answer in one piece shows no decoding.
+            ttft_s=(first if len(pieces) > 1 else end) - start,
+            first_tokens=max(1, len(self._tokenizer.encode_continuation("".join(pieces[:1])))),
             accept_lengths=[],
             recounted_tokens=len(ids) - 1,
             loops=ends_in_a_loop(ids),

@@ -22,6 +22,8 @@ class Turn:
     peak_memory_bytes: int | None = None
     #: From which a drafter can learn again, after an interruption.
     token_ids: list[int] | None = None
+    #: Those that came at `ttft_s`. Another server may send several together.
+    first_tokens: int = 1
     #: Means over `wall_time`, where there are sensors.
     watts: float | None = None
     throttled: bool | None = None

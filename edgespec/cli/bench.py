@@ -16,8 +16,9 @@ from edgespec.device.host import device_name
 from edgespec.device.monitor import Monitor
 from edgespec.drafters.select import DRAFTERS
 from edgespec.errors import check_integer
+from edgespec.files import sha256_of, user_path
 from edgespec.loading import DrafterFiles, Workshop, fixed_tree_size
-from edgespec.opening import open_target
+from edgespec.opening import open_bundle, open_target
 
 
 def bench(
@@ -118,6 +119,10 @@ def bench(
             "drafter_state": drafter_state and drafter_state.name,
             "datastore": datastore and datastore.name,
             "draft_model": draft_model and Path(draft_model).name,
+            "drafter_files_sha256": [
+                *(sha256_of(user_path(path)) for path in (drafter_state, datastore) if path),
+                *([open_bundle(draft_model).id] if draft_model else []),
+            ],
             "against": url,
             "against_model": against_model,
         }

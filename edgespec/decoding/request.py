@@ -1,5 +1,6 @@
 """One request: drives the decoder and keeps the time."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -23,12 +24,10 @@ class Request:
         answer: Answer,
         cancelled: Callable[[], bool],
         pacer: Pacer,
-        drafter: Drafter,
-        sizer: TreeSizer,
+        speculate: Callable[[], tuple[Drafter, TreeSizer]],
+        drafter_name: str,
     ) -> None:
-        if answer.constraint and drafter.most_rows > 1:
-            drafter = GrammarDrafter(drafter, answer.constraint)
-        self._drafter, self._sizer = drafter, sizer
+        self._speculate, self._drafter_name = speculate, drafter_name
         self.answer = answer
         self._decoder = decoder
         self._cancelled, self._pacer = cancelled, pacer
@@ -54,7 +53,7 @@ class Request:
                     )
             else:
                 # Also after another request took the cache. Rows are exact, so the answer is too.
-                decoder.drafter, decoder.sizer = self._drafter, self._sizer
+                decoder.drafter, decoder.sizer = self._speculation
                 reused = decoder.start(answer, self._must_stop)
                 self._cached_tokens = self._cached_tokens if chosen else reused
         end = time.perf_counter()
@@ -66,6 +65,14 @@ class Request:
         else:
             self._steps += 1
             self._decode_s += end - start
+
+    @functools.cached_property
+    def _speculation(self) -> tuple[Drafter, TreeSizer]:
+        """At the first step, so that making a drafter counts as this answer's time."""
+        (drafter, sizer), grammar = self._speculate(), self.answer.constraint
+        if grammar and drafter.most_rows > 1:
+            drafter = GrammarDrafter(drafter, grammar)
+        return drafter, sizer
 
     def _must_stop(self) -> bool:
         """Before each step and each chunk of the prefill. A hot machine pauses here."""
@@ -94,7 +101,7 @@ class Request:
             ttft_s=self._first_token_s,
             decode_tokens_per_s=decoded / self._decode_s if self._steps else None,
             backend=self._decoder.backend.name,
-            drafter=self._drafter.name,
+            drafter=self._drafter_name,
             seed=answer.sampling.seed if answer.sampling.temperature else None,
             expert_share=statistics.fmean(self._expert_shares) if self._expert_shares else None,
             reasoning=answer.reply.reasoning,

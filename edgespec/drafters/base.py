@@ -2,6 +2,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from edgespec.errors import OptionError
 from edgespec.sampling import Sampling
 from edgespec.tree import MAX_TREE_ROWS, Predictions, Tree
@@ -16,6 +18,8 @@ class Drafter(ABC):
     #: What `tree_size="auto"` does: follow how recent drafts did; cut each draft where its
     #: `chances` stop paying for rows; or verify whatever is drafted.
     sizing: Literal["recent drafts", "chances", "whole"] = "recent drafts"
+    #: Below this, it cannot guess at all.
+    least_rows = 1
     #: With 1, not even the tokens that a grammar forces are drafted.
     most_rows = MAX_TREE_ROWS
     #: How the target chooses its tokens. It is set before each `begin`.
@@ -59,6 +63,7 @@ def check_draft(tree: Tree, root: int, budget: int, vocab_size: int) -> None:
     if not (
         isinstance(tree, Tree)
         and len(tree) == len(tree.parents) == len(tree.chances or tree) <= budget
+        and all(isinstance(number, int | np.integer) for number in (*tree.tokens, *tree.parents))
         and (tree.tokens[:1], tree.parents[:1]) == ([root], [-1])
         and all(0 <= parent < row for row, parent in enumerate(tree.parents) if row)
         and 0 <= min(tree.tokens) <= max(tree.tokens) < vocab_size

@@ -56,7 +56,9 @@ class Datastore:
     def continuations(self, found: Range, most: int) -> list[tuple[int, Range]]:
         """The commonest next tokens."""
         # A match holds no separator, and the corpus ends with one, so each has a next token.
-        following = self.tokens[self.suffixes[found.start : found.stop] + found.length]
+        following = self.tokens.take(
+            self.suffixes[found.start : found.stop] + found.length, mode="clip"
+        )
         starts = [0, *(np.flatnonzero(following[1:] != following[:-1]) + 1).tolist()]
         runs = [
             (

@@ -17,6 +17,7 @@ class Lookahead(HistoryDrafter):
     """
 
     name = "lookahead"
+    least_rows = 2 * _LEVELS
 
     def begin(self, history: Sequence[int]) -> None:
         super().begin(history)

@@ -2,7 +2,6 @@
 
 import os
 import zipfile
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -126,5 +125,7 @@ def _read(path: Path, kind: str, tokenizer: str, parse: Callable[[Arrays], Conte
         raise DataError(
             f"Cannot read {path} ({error.strerror}); check the path, or {remedy}."
         ) from error
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except DataError:
+        raise
+    except Exception as error:  # zipfile, zlib and NumPy each fail in many ways
         raise DataError(f"{path} cannot be used ({first_line(error)}); {remedy}.") from error

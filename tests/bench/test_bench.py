@@ -6,6 +6,7 @@ import http.server
 import json
 import threading
 
+import numpy as np
 import pytest
 
 import edgespec
@@ -13,7 +14,10 @@ from edgespec.bench import methods, questions
 from edgespec.bench.metrics import figures
 from edgespec.bench.turn import Turn, ends_in_a_loop
 from edgespec.cli.app import run_command
+from edgespec.drafters.datastore import Datastore
+from edgespec.drafters.stored import write_datastore
 from edgespec.errors import DataError
+from edgespec.opening import open_bundle, open_tokenizer
 
 MARKUP = "<script>alert(1)</script> $x^"
 QUESTIONS = [
@@ -171,6 +175,12 @@ def test_an_interrupted_run_resumes(bench, tmp_path, monkeypatch):
         bench(output=".")
 
 
+WHOLE = b"""data: {"choices": [{"delta": {"content": "all at once"}, "finish_reason": "stop"}]}
+
+data: {"choices": [{"delta": {}}], "usage": {"completion_tokens": 9}}
+"""
+
+
 @contextlib.contextmanager
 def server(fail):
     """Streams three words. After the warm-up and one question, `fail` takes over."""
@@ -219,11 +229,47 @@ def test_a_server_is_a_rival(bench, tmp_path):
         lambda h: h.reply(b"data: {\n"),
         lambda h: h.reply(b""),
         lambda h: None,
+        lambda h: h.reply(WHOLE.replace(b"9", b"1e999")),
     ],
-    ids=["status", "garbage", "cut short", "no reply"],
+    ids=["status", "garbage", "cut short", "no reply", "no count"],
 )
 def test_a_failing_server_loses_only_its_own_column(bench, fail):
     with server(fail) as (url, _):
         summary = bench("--drafters", "pld", "--against", url + "/v1/")
     assert (list(summary["methods"]), list(summary["failed"])) == (["none", "pld"], ["server"])
     assert summary["methods"]["pld"]["overall"]["answers"] == 3
+
+
+def test_an_answer_in_one_piece_has_no_decoding_speed_and_no_warm_up_is_asked_again(bench):
+    with server(lambda handler: handler.reply(WHOLE)) as (url, bodies):
+        summary = bench("--drafters", "none", "--against", url)
+    assert summary["methods"]["server"]["qa"]["decode_tokens_per_s"] is None
+    assert not any(body["messages"] == bodies[0]["messages"] for body in bodies[6:])
+
+
+def test_a_corpus_counts_only_for_its_readers_and_must_stay_the_same(bench, bundle, tmp_path):
+    fingerprint = open_tokenizer(open_bundle(bundle)).fingerprint
+
+    def write_corpus(length):
+        tokens = np.append(np.zeros(length, np.int32), np.int32(-1))
+        corpus = Datastore(tokens, np.arange(length, -1, -1, dtype=np.int32))
+        write_datastore(tmp_path / "corpus", fingerprint, corpus)
+
+    write_corpus(9_000_000)
+    flags = ["--drafters", "pld,rest", "--datastore", tmp_path / "corpus"]
+    peaks = {
+        name: f["overall"]["peak_memory_bytes"] for name, f in bench(*flags)["methods"].items()
+    }
+    assert peaks["rest"] - peaks["pld"] > 30e6
+    write_corpus(5)
+    with pytest.raises(DataError, match="another drafter_files"):
+        bench(*flags)
+
+
+def test_json_lines_are_recognised_with_spaces_and_numbered_without_clashes(tmp_path):
+    path = tmp_path / "q.txt"
+    path.write_text('{ "prompt": "a", "question_id": 2}\n{"prompt": "b"}')
+    assert [(q.question_id, q.turns) for q in questions.read_questions(path)] == [
+        (2, ("a",)),
+        (3, ("b",)),
+    ]
