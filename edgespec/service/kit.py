@@ -42,6 +42,7 @@ def make_kit(
         raise OptionError(f"{output} holds other files; choose an empty or new --output.")
     if config:
         service_settings(config)
+    import_extra("scikit_build_core", "kit", "A kit")
     uv = import_extra("uv", "kit", "A kit").find_uv_bin()
     bundle, source = Bundle(bundle_path, recheck=True), source or _own_source()
     python, limits = JETPACKS[major]
@@ -95,15 +96,9 @@ def _cross_compile(source: Path, wheels: Path) -> Path:
         raise SetupError(f"There is no {_COMPILER}; run `sudo apt install g++-aarch64-linux-gnu`.")
     defines = {"SYSTEM_NAME": "Linux", "SYSTEM_PROCESSOR": "aarch64", "CXX_COMPILER": _COMPILER}
     options = [f"--config-settings=cmake.define.CMAKE_{k}={v}" for k, v in defines.items()]
-    command = [
-        *_PIP,
-        "wheel",
-        "--no-deps",
-        "--wheel-dir",
-        str(wheels),
-        *options,
-        str(source.resolve()),
-    ]
+    # An isolated build would take the variable below for this machine's, and compile its own tools.
+    options += ["--no-build-isolation", "--no-deps", "--wheel-dir", str(wheels)]
+    command = [*_PIP, "wheel", *options, str(source.resolve())]
     _run("Compiling", command, _PYTHON_HOST_PLATFORM=_PLATFORMS[-1])
     (wheel,) = wheels.glob("edgespec-*.whl")
     with zipfile.ZipFile(wheel) as archive, tempfile.TemporaryDirectory() as scratch:
