@@ -25,9 +25,10 @@ def main() -> None:
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--rows", type=int, nargs="+", default=[8, 16, 64])
     parser.add_argument("--drafter", default=DEFAULT_DRAFTER)
+    parser.add_argument("--questions", type=int, metavar="N", help="Ask only the first N.")
     add_questions_flag(parser)
     arguments = parser.parse_args()
-    questions = read_questions(arguments.spec_bench)
+    questions = read_questions(arguments.spec_bench)[: arguments.questions]
     for rows in arguments.rows:
         accepted = mean_accepted(arguments.bundle, questions, arguments.drafter, rows)
         print(f"{rows:2} rows: {accepted:.3f}", flush=True)

@@ -46,6 +46,10 @@ class ResourceError(EdgespecError):
     """There is too little memory or disk, or a folder cannot be written."""
 
 
+class TooLittleMemoryError(ResourceError):
+    """Closing another program could help."""
+
+
 class SetupError(EdgespecError):
     """A package or a program is missing, or installing failed."""
 

@@ -29,7 +29,8 @@ found=$("$python" -c 'import platform, sys; print("%d.%d" % sys.version_info[:2]
 
 # Each set of wheels gets a folder of its own, so the running service keeps its files until it is replaced.
 environment=$prefix/environments/$(grep ' wheels/' "$kit/SHA256SUMS" | sha256sum | cut -c1-12)
-if [ ! -e "$environment/complete" ]; then
+marker=installed-by-edgespec
+if [ ! -e "$environment/$marker" ]; then
     rm -rf "$environment"
     # TensorRT's bindings are among the system's packages.
     "$python" -m venv --without-pip --system-site-packages "$environment"
@@ -37,7 +38,7 @@ if [ ! -e "$environment/complete" ]; then
     PYTHONPATH=$pip "$environment/bin/python" -m pip --isolated --disable-pip-version-check install \
         --quiet --no-index --no-deps --ignore-installed --root-user-action=ignore "$kit"/wheels/*.whl
     sync
-    touch "$environment/complete"
+    touch "$environment/$marker"
 fi
 
 link=$prefix/bin/edgespec
@@ -51,7 +52,10 @@ fi
 before=$(dirname "$(dirname "$(readlink "$link" || echo /)")")
 if [ "$before" != "$environment" ]; then
     for other in "$prefix"/environments/*; do
-        [ "$other" = "$environment" ] || [ "$other" = "$before" ] || rm -rf "$other"
+        case $other in
+        "$environment" | "$before") ;;
+        *) [ ! -e "$other/$marker" ] || rm -rf "$other" ;;
+        esac
     done
 fi
 mkdir -p "$(dirname "$link")"

@@ -22,7 +22,9 @@ exec qemu-aarch64 -cpu cortex-a76 -L /usr/aarch64-linux-gnu -0 "\$0" "$work/arm/
 SCRIPT
 chmod +x "$work/arm/bin/python$version"
 
+mkdir -p "$work/prefix/environments/not-ours"
 PYTHON="$work/arm/bin/python$version" "$kit/install.sh" --prefix "$work/prefix"
+test -d "$work/prefix/environments/not-ours"
 edgespec=$work/prefix/bin/edgespec
 export XDG_CACHE_HOME="$work/cache" XDG_STATE_HOME="$work/state"
 "$edgespec" run "$kit/bundle" "What is the capital of France?" --max-tokens 8 --tree-size 4

@@ -81,7 +81,8 @@ class ServerMethod(Method):
             "stream_options": {"include_usage": True},
             **{name: given[name] for name in ("max_tokens", "temperature", "top_p", "seed")},
         }
-        pieces, counted, has_ended = [], None, False
+        pieces: list[str] = []
+        counted, has_ended = None, False
         start = first = end = time.perf_counter()
         for event in self._events(body):
             counted = (event.get("usage") or {}).get("completion_tokens") or counted

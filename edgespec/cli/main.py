@@ -20,7 +20,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     # Leaves through the clean-up code, so that a stopped export removes its partial files.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
+            signal.signal(number, lambda caught, _: sys.exit(128 + caught))
     try:
         # Imported here, so that Ctrl-C is quiet while the libraries load too.
         from edgespec.cli.app import run_command

@@ -65,6 +65,8 @@ class Answer:
             self.penalised = np.append(self.penalised, np.int32(token))
         self.steering.add(token)
         self.reply.add(self._stream.add(token))
+        if self.reply.is_calling:
+            self._stream.ignore_stop_strings()
         if self._stream.stopped or (self.constraint and self.constraint.is_complete):
             self.finish("stop")
         elif self.room == 0:

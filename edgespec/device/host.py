@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from edgespec.device.system_files import read_value, system_root
-from edgespec.errors import ResourceError
+from edgespec.errors import TooLittleMemoryError
 from edgespec.files import format_bytes
 
 ROOT = Path("/")
@@ -82,7 +82,7 @@ def process_memory() -> int:
 def require_memory(needed: int, purpose: str, remedy: str) -> None:
     available = available_memory()
     if needed > available:
-        raise ResourceError(
+        raise TooLittleMemoryError(
             f"{purpose} need {format_bytes(needed)} of memory, but only "
             f"{format_bytes(available)} is available; close other programs, or {remedy}."
         )

@@ -9,20 +9,11 @@ from typing import Any
 
 from edgespec.errors import SchemaError, import_extra
 from edgespec.grammar.constraint import Constraint
+from edgespec.grammar.schemas import check_affordable, schema_text
 from edgespec.text.reply import THINK_END, THINK_START
 from edgespec.text.tokenizer import Tokenizer
-from edgespec.text.tools import CallFormat, Tool, ToolUse
+from edgespec.text.tools import CallFormat, ToolUse
 
-MOST_SCHEMA_BYTES = 256 << 10
-
-# Fixed spacing is forced, and so is drafted for free. No schema may turn the strictness off.
-_JSON_OPTIONS = {
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "whitespace_flexible": False,
-    "lenient": False,
-    "coerce_one_of": False,
-}
 _ANYTHING = r"/(.|\n)*/"
 
 
@@ -34,7 +25,7 @@ class GrammarCompiler:
 
     def prepare(self) -> None:
         """Spares the first answer the wait."""
-        self.for_schema({"type": "string"})
+        self._compile(f"start: %json {schema_text({'type': 'string'})}")
 
     def token_bytes(self, token: int) -> bytes:
         if self._vocabulary.is_special_token(token):
@@ -42,17 +33,20 @@ class GrammarCompiler:
         return bytes(self._vocabulary.decode_bytes([token]))
 
     def for_schema(self, schema: Mapping[str, Any]) -> Constraint:
-        return self._compile(f"start: {_json(schema)}")
+        (text,) = _checked([schema])
+        return self._compile(f"start: %json {text}")
 
     def for_tools(self, use: ToolUse, form: CallFormat) -> Constraint:
         """The first `form.marker` in the text always starts valid calls, which end the answer."""
         tools = [tool for tool in use.tools if use.name in (None, tool.name)]
+        texts = _checked([tool.schema for tool in tools])
+        calls = [_call(tool.name, text, form) for tool, text in zip(tools, texts, strict=True)]
         more = f"({self._literal(form.between)} call)*" if use.parallel and form.between else ""
         rest = f"{self._literal(form.opening)} call {more} {self._literal(form.closing)}"
         rules = [
             *self._start(form.marker, use.required),
             f"calls: {rest}",
-            f"call: {' | '.join(self._call(tool, form) for tool in tools)}",
+            f"call: {' | '.join(calls)}",
         ]
         return self._compile("\n".join(rules))
 
@@ -73,10 +67,6 @@ class GrammarCompiler:
             text,
         ]
 
-    def _call(self, tool: Tool, form: CallFormat) -> str:
-        head = f'{{"name": {json.dumps(tool.name)}, "{form.arguments_key}": '
-        return f'{json.dumps(head)} {_json(tool.schema)} "}}"'
-
     def _literal(self, text: str) -> str:
         pieces = filter(None, re.split(r"(<[^<>]+>|\[[A-Z_]+\])", text))
         return " ".join(self._special(piece) or json.dumps(piece) for piece in pieces)
@@ -88,12 +78,7 @@ class GrammarCompiler:
         return f"<[{token}]>" if is_special else None
 
     def _compile(self, lark: str) -> Constraint:
-        if (size := len(lark.encode())) > MOST_SCHEMA_BYTES:
-            raise SchemaError(
-                f"The schemas have {size} bytes, and the limit is {MOST_SCHEMA_BYTES}; "
-                "shorten them."
-            )
-        library = self._library
+        library = _library()
         limits = library.LLParserLimits(verbose_errors=False)
         matcher = library.LLMatcher(self._vocabulary, lark, log_level=0, limits=limits)
         constraint = Constraint(matcher, self._vocab_size)
@@ -101,12 +86,8 @@ class GrammarCompiler:
         return constraint
 
     @functools.cached_property
-    def _library(self) -> Any:
-        return import_extra("llguidance", "serve", "Schemas and tools")
-
-    @functools.cached_property
     def _vocabulary(self) -> Any:
-        make, ends = self._library.LLTokenizer, self._end_ids or None
+        make, ends = _library().LLTokenizer, self._end_ids or None
         definition = _without_spellings(self._tokenizer.definition)
         try:
             vocabulary = make(definition, None, ends)
@@ -117,6 +98,22 @@ class GrammarCompiler:
                 "llguidance cannot read this model's tokenizer; use another model for schemas "
                 "and tools."
             ) from error
+
+
+def _library() -> Any:
+    return import_extra("llguidance", "serve", "Schemas and tools")
+
+
+def _checked(schemas: Sequence[Mapping[str, Any]]) -> list[str]:
+    texts = [schema_text(schema) for schema in schemas]
+    _library()  # its absence has a better message than a failed trial
+    check_affordable(texts)
+    return texts
+
+
+def _call(name: str, schema: str, form: CallFormat) -> str:
+    head = f'{{"name": {json.dumps(name)}, "{form.arguments_key}": '
+    return f'{json.dumps(head)} %json {schema} "}}"'
 
 
 def _without_spellings(definition: str) -> str:
@@ -137,11 +134,3 @@ def _without_spellings(definition: str) -> str:
     if model.get("unk_token") in names:
         model["unk_token"] = names[model["unk_token"]]
     return json.dumps(parsed | {"post_processor": None})
-
-
-def _json(schema: Mapping[str, Any]) -> str:
-    try:
-        text = json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise SchemaError("The schema is not JSON; give a JSON Schema object.") from error
-    return f"%json {text}"

@@ -53,7 +53,8 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise SchemaError(
-                f"The schema cannot be enforced ({first_line(self._matcher.get_error())}); "
-                "simplify it."
-            )
+            reason = first_line(self._matcher.get_error())
+            # Its own advice is an option that would let invalid answers through.
+            if "coerce_one_of" in reason:
+                raise SchemaError("This oneOf cannot be enforced; use anyOf, or enum.")
+            raise SchemaError(f"The schema cannot be enforced ({reason}); simplify it.")

@@ -12,6 +12,10 @@ from edgespec.server.bodies import Bodies, Json
 from edgespec.server.refusals import ApiError, json_response
 from edgespec.server.worker import Job, Worker
 
+TOO_LATE = ApiError(
+    408, "deadline_exceeded", "The answer missed its deadline; ask for less, or raise timeout_s."
+)
+
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -39,8 +43,7 @@ class Exchange(Response):
                 [sending, leaving], timeout=self._timeout_s, return_when=asyncio.FIRST_COMPLETED
             )
             if not done:
-                message = "The answer missed its deadline; ask for less, or raise timeout_s."
-                job.events.put_nowait(ApiError(408, "deadline_exceeded", message))
+                job.events.put_nowait(TOO_LATE)
                 self._worker.abandon(job)
                 await asyncio.wait([sending], timeout=_LAST_WORD_S)
             if sending.done():

@@ -17,7 +17,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from edgespec.decoding.options import AnswerKeywords
 from edgespec.errors import OptionError, PromptError
 from edgespec.server.bodies import Bodies, ChatBodies, CompletionBodies
-from edgespec.server.exchange import Exchange
+from edgespec.server.exchange import TOO_LATE, Exchange
 from edgespec.server.gate import Gate
 from edgespec.server.protocol import AnswerRequest, ChatRequest, CompletionRequest, Error
 from edgespec.server.refusals import ApiError, json_response
@@ -81,18 +81,21 @@ def _add_answer_routes(app: FastAPI, state: State) -> None:
 
         def prepare() -> None:
             keywords = request.keywords() | AnswerKeywords(cactus_delta=settings.cactus_delta)
-            if keywords.get("logprobs") is not None:
-                model.answers.grammars.token_bytes(0)  # so that a failure comes before the answer
-            job.chunks = model.stream(request.given_prompt(), raw=raw, cancel=job, **keywords)
+            with state.worker.preparing():
+                if keywords.get("logprobs") is not None:
+                    model.answers.grammars.token_bytes(0)  # a failure must come before the answer
+                job.chunks = model.stream(request.given_prompt(), raw=raw, cancel=job, **keywords)
 
+        timeout_s = min(settings.timeout_s, request.timeout_s or settings.timeout_s)
         try:
-            await asyncio.get_running_loop().run_in_executor(preparer, prepare)
+            await asyncio.wait_for(asyncio.wrap_future(preparer.submit(prepare)), timeout_s)
+        except asyncio.TimeoutError:
+            return TOO_LATE.response()
         except (OptionError, PromptError) as error:
             return ApiError.of(error).response()
         wants_usage = bool(request.stream_options and request.stream_options.include_usage)
-        deadline = start + min(settings.timeout_s, request.timeout_s or settings.timeout_s)
         bodies = shape(model, include_usage=wants_usage)
-        return Exchange(state.worker, job, bodies, deadline - time.monotonic())
+        return Exchange(state.worker, job, bodies, start + timeout_s - time.monotonic())
 
     @app.post("/v1/chat/completions", responses=_ANSWERS)
     async def chat_completions(request: ChatRequest) -> Response:

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 
 from edgespec.decoding.results import Chunk, Result
 from edgespec.errors import EdgespecError, SchemaError
@@ -56,6 +56,7 @@ class Worker:
         self._changed = threading.Condition()
         self._running: Job | None = None
         self._progress_at = time.monotonic()
+        self._preparing_since: float | None = None
         self._closed: ApiError | None = None
         self.model: Model | None = None
 
@@ -69,8 +70,17 @@ class Worker:
 
     @property
     def stalled_s(self) -> float:
-        """How long the present step has taken. 0 when there is no work."""
-        return time.monotonic() - self._progress_at if self.is_busy else 0.0
+        """How long the present step, or the preparing of a request, has taken. 0 when idle."""
+        starts = [self._progress_at if self.is_busy else None, self._preparing_since]
+        return max((time.monotonic() - start for start in starts if start), default=0.0)
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        self._preparing_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._preparing_since = None
 
     def start(self) -> None:
         # A daemon, so that a hung step cannot keep the process from ending.

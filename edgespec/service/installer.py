@@ -5,6 +5,7 @@ import dataclasses
 import fcntl
 import logging
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,16 +13,18 @@ from pathlib import Path
 
 from edgespec.backends.check import CHECK_CONTEXT
 from edgespec.bundle.reader import Bundle
-from edgespec.errors import OptionError, ResourceError, SetupError, import_extra
+from edgespec.errors import OptionError, SetupError, TooLittleMemoryError, import_extra
 from edgespec.files import read_text, replacing_file, replacing_folder
+from edgespec.opening import resolve_context
 from edgespec.server.settings import PATH_KEYS, Settings, read_settings, read_toml
 from edgespec.server.startup import load_checked
 from edgespec.service.layout import UNIT_NAME, Installed, Layout, template
 from edgespec.service.systemctl import Systemd
-from edgespec.service.unit import unit_text
+from edgespec.service.unit import HIDDEN, unit_text
 
 logger = logging.getLogger(__name__)
 
+_OWN_FOLDER = re.compile(r"[0-9a-f]{20}|\.[0-9a-f]{20}\.(partial|earlier)|\.checking-\w+")
 _REMEDY = "remove what is not needed from it"
 # An image is for another machine, and builds there at its first boot.
 _ON_ANY_MACHINE = Settings(backend="cpu", drafter="none", context=CHECK_CONTEXT, prefix_cache_mb=0)
@@ -44,6 +47,9 @@ class Installer:
             bundle, before = Bundle(source, recheck=True), layout.installed()
             previous = before.previous if before.bundle == bundle.id else before.bundle
             name = bundle.manifest.source.model
+            resolve_context(settings.context, bundle.manifest)
+            # An image keeps its own Python, which is not the one that runs here.
+            python = python or (None if self._systemd else layout.installed_python())
             unit = unit_text(name, Installed(bundle.id, previous), python)
             copy = self._copy(bundle)
             if self._systemd:
@@ -63,6 +69,10 @@ class Installer:
 
     def uninstall(self, *, purge: bool) -> None:
         layout = self._layout
+        if not (layout.unit.exists() or layout.bundles.exists()):
+            raise SetupError(
+                f"No service is installed in {layout.root}; there is nothing to remove."
+            )
         with self._alone():
             if self._systemd and layout.unit.exists():
                 self._systemd.stop()
@@ -75,7 +85,7 @@ class Installer:
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        """Afterwards, whatever the unit does not name is removed, be it old or unfinished."""
+        """Afterwards, our folders that the unit does not name are removed, old or unfinished."""
         layout, umask = self._layout, os.umask(0o022)
         try:
             layout.bundles.mkdir(parents=True, exist_ok=True)
@@ -95,7 +105,10 @@ class Installer:
     @contextlib.contextmanager
     def _scratch_cache(self) -> Iterator[Path]:
         """Root never builds in a folder that the service can write to."""
-        folder, before = Path(tempfile.mkdtemp(dir=self._layout.caches)), dict(os.environ)
+        folder, before = (
+            Path(tempfile.mkdtemp(prefix=".checking-", dir=self._layout.caches)),
+            dict(os.environ),
+        )
         os.environ["XDG_CACHE_HOME"] = str(folder)
         try:
             yield folder
@@ -117,7 +130,7 @@ class Installer:
         assert systemd is not None
         try:
             load_checked(settings).close()
-        except ResourceError:
+        except TooLittleMemoryError:
             if not systemd.is_active():
                 raise
             logger.info("Stopping the service, to make room for the check.")
@@ -171,8 +184,14 @@ def service_settings(config: Path) -> Settings:
     """The file is copied, so its paths must not depend on where it lies."""
     settings = read_settings(config, {}, {})
     for key, value in read_toml(config).items():
-        if key in PATH_KEYS and key != "bundle" and not value.startswith("/"):
-            raise OptionError(f"{config}: {key} is {value!r}; give the service an absolute path.")
+        is_usable = str(value).startswith("/") and not any(
+            map(Path(str(value)).is_relative_to, HIDDEN)
+        )
+        if key in PATH_KEYS and key != "bundle" and not is_usable:
+            raise OptionError(
+                f"{config}: {key} is {value!r}; give the service an absolute path, outside "
+                f"{', '.join(HIDDEN)}."
+            )
     return settings
 
 
@@ -185,5 +204,5 @@ def _write_text(path: Path, text: str, mode: int = 0o644) -> None:
 
 def _remove_others(folder: Path, *names: str | None) -> None:
     for path in folder.iterdir():
-        if path.name not in names:
+        if path.name not in names and _OWN_FOLDER.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True)

@@ -45,6 +45,10 @@ class Layout:
         )
         return Installed(*(match and match[1] for match in found))
 
+    def installed_python(self) -> str | None:
+        found = re.search(r'^ExecStart="(.+?)" ', read_value(self.unit), re.MULTILINE)
+        return found[1].replace("%%", "%") if found else None
+
     def _inside(self, name: str) -> Path:
         """An image's absolute links would lead into the machine that builds it."""
         path = self.root / name

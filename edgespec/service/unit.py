@@ -9,18 +9,20 @@ from edgespec.errors import OptionError
 from edgespec.service.layout import Installed, template
 
 # What the sandbox hides.
-_HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
+HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 
 
 def unit_text(model: str, bundles: Installed, python: str | None) -> str:
     """Without `python`, the unit runs this installation."""
     own = [Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable).resolve().parent]
     own += [Path(folder).parent for folder in edgespec.__path__]
-    folders = {Path(python).parent.parent} if python else set(own)
+    folders = (
+        {Path(str(python)).parent.parent} if python not in (None, sys.executable) else set(own)
+    )
     hidden = sorted(
         folder
         for folder in folders
-        if any(map(folder.is_relative_to, _HIDDEN)) and folders.isdisjoint(folder.parents)
+        if any(map(folder.is_relative_to, HIDDEN)) and folders.isdisjoint(folder.parents)
     )
     values = {
         "MODEL": re.sub(r"[^\w ./+-]", "_", model, flags=re.ASCII)[:100],

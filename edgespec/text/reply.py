@@ -27,8 +27,12 @@ class Reply:
         return thinking + ([self._format.marker] if self._format else [])
 
     @property
+    def is_calling(self) -> bool:
+        return self._part == "calls"
+
+    @property
     def tool_calls(self) -> list[ToolCall]:
-        return self._format.read(self._held) if self._format and self._part == "calls" else []
+        return self._format.read(self._held) if self._format and self.is_calling else []
 
     def add(self, text: str) -> None:
         self._held += text

@@ -58,6 +58,9 @@ class TextStream:
         self._held = text[certain:]
         return text[:certain]
 
+    def ignore_stop_strings(self) -> None:
+        self._stop = ()
+
     def finish(self) -> str:
         """What was held back."""
         rest = self._held + self._unsettled_text

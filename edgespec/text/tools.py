@@ -134,6 +134,7 @@ def _tool(given: object, index: int) -> Tool:
     if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
         raise OptionError(f"The parameters of {name} are not an object's schema; give one.")
     # Models invent arguments, and a function would refuse them.
-    closed = {"additionalProperties": False} if "properties" in schema else {}
+    is_whole = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
+    closed = {"additionalProperties": False} if is_whole else {}
     description = {"type": "function", "function": dict(function)}
     return Tool(name, {"type": "object", **closed, **schema}, description)

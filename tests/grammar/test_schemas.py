@@ -1,6 +1,7 @@
 """Constrained answers validate, and speculation does not change them."""
 
 import json
+import random
 
 import jsonschema
 import pytest
@@ -77,6 +78,28 @@ def test_cactus_stays_within_the_grammar(bundle):
         jsonschema.validate(json.loads(result.text), COMMAND)
 
 
+def test_no_number_gets_past_its_bounds(plain, monkeypatch):
+    monkeypatch.setattr("edgespec.grammar.compiler.check_affordable", lambda texts: None)
+    chance, encode = random.Random(0), plain._target.tokenizer.encode_continuation
+    for _ in range(300):
+        low = chance.choice([0, 1, -2, -0.5, 2.6, 100])
+        high = round(low + chance.choice([0.001, 0.4, 0.5, 1, 1.5, 30]), 3)
+        keys = (
+            chance.choice(["minimum", "exclusiveMinimum"]),
+            chance.choice(["maximum", "exclusiveMaximum"]),
+        )
+        schema = {"type": "number", **dict(zip(keys, (low, high), strict=True))}
+        grammar = plain.answers.grammars.for_schema({"type": "array", "items": schema})
+        near = [f"{bound + step:.4f}" for bound in (low, high) for step in (-0.0001, 0, 0.0001)]
+        for text in [f"{low:g}", f"{high:g}", "0", *near, f"{high - 0.001:.3f}{'9' * 20}"]:
+            tokens = encode(f"[{text}]")
+            is_allowed = grammar._matcher.validate_tokens(tokens) == len(tokens)
+            is_valid = jsonschema.Draft202012Validator(schema).is_valid(float(text))
+            assert is_valid or not is_allowed, (schema, text)
+        tokens = encode(f"[{round((low + high) / 2, 4)}]")
+        assert grammar._matcher.validate_tokens(tokens) == len(tokens), schema
+
+
 def test_a_sentencepiece_model(tmp_path):
     source = checkpoints.save(tmp_path / "a", tokenizer=checkpoints.save_sentencepiece_tokenizer)
     export_bundle(str(source), tmp_path / "b")
@@ -98,6 +121,14 @@ def test_a_sentencepiece_model(tmp_path):
         {"const": float("nan")},
         {"const": {1, 2}},
         {"enum": ["x" * 300_000]},
+        {"const": [2**53 + 1]},
+        {"type": "integer", "minimum": 2**53 + 1},
+        {"oneOf": [{"const": 1}, {"minimum": 0}]},
+        {
+            "$ref": "#/$defs/0",
+            "$defs": {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(3000)},
+        },
+        {"type": "object", "patternProperties": {f"^k{n}x$": {} for n in range(10_000)}},
     ],
 )
 def test_what_cannot_be_enforced_is_refused_before_the_answer(plain, schema):

@@ -89,6 +89,19 @@ def test_required_calls_validate_and_are_the_same_under_speculation(model_of, fa
     assert [call.name for call in result.tool_calls] == ["move"]
 
 
+@pytest.mark.parametrize("family", ["qwen", "granite", "llama"])
+def test_a_stop_string_does_not_cut_a_call(model_of, say, family):
+    say(SPELLINGS[family])
+    result = model_of(family).generate("Go.", tools=TOOLS, stop=["}", "\n{"])
+    assert result.tool_calls[0] == ToolCall("move", '{"metres": 2}')
+
+
+def test_parameters_that_are_put_together_from_parts(model_of):
+    parts = {"properties": {"a": {"const": 1}}, "allOf": [{"required": ["b"]}]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parts}}
+    assert model_of("qwen").generate("Go.", tools=[tool], max_tokens=1).new_tokens == 1
+
+
 @pytest.mark.parametrize("family", ["no tools", "granite"])
 def test_tools_and_earlier_calls_reach_a_template_that_has_no_place_for_them(model_of, family):
     call = {"id": "1", "function": {"name": "move", "arguments": '{"metres": 2}'}}

@@ -7,7 +7,13 @@ import sys
 import pytest
 
 from edgespec.bundle.reader import Bundle
-from edgespec.errors import BackendError, EdgespecError, OptionError, ResourceError, SetupError
+from edgespec.errors import (
+    BackendError,
+    EdgespecError,
+    OptionError,
+    SetupError,
+    TooLittleMemoryError,
+)
 from edgespec.service import installer
 from edgespec.service.installer import Installer
 from edgespec.service.layout import Installed, Layout
@@ -108,7 +114,7 @@ def test_an_image_from_install_to_uninstall(bundles, fresh_home):
 
 
 @pytest.mark.parametrize(
-    "fault", ["damaged", "wrong answer", "configuration", "relative path", "start"]
+    "fault", ["damaged", "wrong answer", "configuration", "relative path", "hidden path", "start"]
 )
 def test_a_failed_upgrade_leaves_the_old_one_serving(
     machine, bundles, wrong_answer, tmp_path, fault
@@ -118,6 +124,7 @@ def test_a_failed_upgrade_leaves_the_old_one_serving(
     before, old = files_of(layout.root), systemd.serving
     new, config = shutil.copytree(bundles["int4"], tmp_path / "new"), tmp_path / "new.toml"
     texts = {"configuration": "context = 9999", "relative path": 'socket = "api"'}
+    texts["hidden path"] = 'socket = "/tmp/api"'
     config.write_text(texts.get(fault, "port = 1"))
     if fault == "damaged":
         (new / "weights.bin").write_bytes((new / "weights.bin").read_bytes()[::-1])
@@ -145,7 +152,7 @@ def test_the_service_makes_room_only_if_both_do_not_fit(
 
     def in_little_memory(settings):
         if systemd.serving:
-            raise ResourceError("Too little memory; close something.")
+            raise TooLittleMemoryError("Too little memory; close something.")
         return load(settings)
 
     monkeypatch.setattr(installer, "load_checked", in_little_memory)
@@ -180,3 +187,18 @@ def test_a_link_that_leaves_the_image_is_refused(bundle, tmp_path):
         edgespec("service", "install", bundle, "--root", tmp_path / "image"), "link"
     )
     assert files_of(tmp_path / "outside") == {}
+
+
+def test_an_image_keeps_its_python_and_the_users_own_folders(bundles, tmp_path):
+    layout = Layout(tmp_path)
+    service = Installer(layout, None)
+    with pytest.raises(SetupError, match="No service is installed"):
+        service.uninstall(purge=False)
+    assert list(tmp_path.iterdir()) == []
+    mine = shutil.copytree(bundles["int8"], layout.bundles / "mine")
+    service.install(mine, python="/opt/100%/bin/python")
+    service.install(bundles["int4"])
+    service.roll_back()
+    assert 'ExecStart="/opt/100%%/bin/python" ' in layout.unit.read_text()
+    service.uninstall(purge=True)
+    assert list(layout.bundles.iterdir()) == [mine]

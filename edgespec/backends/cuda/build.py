@@ -17,7 +17,7 @@ from edgespec.backends.plan import PACKED_FILE, Plan, make_plan
 from edgespec.bundle.operators import Graph
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import require_memory
-from edgespec.errors import BackendError, ResourceError
+from edgespec.errors import BackendError, TooLittleMemoryError
 from edgespec.files import format_bytes
 
 _KERNELS_FILE = "kernels.json"
@@ -106,7 +106,7 @@ def _require_memory(device: Device, size: int, context: int) -> None:
     if device.gpu.integrated:
         require_memory(needed, purpose, MEMORY_REMEDY)
     elif needed > (free := device.free_memory()):
-        raise ResourceError(
+        raise TooLittleMemoryError(
             f"{purpose} need {format_bytes(needed)} of GPU memory, but only {format_bytes(free)} "
             f"is free; close other programs, or {MEMORY_REMEDY}."
         )

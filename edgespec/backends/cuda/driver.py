@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.cuda.bindings import CUDA_12_REMEDY, bindings_major, import_bindings
-from edgespec.errors import BackendError, ResourceError, first_line
+from edgespec.errors import BackendError, TooLittleMemoryError, first_line
 
 _OLDEST_CAPABILITY = 80  # mma on fp16, cp.async
 _OVERLAP_CAPABILITY = 90  # programmatic dependent launch
@@ -40,7 +40,7 @@ def _call(name: str, *arguments: Any) -> Any:
     """Returns what follows the status: None, one value or a tuple."""
     status, *results = getattr(import_bindings("driver"), name)(*arguments)
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        raise ResourceError(
+        raise TooLittleMemoryError(
             "The GPU's memory ran out; close other programs, lower --context, "
             "or export with --weights int4."
         )

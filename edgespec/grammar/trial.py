@@ -1,0 +1,30 @@
+"""A program that compiles the schemas on its input's lines, and dies if that costs too much."""
+
+import importlib
+import resource
+import sys
+import threading
+import time
+
+_SECONDS, _MEMORY_BYTES = 2, 1 << 30
+# A quarter of an ordinary thread's, so that what passes here has room to spare.
+_STACK_BYTES = 2 << 20
+
+
+def main() -> None:
+    sys.path[:] = sys.argv[1:]
+    matcher = importlib.import_module("llguidance").LLMatcher
+
+    def compile_all() -> None:
+        for line in sys.stdin:
+            matcher.validate_grammar(f"start: %json {line}")
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CPU, (round(time.process_time()) + _SECONDS,) * 2)
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES,) * 2)
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=compile_all).start()
+
+
+if __name__ == "__main__":
+    main()
