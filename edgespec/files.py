@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from edgespec.errors import DataError, ResourceError
+from edgespec.typed_json import parse_json
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ def sha256_of(path: Path) -> str:
 def read_cached_json(path: Path) -> Any:
     """None if the file is missing or damaged."""
     try:
-        return json.loads(path.read_bytes())
+        return parse_json(path.read_bytes())
     except (OSError, ValueError):
         return None
 

@@ -127,8 +127,8 @@ def _log_stage(stage: str, done: int, total: int) -> None:
 
 
 def open_tokenizer(bundle: Bundle) -> Tokenizer:
-    template = bundle.read_chat_template() or ""
+    definition, template = bundle.read_tokenizer(), bundle.read_chat_template() or ""
     try:
-        return Tokenizer(bundle.read_tokenizer(), bundle.manifest.end_ids, template)
+        return Tokenizer(definition, bundle.manifest.end_ids, template)
     except Exception as error:  # the library raises no narrower type
         raise bundle.damaged(TOKENIZER_FILE, first_line(error)) from error

@@ -1,12 +1,25 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
+from edgespec.native import binding
 from edgespec_export import export_bundle
 from tests.support import checkpoints, deco, targets
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--native-library", type=Path, help="Use this build of libedgespec.so.")
+    parser.addoption("--fuzz-rounds", type=int, default=60, help="Mutations per fuzzed input.")
+
+
+def pytest_configure(config):
+    if path := config.getoption("native_library"):
+        binding.library_path = path.resolve
+        binding._library.cache_clear()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -34,7 +34,7 @@ def output_of(module, arguments, monkeypatch, capsys):
 
 
 def test_every_tenth_question_with_the_tasks_taking_turns(tmp_path):
-    lines = [json.dumps({"turns": [str(index), "second"]}) for index in range(480)]
+    lines = [json.dumps({"turns": [str(n), "b"], "category": str(n // 80)}) for n in range(480)]
     (tmp_path / "question.jsonl").write_text("\r\n".join(lines) + "\n\n", "utf-8-sig")
     asked = list(map(int, questions.read_questions(tmp_path / "question.jsonl")))
     assert asked[:8] == [0, 80, 160, 240, 320, 400, 10, 90]

@@ -10,6 +10,7 @@ from typing import Any
 
 from edgespec.bench.turn import Turn
 from edgespec.errors import DataError, ResourceError
+from edgespec.typed_json import as_type, parse_json
 
 FILE = "journal.ndjson"
 FORMAT, FORMAT_VERSION = "edgespec-bench", 1
@@ -80,14 +81,14 @@ class Journal:
         elif "skipped" in entry:
             self.skipped[entry["question_id"]] = entry["skipped"]
         else:
-            answers = {name: [Turn(**t) for t in some] for name, some in entry["answers"].items()}
+            answers = as_type(Answers, entry["answers"])
             self.answers[entry["repeat"], entry["question_id"]] = answers
             self.times[entry["question_id"]] = entry["time"]
 
     def _read(self, lines: list[bytes], settings: dict[str, Any]) -> None:
         remedy = "choose another --output, or delete the folder to start again"
         try:
-            header, *entries = map(json.loads, lines)
+            header, *entries = map(parse_json, lines)
             if (header["format"], header["format_version"]) != (FORMAT, FORMAT_VERSION):
                 raise DataError(f"{self._path} is from another release; {remedy}.")
             if changed := [key for key in settings if header["settings"].get(key) != settings[key]]:

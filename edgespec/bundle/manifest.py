@@ -3,12 +3,11 @@
 import dataclasses
 import hashlib
 import json
-import types
-import typing
 from dataclasses import dataclass
 from typing import Any
 
 from edgespec.bundle.tensors import WEIGHT_BITS
+from edgespec.typed_json import as_type, parse_json
 
 FORMAT = "edgespec-bundle"
 FORMAT_VERSION = 1
@@ -102,17 +101,17 @@ class Manifest:
     @staticmethod
     def from_json(text: bytes) -> "Manifest":
         """Raises ValueError, with the key at fault."""
-        fields = json.loads(text)
+        fields = parse_json(text)
         if not isinstance(fields, dict):
             raise ValueError("it is not a JSON object")
-        version = _parse(int, fields.get("format_version"), "format_version")
+        version = as_type(int, fields.get("format_version"), "format_version")
         if version > FORMAT_VERSION:
             raise NewerFormatError(version)
         if fields.get("format") != FORMAT or version < 1:
             raise ValueError("it is not the manifest of an edgespec bundle")
         if fields.get("checksum") != checksum_of(fields):
             raise ValueError("its checksum does not match")
-        manifest: Manifest = _parse(Manifest, fields, "")
+        manifest: Manifest = as_type(Manifest, fields)
         manifest._check()
         return manifest
 
@@ -139,20 +138,3 @@ def checksum_of(fields: dict[str, Any]) -> str:
     """Of the content, not of the layout, so that changed line endings do no harm."""
     content = {key: value for key, value in fields.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def _parse(kind: Any, value: Any, key: str) -> Any:
-    """`value` as the annotated type `kind`."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return None if value is None else _parse(arguments[0], value, key)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        hints = typing.get_type_hints(kind).items()
-        return kind(**{n: _parse(t, value.get(n), f"{key}.{n}".lstrip(".")) for n, t in hints})
-    if origin is list and isinstance(value, list):
-        return [_parse(arguments[0], item, key) for item in value]
-    if origin is dict and isinstance(value, dict):
-        return {name: _parse(arguments[1], item, key) for name, item in value.items()}
-    if type(value) is kind or (kind is float and type(value) is int):
-        return value
-    raise ValueError(f"'{key}' is missing or has the wrong type")

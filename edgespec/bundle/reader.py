@@ -56,12 +56,10 @@ class Bundle:
         return graph
 
     def read_tokenizer(self) -> str:
-        return (self.path / TOKENIZER_FILE).read_text("utf-8")
+        return self._read_text(TOKENIZER_FILE)
 
     def read_chat_template(self) -> str | None:
-        if TEMPLATE_FILE not in self.manifest.files:
-            return None
-        return (self.path / TEMPLATE_FILE).read_text("utf-8")
+        return self._read_text(TEMPLATE_FILE) if TEMPLATE_FILE in self.manifest.files else None
 
     def copy_files(self, folder: Path) -> None:
         for name in (MANIFEST_FILE, *self.manifest.files):
@@ -75,6 +73,12 @@ class Bundle:
 
     def damaged(self, name: str, reason: str) -> BundleError:
         return BundleError(f"{self.path / name} is damaged ({reason}); {_REMEDY}.")
+
+    def _read_text(self, name: str) -> str:
+        try:
+            return (self.path / name).read_text("utf-8")
+        except UnicodeDecodeError as error:
+            raise self.damaged(name, "it is not UTF-8 text") from error
 
     def _missing(self, name: str) -> BundleError:
         if self.path.is_dir() and (name != MANIFEST_FILE or (self.path / GRAPH_FILE).exists()):

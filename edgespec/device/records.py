@@ -6,18 +6,17 @@ import fcntl
 import itertools
 import json
 import logging
-import math
 import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from edgespec.device.monitor import Conditions
 from edgespec.errors import ResourceError
 from edgespec.files import state_home
+from edgespec.typed_json import as_type, parse_json
 
 logger = logging.getLogger(__name__)
 
@@ -180,19 +179,8 @@ def _median(values: Iterable[float | None]) -> float | None:
 
 def _parse(line: str) -> RunRecord | None:
     try:
-        fields = dataclasses.fields(RunRecord)
-        stored = {field.name: None for field in fields if field.default is None} | json.loads(line)
-        if stored["format_version"] != FORMAT_VERSION:
-            return None
-        if all(_is_a(stored[field.name], field.type) for field in fields):
-            return RunRecord(**{field.name: stored[field.name] for field in fields})
-    except (ValueError, KeyError, TypeError):
-        pass
-    return None
-
-
-def _is_a(value: object, kind: Any) -> bool:
-    if isinstance(value, float) and not math.isfinite(value):
-        return False
-    # JSON tools write 1.0 as 1.
-    return isinstance(value, kind) or (isinstance(value, int) and isinstance(0.0, kind))
+        stored = parse_json(line)
+        record: RunRecord = as_type(RunRecord, stored)
+    except ValueError:
+        return None
+    return record if stored.get("format_version") == FORMAT_VERSION else None

@@ -1,6 +1,5 @@
 """Where a checkpoint is: a folder, or a Hub repository. Code is never downloaded."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from huggingface_hub.errors import GatedRepoError
 
 from edgespec.errors import ExportError, ResourceError, first_line
 from edgespec.files import is_hub_id, user_path
+from edgespec.typed_json import parse_json
 from edgespec_export.refusals import damaged_file, missing_file
 
 _SMALL_FILES = [
@@ -76,7 +76,7 @@ class ModelSource:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
+        value = parse_json(path.read_bytes())
     except FileNotFoundError as error:
         raise missing_file(path) from error
     except (OSError, ValueError) as error:

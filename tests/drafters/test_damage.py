@@ -10,7 +10,6 @@ import edgespec
 from edgespec.drafters import stored
 from edgespec.drafters.datastore import Datastore
 from edgespec.drafters.rest import Rest
-from edgespec.opening import open_bundle, open_tokenizer
 from tests.support.drafters import ScriptedDrafter
 from tests.support.targets import REPOSITORY
 
@@ -22,8 +21,8 @@ DATA = REPOSITORY / "tests/data"
     [("drafter-state-v1", stored.read_state), ("datastore-v1", stored.read_datastore)],
 )
 def test_a_flipped_bit_in_the_archives_headers(name, read, tmp_path):
-    bundle, whole = open_bundle(DATA / "bundle-v1"), (DATA / name).read_bytes()
-    model = open_tokenizer(bundle).fingerprint, bundle.manifest.sizes.vocab_size
+    whole, model = (DATA / name).read_bytes(), ("abc", 20)
+    assert read(DATA / name, *model)
     for position in [*range(100), *range(len(whole) - 500, len(whole))]:
         for bit in (1, 64):
             damaged = bytearray(whole)

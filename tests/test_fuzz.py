@@ -1,0 +1,239 @@
+"""Seeded damage to every file that we read, and wild arguments to the native library.
+
+Each must give one of our errors, or work. `--fuzz-rounds` makes the search longer.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import random
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import edgespec
+from edgespec.bench.questions import read_questions
+from edgespec.device import records
+from edgespec.files import cache_home
+from edgespec.native import binding
+from edgespec.opening import open_bundle, open_tokenizer
+from edgespec.server.settings import read_settings
+from edgespec.tree import TOP_K, Predictions, Tree
+from tests.support.checkpoints import edit_manifest
+from tests.support.graphs import VOCAB_SIZE, RandomModel
+from tests.support.targets import REPOSITORY
+
+pytestmark = pytest.mark.usefixtures("fresh_home")
+
+DATA = REPOSITORY / "tests/data"
+_TEXT_VALUE = re.compile(rb'"[^"\n]*"|-?\d[\d.e+-]*|true|false|null')
+_WORDS = [b"-1", b"0", b"1e999", b"NaN", b"null", b"[]", b"{}", b'""', b"true", b'"\\ud800"']
+_WORDS += [b"9" * 30, b"9" * 400, b"9" * 5000, b"[" * 5000, b"0.5"]
+_NUMBERS = [-(2**31), -1, 0, 1, 2, 7, 63, 64, 65, 128, 513, VOCAB_SIZE, 2**31 - 1, 2**32, 2**63]
+
+
+@pytest.fixture
+def rounds(request):
+    return request.config.getoption("fuzz_rounds")
+
+
+def mutations(whole, rounds):
+    for seed in range(rounds):
+        chance, data = random.Random(seed), bytearray(whole)
+        start = chance.randrange(len(data))
+        kind = chance.choice(["byte", "byte", "value", "value", "value", "cut", "zero", "repeat"])
+        if kind == "value" and whole[:100].isascii() and (found := _TEXT_VALUE.search(data, start)):
+            data[found.start() : found.end()] = chance.choice(_WORDS)
+        elif kind == "cut":
+            del data[start:]
+        elif kind == "zero":
+            data[start : start + 16] = bytes(len(data[start : start + 16]))
+        elif kind == "repeat":
+            data[start:start] = data[start : start + 16]
+        else:
+            data[start] = chance.randrange(256)
+        yield bytes(data)
+
+
+def answer(bundle, **options):
+    with edgespec.load(bundle, threads=1, record=False, **{"tree_size": 4, **options}) as model:
+        return model.generate("Hello", max_tokens=4, temperature=0).token_ids
+
+
+def refusals(path, whole, rounds, use):
+    refused = 0
+    for data in mutations(whole, rounds):
+        path.write_bytes(data)
+        try:
+            use()
+        except edgespec.EdgespecError:
+            refused += 1
+    return refused
+
+
+@pytest.mark.parametrize(
+    "name", ["manifest.json", "model.onnx", "weights.bin", "tokenizer.json", "chat_template.jinja"]
+)
+def test_a_bundle_whose_checksums_hide_the_damage(name, rounds, tmp_path):
+    bundle = shutil.copytree(DATA / "bundle-v1", tmp_path / "bundle")
+    files = json.loads((bundle / "manifest.json").read_text())["files"]
+
+    def use():
+        data = (bundle / name).read_bytes()
+        entry = {name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}}
+        with contextlib.suppress(ValueError, RecursionError):
+            edit_manifest(bundle, **{"files": files | entry} if name in files else {})
+        answer(bundle)
+
+    assert refusals(bundle / name, (bundle / name).read_bytes(), rounds, use) > 0
+
+
+def test_a_damaged_cache_never_changes_the_answer(rounds):
+    expected = answer(DATA / "bundle-v1", tree_size="auto")
+    paths = [path for path in cache_home().rglob("*") if path.is_file() and path.stat().st_size]
+    assert len(paths) >= 5
+    for path in paths:
+        for data in mutations(path.read_bytes(), rounds // 4):
+            path.write_bytes(data)
+            assert answer(DATA / "bundle-v1", tree_size="auto") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "drafter"),
+    [
+        ("drafter-state-v1", "drafter_state", "racer-adaptive"),
+        ("drafter-state-v1", "drafter_state", "racer"),
+        ("datastore-v1", "datastore", "rest"),
+    ],
+)
+def test_a_drafters_arrays_never_change_the_answer(name, option, drafter, rounds, tmp_path):
+    expected, refused = answer(DATA / "bundle-v1"), 0
+    fingerprint = open_tokenizer(open_bundle(DATA / "bundle-v1")).fingerprint
+    for seed in range(rounds):
+        chance = random.Random(seed)
+        with np.load(DATA / name) as stored:
+            arrays = dict(stored, tokenizer=np.array(fingerprint))
+        key = chance.choice([key for key, array in arrays.items() if array.ndim])
+        array = arrays[key]
+        wrong = [np.nan, np.inf, -1, 1e30] if array.dtype.kind == "f" else _NUMBERS[:-2]
+        array.flat[chance.randrange(array.size)] = chance.choice(wrong)
+        arrays[key] = chance.choice([array, array, array, array[1:], array.T, array.astype(str)])
+        np.savez(tmp_path / "file.npz", **arrays)
+        try:
+            options = {"drafter": drafter, option: tmp_path / "file.npz"}
+            assert answer(DATA / "bundle-v1", **options) == expected
+        except edgespec.DataError:
+            refused += 1
+    assert 0 < refused < rounds
+
+
+def test_a_configuration(rounds, tmp_path):
+    path, whole = tmp_path / "edgespec.toml", (DATA / "config-v1.toml").read_bytes()
+    assert refusals(path, whole, 10 * rounds, lambda: read_settings(path, {}, {})) > 0
+
+
+def test_questions(rounds, tmp_path):
+    path, line = tmp_path / "q.jsonl", b'{"question_id": 1, "category": "qa", "turns": ["Hi"]}\n'
+    assert refusals(path, line, 10 * rounds, lambda: read_questions(path)) > 0
+
+
+def test_run_records(rounds, tmp_path):
+    skipped = 0
+    for data in mutations((DATA / "runs-v1.jsonl").read_bytes(), 10 * rounds):
+        (tmp_path / "runs.jsonl").write_bytes(data)
+        kept, damaged = records.read_records(tmp_path / "runs.jsonl")
+        json.dumps(list(map(dataclasses.asdict, records.summarise(kept))), allow_nan=False)
+        skipped += damaged
+    assert skipped > 0
+
+
+class Arguments:
+    """Mostly sound, so that calls get past their first check."""
+
+    def __init__(self, seed):
+        self.chance = random.Random(seed)
+
+    def number(self, end):
+        is_wild = self.chance.random() < 0.03
+        return self.chance.choice(_NUMBERS) if is_wild else self.chance.randrange(end)
+
+    def real(self):
+        return self.chance.choice([0, 0, 0.5, 0.9, 1, 1, 1e-300, 1e300, -1, np.nan, np.inf])
+
+    def tokens(self):
+        return [self.number(8) for _ in range(self.number(12) % 600)]
+
+    def tree(self):
+        tokens = self.tokens()
+        return Tree(tokens, [self.number(row) if row else -1 for row in range(len(tokens))])
+
+    def predictions(self, rows):
+        ids = [[self.chance.randrange(8) for _ in range(TOP_K)] for _ in range(rows)]
+        ids = np.array(ids, np.int32).reshape(rows, TOP_K)
+        ids[:1, 0] = self.number(8) % 2**31
+        return Predictions(ids, np.full(ids.shape, min(self.real(), 1e30) / 8, np.float32))
+
+
+def call_at_random(calls, chance, count):
+    """Each call must have worked, and have been refused, at some time."""
+    outcomes = set()
+    for _ in range(count):
+        index = chance.randrange(len(calls))
+        try:
+            calls[index]()
+            outcomes.add((index, "worked"))
+        except ValueError:
+            outcomes.add((index, "refused"))
+    assert len(outcomes) == 2 * len(calls)
+
+
+def test_wild_calls_to_the_model(rounds, tmp_path):
+    a = Arguments(0)
+    model = RandomModel(tmp_path, 8).add_attention().add_mlp().finish()
+    backend = model.backend(binding.supported_isas()[0], context=140)
+    split = np.zeros(backend.split_bytes(), np.uint8)
+    calls = [
+        lambda: backend.verify(a.tree()),
+        lambda: backend.prefill(a.tokens(), a.number(3)),
+        lambda: backend.keep(range(a.number(4) % 600)),
+        lambda: backend.rewind(a.number(140)),
+        lambda: backend.logits(a.number(4)),
+        lambda: backend.save_split(a.number(2), split),
+        lambda: backend.restore_split(a.number(150), split),
+    ]
+    call_at_random(calls, a.chance, 50 * rounds)
+
+
+def test_wild_calls_to_the_drafters(rounds):
+    a = Arguments(0)
+    racer = binding.Racer(VOCAB_SIZE, 4, 50)
+    adaptive = binding.Adaptive(VOCAB_SIZE, np.zeros(binding.CHANCE_WEIGHTS, np.float32))
+    calls = [
+        lambda: racer.begin(a.tokens()),
+        lambda: racer.extend(a.tokens()),
+        lambda: racer.observe(tokens := a.tokens(), a.predictions(len(tokens)).ids),
+        lambda: racer.draft(a.number(66)),
+        lambda: adaptive.begin(a.tokens(), a.real(), a.number(9)),
+        lambda: adaptive.extend(a.tokens()),
+        lambda: adaptive.observe_prompt(a.number(6), a.predictions(a.number(6) % 600)),
+        lambda: adaptive.observe(tree := a.tree(), a.predictions(len(tree))),
+        lambda: adaptive.draft(a.number(66)),
+    ]
+    call_at_random(calls, a.chance, 50 * rounds)
+
+
+def test_wild_calls_to_the_sampler(rounds):
+    a = Arguments(0)
+
+    def sample():
+        logits = np.float32([min(a.real(), 1e38) for _ in range(a.number(9) % 600)])
+        reals = [a.real() for _ in range(4)]
+        sampling = binding.SamplingRecord(a.number(9), *reals, a.number(5))
+        penalised = np.int32([a.number(3) % 2**31 for _ in range(a.chance.randrange(2))])
+        token = binding.sample(logits, sampling, a.number(9), penalised, a.tokens()[:2], a.real())
+        assert 0 <= token < len(logits)
+
+    call_at_random([sample], a.chance, 200 * rounds)
