@@ -73,6 +73,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--chunks", type=int, default=16)
     parser.add_argument("--weights", nargs="+", default=["int8", "int4"])
+    parser.add_argument("--bundles", type=Path, nargs="+", help="Score these, and export none.")
     parser.add_argument("--alternatives", action="store_true")
     arguments = parser.parse_args()
 
@@ -89,22 +90,30 @@ def main() -> None:
         outputs = [original(torch.tensor([c]), logits_to_keep=_SCORED).logits[0] for c in chunks]
     expected = torch.cat(outputs).numpy()
 
-    cases: list[tuple[str, str, list[Any]]] = [(name, name, []) for name in arguments.weights]
+    del original, outputs
+
+    def report(name: str, bundle: Bundle) -> None:
+        logits = backend_logits(bundle, chunks)
+        quality = compare(expected[:, : logits.shape[1]], logits)
+        print(
+            f"{name}: {bundle.manifest.files[WEIGHTS_FILE].bytes / 1e6:.1f} MB, KL "
+            f"{quality.kl_divergence:.4f}, top-1 {quality.top1_agreement:.1%}, "
+            f"{quality.tokens} tokens",
+            flush=True,
+        )
+
+    for path in arguments.bundles or ():
+        report(path.name, Bundle(path))
+    formats = [] if arguments.bundles else arguments.weights
+    cases: list[tuple[str, str, list[Any]]] = [(name, name, []) for name in formats]
     if arguments.alternatives:
         cases += [(f"{w}, {name}", w, patches) for w, name, patches in _alternatives()]
     for name, weights, patches in cases:
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             for patch in (*patches, mock.patch.dict("os.environ", XDG_CACHE_HOME=folder)):
                 stack.enter_context(patch)
-            manifest = export_bundle(arguments.model, Path(folder, "bundle"), weights)
-            logits = backend_logits(Bundle(Path(folder, "bundle")), chunks)
-        quality = compare(expected[:, : logits.shape[1]], logits)
-        print(
-            f"{name}: {manifest.files[WEIGHTS_FILE].bytes / 1e6:.0f} MB, KL "
-            f"{quality.kl_divergence:.4f}, top-1 {quality.top1_agreement:.1%}, "
-            f"{quality.tokens} tokens",
-            flush=True,
-        )
+            export_bundle(arguments.model, Path(folder, "bundle"), weights)
+            report(name, Bundle(Path(folder, "bundle")))
 
 
 if __name__ == "__main__":

@@ -86,7 +86,8 @@ class Runner:
                 answers[method.name] = turns
             except ServerError as error:
                 logger.warning(
-                    "Going on without the server, since %s; use a new --output to ask it again.",
+                    "Going on without %s, since %s; use a new --output to ask it again.",
+                    method.name,
                     error,
                 )
                 self._journal.add_failure(method.name, str(error))

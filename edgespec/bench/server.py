@@ -19,8 +19,8 @@ from edgespec.device.monitor import Monitor, Watch
 from edgespec.errors import OptionError, first_line
 from edgespec.text.prompt import Message
 from edgespec.text.tokenizer import Tokenizer
+from edgespec.typed_json import parse_json
 
-NAME = "server"
 KEY_VARIABLE = "EDGESPEC_AGAINST_KEY"
 
 _SILENCE_S = 300
@@ -47,9 +47,10 @@ def base_url(given: str) -> str:
 
 
 class ServerMethod(Method):
-    name = NAME
-
-    def __init__(self, url: str, model: str | None, tokenizer: Tokenizer, monitor: Monitor) -> None:
+    def __init__(
+        self, number: int, url: str, model: str | None, tokenizer: Tokenizer, monitor: Monitor
+    ) -> None:
+        self.name = "server" if number == 1 else f"server-{number}"
         self._url, self._model, self._tokenizer = url, model, tokenizer
         # Our sensors say nothing of another machine.
         is_here = urllib.parse.urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
@@ -112,7 +113,7 @@ class ServerMethod(Method):
 
     def _first_model(self) -> str:
         with self._open("models", None) as response:
-            self._model = str(json.load(response)["data"][0]["id"])
+            self._model = str(parse_json(response.read())["data"][0]["id"])
         return self._model
 
     def _events(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -122,7 +123,7 @@ class ServerMethod(Method):
                 if data.strip() == b"[DONE]":
                     return
                 if field == b"data":
-                    yield json.loads(data)
+                    yield parse_json(data)
 
     def _open(self, route: str, data: bytes | None) -> Any:
         request = urllib.request.Request(f"{self._url}/{route}", data)

@@ -44,7 +44,8 @@ def bench(
     temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = 0.0,
     seed: Annotated[int, typer.Option(metavar="S", help="Of the first repeat.")] = 0,
     against: Annotated[
-        str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server to compare.")
+        list[str] | None,
+        typer.Option(metavar="URL", help="An OpenAI-compatible server to compare. Repeatable."),
     ] = None,
     against_model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Its model. Default: the first it lists.")
@@ -82,7 +83,7 @@ def bench(
     delta = resolve_options(options, SamplingDefaults()).cactus_delta
     files = DrafterFiles(drafter_state, datastore, draft_model)
     chosen = _choose_drafters(drafters, files, tree_size)
-    url = against and base_url(against)
+    urls = [base_url(given) for given in against or ()]
     asked = select(read_questions(questions), per_task, turns)
 
     with contextlib.ExitStack() as stack:
@@ -95,8 +96,10 @@ def bench(
         ]
         monitor = Monitor(target.backend.gpu_name)
         board = monitor.board
-        if url:
-            methods.append(ServerMethod(url, against_model, target.tokenizer, monitor))
+        methods += [
+            ServerMethod(number, url, against_model, target.tokenizer, monitor)
+            for number, url in enumerate(urls, 1)
+        ]
         settings: dict[str, Any] = {
             "model": target.manifest.source.model,
             "weights": target.manifest.weights,
@@ -123,7 +126,7 @@ def bench(
                 *(sha256_of(user_path(path)) for path in (drafter_state, datastore) if path),
                 *([open_bundle(draft_model).id] if draft_model else []),
             ],
-            "against": url,
+            "against": ", ".join(urls) or None,
             "against_model": against_model,
         }
         journal = stack.enter_context(contextlib.closing(Journal(output, settings)))

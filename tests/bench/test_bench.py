@@ -240,6 +240,12 @@ def test_a_failing_server_loses_only_its_own_column(bench, fail):
     assert summary["methods"]["pld"]["overall"]["answers"] == 3
 
 
+def test_each_of_several_servers_has_a_column(bench):
+    with server(lambda handler: None) as (failing, _), server(None) as (sound, _):
+        summary = bench("--drafters", "none", "--against", failing, "--against", sound)
+    assert (list(summary["methods"]), list(summary["failed"])) == (["none", "server-2"], ["server"])
+
+
 def test_an_answer_in_one_piece_has_no_decoding_speed_and_no_warm_up_is_asked_again(bench):
     with server(lambda handler: handler.reply(WHOLE)) as (url, bodies):
         summary = bench("--drafters", "none", "--against", url)
