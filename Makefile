@@ -7,7 +7,7 @@ DEMO_BUNDLE := build/SmolLM2-135M-Instruct
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint format lock
+.PHONY: install demo test sanitize lint format lock
 
 install: .venv/.edgespec
 
@@ -18,6 +18,10 @@ test: lint
 	scripts/install-test-tools.sh
 	scripts/install-other-versions.sh
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+sanitize: install
+	scripts/sanitize.sh address,undefined
+	scripts/sanitize.sh thread
 
 lint: install
 	$(BIN)/ruff check .

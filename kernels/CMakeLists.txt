@@ -4,6 +4,7 @@ project(edgespec LANGUAGES CXX)
 option(EDGESPEC_WERROR "Treat warnings as errors" OFF)
 option(EDGESPEC_TEST_PROGRAMS "Build the programs that the tests drive" OFF)
 option(EDGESPEC_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, for tests" OFF)
+set(EDGESPEC_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -19,6 +20,10 @@ include_directories(include)
 # would then differ by tile. The kernels spell out every fused multiply-add.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow
                     $<$<BOOL:${EDGESPEC_WERROR}>:-Werror>)
+if(EDGESPEC_SANITIZE)
+  add_compile_options(-fsanitize=${EDGESPEC_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${EDGESPEC_SANITIZE})
+endif()
 
 add_library(edgespec SHARED
   status.cpp

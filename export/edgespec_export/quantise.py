@@ -1,7 +1,7 @@
 """Float weights to the bundle's formats. docs/quantisation.md has the measurements behind them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,7 +13,11 @@ from edgespec.bundle.tensors import pack_nibbles
 _INT4_LEVELS = (14.6, 15.0, 15.4, 15.8, 16.3)
 # Inputs that the calibration text left idle still count for this share of the mean.
 _IMPORTANCE_FLOOR = 0.05
+# From this width on, a dense MLP's gate and up, which are half of all weights, take larger groups.
+_LEAST_COARSE_INPUTS = 2048
 _SMALLEST_HALF = 2.0**-24
+
+Role = Literal["table", "gate and up", "other"]
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,15 @@ class Scheme:
 FLOAT32 = Scheme(32, 32)
 INT8 = Scheme(8, 32)
 INT4 = Scheme(4, 64)
+COARSE_INT4 = Scheme(4, 128)
 
 
-def scheme_for(weights: str, *, is_table: bool) -> Scheme:
+def scheme_for(weights: str, role: Role, inputs: int) -> Scheme:
     """Under int4 the embedding and the head stay int8: at four bits they double the loss."""
-    if weights == "int4" and not is_table:
-        return INT4
-    return {"fp32": FLOAT32, "fp16": Scheme(16, 32)}.get(weights, INT8)
+    if weights != "int4" or role == "table":
+        return {"fp32": FLOAT32, "fp16": Scheme(16, 32)}.get(weights, INT8)
+    is_wide = inputs >= _LEAST_COARSE_INPUTS and inputs % COARSE_INT4.group_size == 0
+    return COARSE_INT4 if role == "gate and up" and is_wide else INT4
 
 
 def quantise(

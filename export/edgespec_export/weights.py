@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile, WeightWriter
 from edgespec.errors import ExportError
 from edgespec_export.balance import Balance
-from edgespec_export.quantise import FLOAT32, Scheme, quantise, scheme_for
+from edgespec_export.quantise import FLOAT32, Role, Scheme, quantise, scheme_for
 
 # Few enough to stay in the CPU's cache through the passes of a search.
 _WEIGHTS_AT_A_TIME = 1 << 18
@@ -45,7 +45,7 @@ class WeightSink(Protocol):
         parts: Sequence[Part],
         inputs: int,
         inputs_field: str,
-        is_table: bool = False,
+        role: Role = "other",
         reads: str | None = None,
     ) -> Matrix:
         """The parts, one below the other. `reads` names the gain of the norm before them."""
@@ -96,13 +96,13 @@ class WeightSurvey:
         parts: Sequence[Part],
         inputs: int,
         inputs_field: str,
-        is_table: bool = False,
+        role: Role = "other",
         reads: str | None = None,
     ) -> Matrix:
         for part in parts:
             shape = part.view.stored_shape if part.view else (part.rows, inputs)
             self._check(part, shape, f"{part.rows_field}, {inputs_field}")
-        scheme = scheme_for(self._weights, is_table=is_table)
+        scheme = scheme_for(self._weights, role, inputs)
         outputs = sum(part.used_rows or part.rows for part in parts)
         self.parameters += outputs * inputs
         self.bytes += scheme.bytes_for(outputs, inputs)
@@ -196,10 +196,10 @@ class WeightExport:
         parts: Sequence[Part],
         inputs: int,
         inputs_field: str,
-        is_table: bool = False,
+        role: Role = "other",
         reads: str | None = None,
     ) -> Matrix:
-        scheme = scheme_for(self._weights, is_table=is_table)
+        scheme = scheme_for(self._weights, role, inputs)
         return self._write(name, scheme, inputs, self._quantise(parts, inputs, scheme, reads))
 
     def router(self, name: str, part: Part, inputs: int, mean_of: Sequence[Matrix]) -> Matrix:

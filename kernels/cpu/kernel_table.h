@@ -13,7 +13,7 @@ namespace edgespec {
 using Half = uint16_t;
 
 constexpr int kLanes = 16;   // outputs in a panel of weights; keys in a tile
-constexpr int kBlock = 32;   // inputs that share an activation scale
+constexpr int kBlock = 32;   // inputs that are multiplied at a time
 constexpr int kSplit = 128;  // positions whose attention is summed in one run
 constexpr int kMaxHeadDim = 256;
 constexpr int kQueryBlock = 24;  // queries that share one pass over a split
@@ -22,7 +22,7 @@ ES_INLINE constexpr int count_of(int size, int unit) { return (size + unit - 1) 
 ES_INLINE constexpr int round_up(int size, int unit) { return count_of(size, unit) * unit; }
 
 // Weights are stored in panels of 16 outputs. A block is a panel's weights for 32 inputs:
-//   int8    [8][16 outputs][4 inputs], each byte a weight + 128
+//   int8    [8][16 outputs][4 inputs], each byte a weight, + 128 except for NEON
 //   int4    [4][16 outputs][4 bytes], with inputs 0 to 3 in the low nibbles and 4 to 7 in the high
 //   floats  [32][16 outputs]
 // Each quarter of a block lies in a stripe of its own, [panel][block][quarter], so that a thread
@@ -54,13 +54,14 @@ struct Matrix {
   }
 };
 
-// Activations are stored as [tile of rows][block][row in tile], in one of these forms.
+// Activations are stored as [tile of rows][block][row in tile], in one of these forms. For int4
+// weights, a group's blocks share a scale and a total, which only its last block holds.
 struct QuantisedBlock {
   int8_t values[kBlock];
   float scale;
   union {
     int32_t bias;  // for int8 weights: what cancels their + 128
-    float total;   // for int4 weights: the sum of the block, to multiply their offsets
+    float total;   // for int4 weights: the sum of the group, to multiply its offset
   };
 };
 struct FloatBlock {

@@ -49,8 +49,7 @@ struct Place {
 class Adaptive {
  public:
   Adaptive(int vocab_size, const float* weights)
-      : models_{ChanceModel(weights),
-                ChanceModel(weights ? weights + ChanceModel::kWeights : nullptr)},
+      : models_{ChanceModel(weights), ChanceModel(weights + ChanceModel::kWeights)},
         tokens_(vocab_size) {}
 
   void copy_weights(float* weights) const {

@@ -50,7 +50,7 @@ class Numbering {
 }  // namespace
 
 ChanceModel::ChanceModel(const float* start) {
-  if (start) std::copy_n(start, kWeights, weights.begin());
+  std::copy_n(start, kWeights, weights.begin());
   squared_gradients_.fill(kStartingSquares);
 }
 

@@ -142,7 +142,6 @@ typedef struct EsAdaptive EsAdaptive;
 // The weights that give candidates their chances: for greedy, and then for sampled decoding.
 enum { ES_CHANCE_WEIGHTS = 2 * 1536 };
 
-// `weights` may be null, for zeros.
 ES_API int es_adaptive_create(int32_t vocab_size, const float* weights, EsAdaptive** drafter);
 ES_API void es_adaptive_destroy(EsAdaptive* drafter);
 ES_API int es_adaptive_weights(const EsAdaptive* drafter, float* weights);

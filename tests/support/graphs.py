@@ -28,15 +28,15 @@ class RandomModel(random_model.RandomModel):
     def add_attention(self, heads=6, kv_heads=2, head_dim=20, qk_norm=False, spread=None):
         return super().add_attention(heads, kv_heads, head_dim, qk_norm, spread)
 
-    def packed(self):
+    def packed(self, isa="portable"):
         file = io.BytesIO()
-        plan = make_plan(self.graph, CpuPacker(self.weights, file))
+        plan = make_plan(self.graph, CpuPacker(self.weights, file, isa))
         return plan.records, np.frombuffer(file.getvalue(), np.uint8)
 
     def backend(self, isa, threads=1, context=700, **options):
         bits = self.graph.cache_bits
         return CpuBackend(
-            *self.packed(), cache_bits=bits, isa=isa, threads=threads, context=context, **options
+            *self.packed(isa), cache_bits=bits, isa=isa, threads=threads, context=context, **options
         )
 
 

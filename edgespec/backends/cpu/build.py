@@ -22,7 +22,7 @@ from edgespec.tree import MAX_TREE_ROWS
 ISA_VARIABLE = "EDGESPEC_CPU_ISA"
 
 # Raise this when the packed layout or the files of a build change.
-_LAYOUT_VERSION = "3"
+_LAYOUT_VERSION = "4"
 _WORKING_BYTES = 64 << 20
 
 
@@ -65,7 +65,7 @@ class CpuBuilder(Builder):
 
     def write(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
         with (folder / PACKED_FILE).open("wb") as file:
-            make_plan(graph, CpuPacker(weights, file)).write(folder)
+            make_plan(graph, CpuPacker(weights, file, self._isa)).write(folder)
 
     def open(self, files: BuildFiles, context: int) -> CpuBackend:
         plan = Plan.read(files)

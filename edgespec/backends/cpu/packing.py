@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,14 @@ _OUTPUTS_AT_A_TIME = 64 * LANES
 class CpuPacker(Packer):
     alignment = 64
 
+    def __init__(self, weights: WeightFile, file: BinaryIO, isa: str) -> None:
+        super().__init__(weights, file)
+        # Only NEON's dot product takes signed weights. The others get each + 128.
+        self._sign_flip = 0 if isa == "neon-dot" else 0x80
+
     def matrix(self, matrix: Matrix, swiglu: bool) -> MatrixRecord:
-        offset = self._place((matrix, swiglu), _packed(matrix, self._weights, swiglu))
+        pieces = _packed(matrix, self._weights, swiglu, self._sign_flip)
+        offset = self._place((matrix, swiglu), pieces)
         group_size = matrix.group_size if matrix.bits <= 8 else _BLOCK
         return MatrixRecord(offset, matrix.bits, group_size, matrix.outputs, matrix.inputs)
 
@@ -50,8 +56,10 @@ def _by_panel(rows: NDArray[Any]) -> NDArray[Any]:
     return rows.reshape(-1, LANES, *rows.shape[1:])
 
 
-def _packed(matrix: Matrix, weights: WeightFile, swiglu: bool) -> Iterable[NDArray[Any]]:
-    blocks = functools.partial(_blocks, matrix, weights)
+def _packed(
+    matrix: Matrix, weights: WeightFile, swiglu: bool, sign_flip: int
+) -> Iterable[NDArray[Any]]:
+    blocks = functools.partial(_blocks, matrix, weights, sign_flip)
     held = list(_in_panel_order(blocks, matrix.outputs, swiglu))
     for stripe in range(_STRIPES):
         yield from (piece[..., stripe, :] for piece in held)
@@ -60,11 +68,13 @@ def _packed(matrix: Matrix, weights: WeightFile, swiglu: bool) -> Iterable[NDArr
         yield from _in_panel_order(headers, matrix.outputs, swiglu)
 
 
-def _blocks(matrix: Matrix, weights: WeightFile, start: int, stop: int) -> NDArray[Any]:
+def _blocks(
+    matrix: Matrix, weights: WeightFile, sign_flip: int, start: int, stop: int
+) -> NDArray[Any]:
     """[panels, blocks, stripes, a quarter of a block]"""
     values = weights.read(matrix.values, start, stop)
     if matrix.bits == 8:
-        values = (values.view(np.uint8) ^ 0x80).view(np.int32)
+        values = (values.view(np.uint8) ^ sign_flip).view(np.int32)
     elif matrix.bits == 4:
         nibbles = unpack_nibbles(values).reshape(len(values), -1, 2, 4)
         words = nibbles[:, :, 0] | nibbles[:, :, 1] << 4

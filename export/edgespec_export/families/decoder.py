@@ -10,6 +10,7 @@ from edgespec.bundle.operators import MAX_HEAD_DIM, Embed, Head, Linear, Operato
 from edgespec.bundle.tensors import Floats, Matrix, Tensor
 from edgespec_export.balance import Junction
 from edgespec_export.original import Loader, load_with_transformers
+from edgespec_export.quantise import Role
 from edgespec_export.refusals import refusal
 from edgespec_export.rope import rope_frequencies
 from edgespec_export.weights import Part, WeightSink
@@ -126,7 +127,7 @@ class Decoder:
 
         def table(name: str, source: str, scale: float = 1.0) -> Matrix:
             part = Part(source, c.vocab_size, "vocab_size", used_rows=vocab_size, scale=scale)
-            return weights.matrix(name, [part], c.hidden_size, "hidden_size", is_table=True)
+            return weights.matrix(name, [part], c.hidden_size, "hidden_size", role="table")
 
         table_scale = self.embedding_scale / self.branch_scale
         embedding = table("embedding", _EMBEDDING, table_scale)
@@ -212,10 +213,11 @@ class Decoder:
         name, hidden = f"{layer}.{kind}", self.config.hidden_size
         norm = "input_layernorm" if kind == "qkv" else "post_attention_layernorm"
         gain = Part(f"model.layers.{layer}.{norm}.weight", hidden, "hidden_size")
+        role: Role = "other" if kind == "qkv" else "gate and up"
         return Linear(
             stream,
             name,
-            weights.matrix(name, _suffixed(parts, "weight"), hidden, "hidden_size"),
+            weights.matrix(name, _suffixed(parts, "weight"), hidden, "hidden_size", role),
             norm=weights.vector(f"{name}.norm", [gain]),
             epsilon=self._stream_epsilon,
             bias=_bias(weights, name, parts, bias),

@@ -39,15 +39,18 @@ ES_INLINE float block_bound(const float* x, int bits) {
   return max_of(twice_larger_side) * (0.5f * 127 / 126);
 }
 
-ES_INLINE void quantise_block(const float* x, float bound, float inverse, int bits,
-                              QuantisedBlock& block) {
+// Returns the sum of the integers.
+ES_INLINE float round_block(const float* x, float inverse, QuantisedBlock& block) {
   const Lanes low = fma(load(x), splat(inverse), splat(kRounder));
   const Lanes high = fma(load(x + kLanes), splat(inverse), splat(kRounder));
   ES_EACH_PART(p) {
     store_low_bytes(block.values + p * kRegLanes, (IntReg)low.part[p]);
     store_low_bytes(block.values + kLanes + p * kRegLanes, (IntReg)high.part[p]);
   }
-  const float sum = sum_of((low - splat(kRounder)) + (high - splat(kRounder)));
+  return sum_of((low - splat(kRounder)) + (high - splat(kRounder)));
+}
+
+ES_INLINE void set_scale(float bound, float sum, int bits, QuantisedBlock& block) {
   // Integers cannot hold NaN, so the scale carries it on.
   const bool is_number = sum == sum;
   block.scale = is_number ? bound * (1.f / 127) : sum;
@@ -70,17 +73,26 @@ void prepare_row(const LinearJob& job, int row) {
     }
     return;
   }
+  // Beside int4 weights, a whole group can share a scale at no visible loss.
+  const int sharing = bits == 4 ? job.weight.group_size / kBlock : 1;
   // In passes over 16 blocks, because one block alone is a long chain of dependent instructions.
   QuantisedBlock* quantised = tile_of<QuantisedBlock>(job, row) + row % kTileRows;
-  for (int first = 0; first < blocks; first += kLanes) {
+  for (int first = 0; first < blocks; first += kLanes, quantised += kLanes * kTileRows) {
     const int count = smaller(kLanes, blocks - first);
     alignas(64) float values[kLanes * kBlock], bounds[kLanes] = {}, inverses[kLanes];
     normalise(job, x, factor, first * kBlock, count * kBlock, values);
-    for (int i = 0; i < count; ++i) bounds[i] = block_bound(values + i * kBlock, bits);
-    store(inverses, splat(127) / max(splat(1e-30f), load(bounds)));
     for (int i = 0; i < count; ++i) {
-      quantise_block(values + i * kBlock, bounds[i], inverses[i], bits,
-                     quantised[(first + i) * kTileRows]);
+      const float own = block_bound(values + i * kBlock, bits);
+      float& shared = bounds[i & -sharing];
+      shared = shared > own ? shared : own;
+    }
+    store(inverses, splat(127) / max(splat(1e-30f), load(bounds)));
+    for (int start = 0; start < count; start += sharing) {
+      float sum = 0;
+      for (int i = start; i < start + sharing; ++i) {
+        sum += round_block(values + i * kBlock, inverses[start], quantised[i * kTileRows]);
+      }
+      set_scale(bounds[start], sum, bits, quantised[(start + sharing - 1) * kTileRows]);
     }
   }
 }

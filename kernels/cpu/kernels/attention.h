@@ -11,28 +11,67 @@
 namespace edgespec {
 namespace {
 
-constexpr int kKvPrefetchDistance = 2048;
+// Runs of 16-lane rows, side by side: tiles of keys, or slices of values.
+template <class T>
+struct Columns {
+  const T* first;
+  int stride, count;
+  size_t ahead;  // bytes to what will be read in their place next
+};
 
-// sums[q] += factors[q][i] * matrix[i] for i in [begin, end), for `queries` <= Queries queries that
-// share each load. Both products of attention have this form.
+// sums[q][c] += factors[q][i] * column c's row i, for i in [begin, end). Both products of attention
+// have this form. Queries share each load, and few queries take several columns at once, since one
+// chain of sums cannot keep the core or the bus busy.
+template <class T, int Queries, int Width>
+ES_INLINE void accumulate_tile(const float* factors, int factor_stride, const T* matrix,
+                               const Columns<T>& columns, int begin, int end, float* sums,
+                               int sum_stride) {
+  Lanes totals[Queries][Width];
+  ES_UNROLL for (int q = 0; q < Queries; ++q) {
+    ES_UNROLL for (int c = 0; c < Width; ++c) {
+      totals[q][c] = begin ? load(sums + q * sum_stride + c * kLanes) : splat(0);
+    }
+  }
+  for (int i = begin; i < end; ++i) {
+    Lanes rows[Width];
+    ES_UNROLL for (int c = 0; c < Width; ++c) {
+      const T* row = matrix + c * columns.stride + i * kLanes;
+      prefetch<1>(row, columns.ahead);
+      rows[c] = load(row);
+    }
+    ES_UNROLL for (int q = 0; q < Queries; ++q) {
+      const Lanes factor = splat(factors[q * factor_stride + i]);
+      ES_UNROLL for (int c = 0; c < Width; ++c) totals[q][c] = fma(rows[c], factor, totals[q][c]);
+    }
+  }
+  ES_UNROLL for (int q = 0; q < Queries; ++q) {
+    ES_UNROLL for (int c = 0; c < Width; ++c) {
+      store(sums + q * sum_stride + c * kLanes, totals[q][c]);
+    }
+  }
+}
+
+// All columns, for `queries` <= Queries queries. The sums start from zero if `begin` is 0.
 template <class T, int Queries = kTileQueries>
-ES_INLINE void accumulate(int queries, const float* factors, int factor_stride, const T* matrix,
-                          int begin, int end, Lanes* sums) {
+__attribute__((noinline)) void accumulate(int queries, const float* factors, int factor_stride,
+                                          const Columns<T> columns, int begin, int end, float* sums,
+                                          int sum_stride) {
   if constexpr (Queries > 1) {
     if (queries < Queries) {
-      return accumulate<T, Queries - 1>(queries, factors, factor_stride, matrix, begin, end, sums);
+      return accumulate<T, Queries - 1>(queries, factors, factor_stride, columns, begin, end, sums,
+                                        sum_stride);
     }
   }
-  Lanes totals[Queries];
-  ES_UNROLL for (int q = 0; q < Queries; ++q) totals[q] = sums[q];
-  for (int i = begin; i < end; ++i) {
-    prefetch<1>(matrix + i * kLanes, kKvPrefetchDistance);
-    const Lanes row = load(matrix + i * kLanes);
-    ES_UNROLL for (int q = 0; q < Queries; ++q) {
-      totals[q] = fma(row, splat(factors[q * factor_stride + i]), totals[q]);
-    }
+  constexpr int kWidth = 4 * Queries <= kTileSums ? 4 : 2 * Queries <= kTileSums ? 2 : 1;
+  int c = 0;
+  for (; kWidth > 1 && c + kWidth <= columns.count; c += kWidth) {
+    accumulate_tile<T, Queries, kWidth>(factors, factor_stride, columns.first + c * columns.stride,
+                                        columns, begin, end, sums + c * kLanes, sum_stride);
   }
-  ES_UNROLL for (int q = 0; q < Queries; ++q) sums[q] = totals[q];
+  for (; c < columns.count; ++c) {
+    accumulate_tile<T, Queries, 1>(factors, factor_stride, columns.first + c * columns.stride,
+                                   columns, begin, end, sums + c * kLanes, sum_stride);
+  }
 }
 
 // One split, for as many queries as fit in registers.
@@ -70,17 +109,23 @@ class SplitAttention {
     return job_.past + paths_[q][start_ + index - job_.past];
   }
 
-  // The scores of the slots [begin, end), in whole tiles.
-  __attribute__((noinline)) void score(int begin, int end, float* scores, int stride) const {
+  // The scores of the slots [begin, end), in whole tiles. The split's values are fetched meanwhile.
+  void score(int begin, int end, float* scores, int stride) const {
     const int dim = job_.cache.head_dim;
     const float* queries = query_of(job_, range_.kv_head, range_.first);
-    for (int slot = begin; slot < end; slot += kLanes, scores += kLanes) {
-      const Slot<T> tile(job_.cache, range_.kv_head, slot);
-      Lanes sums[kTileQueries];
-      for (Lanes& sum : sums) sum = splat(0);
-      accumulate<T>(range_.count, queries, dim, tile.key, 0, dim, sums);
-      const Lanes scales = load(tile.key_scale);
-      for (int q = 0; q < range_.count; ++q) store(scores + q * stride, sums[q] * scales);
+    while (begin < end) {
+      const int tiles = count_of(smaller(end - begin, kSplit - begin % kSplit), kLanes);
+      const Slot<T> first(job_.cache, range_.kv_head, begin);
+      prefetch<2 * kSplit * sizeof(float)>(first.key_scale, 0);
+      accumulate<T>(range_.count, queries, dim,
+                    {first.key, dim * kLanes, tiles, job_.cache.key_bytes()}, 0, dim, scores,
+                    stride);
+      for (int i = 0; i < tiles * kLanes; i += kLanes, scores += kLanes, begin += kLanes) {
+        const Lanes scales = load(first.key_scale + i);
+        for (int q = 0; q < range_.count; ++q) {
+          store(scores + q * stride, load(scores + q * stride) * scales);
+        }
+      }
     }
   }
 
@@ -124,21 +169,25 @@ class SplitAttention {
     }
   }
 
-  // All queries go through the first `shared` positions together; each then continues alone.
-  __attribute__((noinline)) void sum_values(int shared, PartialAttention* partials) const {
-    for (int slice = 0; slice < job_.cache.padded_dim() / kLanes; ++slice) {
-      const int offset = slice * first_.kSliceStride;
-      Lanes sums[kTileQueries];
-      for (Lanes& sum : sums) sum = splat(0);
-      accumulate<T>(range_.count, weights_[0], kSplit, first_.value + offset, 0, shared, sums);
-      for (int q = 0; q < range_.count; ++q) {
-        accumulate<T, 1>(1, weights_[q], 0, first_.value + offset, shared, in_place_[q], sums + q);
-        Lanes sum = sums[q];
-        for (int i = in_place_[q]; i < lengths_[q]; ++i) {
-          const T* value = scattered_values_[q][i - in_place_[q]];
-          sum = fma(load(value + offset), splat(weights_[q][i]), sum);
+  // All queries go through the first `shared` positions together; each then continues alone. The
+  // next split's keys are fetched meanwhile.
+  void sum_values(int shared, PartialAttention* partials) const {
+    const KvCache& cache = job_.cache;
+    const Columns<T> slices{first_.value, first_.kSliceStride, cache.padded_dim() / kLanes,
+                            cache.split_stride - cache.key_bytes()};
+    accumulate<T>(range_.count, weights_[0], kSplit, slices, 0, shared, partials[0].values,
+                  sizeof(PartialAttention) / sizeof(float));
+    for (int q = 0; q < range_.count; ++q) {
+      float* sums = partials[q].values;
+      if (shared < in_place_[q]) {
+        accumulate<T, 1>(1, weights_[q], 0, slices, shared, in_place_[q], sums, 0);
+      }
+      for (int i = in_place_[q]; i < lengths_[q]; ++i) {
+        const T* value = scattered_values_[q][i - in_place_[q]];
+        const Lanes weight = splat(weights_[q][i]);
+        for (int d = 0; d < cache.head_dim; d += kLanes, value += first_.kSliceStride) {
+          store(sums + d, fma(load(value), weight, load(sums + d)));
         }
-        store(partials[q].values + slice * kLanes, sum);
       }
     }
   }

@@ -26,7 +26,8 @@ void embed(const Matrix& table, int token, float* output) {
       if (table.bits == 4) {
         value = scale * (quarter[lane * 4 + k % 4] >> (k & 4) & 15) + offset;
       } else if (table.bits == 8) {
-        value = scale * (quarter[k / 4 * 64 + lane * 4 + k % 4] - 128);
+        const uint8_t byte = quarter[k / 4 * 64 + lane * 4 + k % 4];
+        value = scale * (kUnsignedDot ? byte - 128 : static_cast<int8_t>(byte));
       } else if (table.bits == 16) {
         value = half_in_lane(quarter + k * 32, lane);
       } else {

@@ -10,8 +10,10 @@ namespace {
 
 #define ES_EACH_ROW(r) ES_UNROLL for (int r = 0; r < Rows; ++r)
 
-ES_INLINE const Four& four_at(const QuantisedBlock& block, int k) {
-  return *reinterpret_cast<const Four*>(block.values + k);
+// The low or the high nibble of each byte. Arm can shift bytes, which saves the mask.
+ES_INLINE IntReg nibbles_of(UnsignedReg pairs, bool high) {
+  typedef uint8_t Bytes __attribute__((vector_size(ES_VECTOR_BYTES)));
+  return high ? (IntReg)((Bytes)pairs >> 4) : (IntReg)(pairs & 0x0f0f0f0f);
 }
 
 ES_INLINE Lanes to_floats(const IntReg (&sums)[kParts]) {
@@ -32,29 +34,42 @@ struct BlockWeights {
   }
 };
 
-// A format adds the product of one block of 32 inputs to each row's total.
-struct Int8Format {
+template <int Rows>
+struct TileSums {
+  Lanes totals[Rows];
+  IntReg group[Rows][kParts];  // only int4 sums integers across blocks
+};
+
+// A format adds the product of one block of 32 inputs to each row's sums.
+struct BlockFormat {
+  template <int Rows, class Block>
+  static ES_INLINE void end_group(const BlockWeights&, const Block*, TileSums<Rows>&) {}
+};
+
+struct Int8Format : BlockFormat {
   using Block = QuantisedBlock;
   static constexpr int kHeaderBytes = 32, kQuarterBytes = 128;
 
   template <int Rows>
-  static ES_INLINE void add_block(const BlockWeights& weights, const Block* x, Lanes* totals) {
+  static ES_INLINE void add_block(const BlockWeights& weights, const Block* x,
+                                  TileSums<Rows>& tile) {
     IntReg sums[Rows][kParts];
     ES_EACH_ROW(r) ES_EACH_PART(p) sums[r][p] = in_every_lane(kUnsignedDot ? x[r].bias : 0);
     const auto weights_at = [&](int k, int p) __attribute__((always_inline)) {
-      const IntReg w = read<IntReg>(weights.quarter(k / 8) + k % 8 * kLanes + p * ES_VECTOR_BYTES);
-      return kUnsignedDot ? w : w ^ static_cast<int32_t>(0x80808080);
+      return read<IntReg>(weights.quarter(k / 8) + k % 8 * kLanes + p * ES_VECTOR_BYTES);
     };
     ES_UNROLL for (int k = 0; k < kLanes; k += 4) {
       IntReg low[kParts], high[kParts];
       ES_EACH_PART(p) low[p] = weights_at(k, p), high[p] = weights_at(k + kLanes, p);
       ES_EACH_ROW(r) {
-        const Four &low_x = four_at(x[r], k), &high_x = four_at(x[r], k + kLanes);
+        const Four low_x{x[r], k}, high_x{x[r], k + kLanes};
         ES_EACH_PART(p) sums[r][p] = dot_bytes(sums[r][p], low[p], low_x, high[p], high_x);
       }
     }
     const Lanes scales = weights.header_row(0);
-    ES_EACH_ROW(r) totals[r] = fma(to_floats(sums[r]), scales * splat(x[r].scale), totals[r]);
+    ES_EACH_ROW(r) {
+      tile.totals[r] = fma(to_floats(sums[r]), scales * splat(x[r].scale), tile.totals[r]);
+    }
   }
 };
 
@@ -63,35 +78,46 @@ struct Int4Format {
   static constexpr int kHeaderBytes = 64, kQuarterBytes = 64;
 
   template <int Rows>
-  static ES_INLINE void add_block(const BlockWeights& weights, const Block* x, Lanes* totals) {
-    IntReg sums[Rows][kParts] = {};
+  static ES_INLINE void add_block(const BlockWeights& weights, const Block* x,
+                                  TileSums<Rows>& tile) {
+    IntReg sums[Rows][kParts];
+    ES_EACH_ROW(r) ES_EACH_PART(p) sums[r][p] = kNarrowSums ? IntReg{} : tile.group[r][p];
     ES_UNROLL for (int k = 0; k < kBlock; k += 4) {
       IntReg w[kParts];
       ES_EACH_PART(p) {
         const auto pairs = read<UnsignedReg>(weights.quarter(k / 8) + p * ES_VECTOR_BYTES);
-        w[p] = (IntReg)(pairs >> k % 8 & 0x0f0f0f0f);
+        w[p] = nibbles_of(pairs, k % 8);
       }
       ES_EACH_ROW(r) {
-        const Four& four = four_at(x[r], k);
+        const Four four{x[r], k};
         ES_EACH_PART(p) sums[r][p] = dot_narrow(sums[r][p], w[p], four);
       }
     }
+    ES_EACH_ROW(r) ES_EACH_PART(p) {
+      tile.group[r][p] = kNarrowSums ? tile.group[r][p] + widen(sums[r][p]) : sums[r][p];
+    }
+  }
+
+  template <int Rows>
+  static ES_INLINE void end_group(const BlockWeights& weights, const Block* x,
+                                  TileSums<Rows>& tile) {
     const Lanes scales = weights.header_row(0), offsets = weights.header_row(1);
     ES_EACH_ROW(r) {
-      ES_EACH_PART(p) sums[r][p] = widen(sums[r][p]);
-      totals[r] = fma(to_floats(sums[r]), scales * splat(x[r].scale),
-                      fma(offsets, splat(x[r].total), totals[r]));
+      tile.totals[r] = fma(to_floats(tile.group[r]), scales * splat(x[r].scale),
+                           fma(offsets, splat(x[r].total), tile.totals[r]));
+      ES_EACH_PART(p) tile.group[r][p] = IntReg{};
     }
   }
 };
 
 template <class Weight>
-struct FloatFormat {
+struct FloatFormat : BlockFormat {
   using Block = FloatBlock;
   static constexpr int kHeaderBytes = 0, kQuarterBytes = 128 * sizeof(Weight);
 
   template <int Rows>
-  static ES_INLINE void add_block(const BlockWeights& weights, const Block* x, Lanes* totals) {
+  static ES_INLINE void add_block(const BlockWeights& weights, const Block* x,
+                                  TileSums<Rows>& tile) {
     Lanes sums[Rows];
     ES_EACH_ROW(r) sums[r] = splat(0);
     _Pragma("GCC unroll 1") for (int stripe = 0; stripe < kStripes; ++stripe) {
@@ -100,7 +126,7 @@ struct FloatFormat {
         ES_EACH_ROW(r) sums[r] = fma(w, splat(x[r].values[stripe * 8 + k]), sums[r]);
       }
     }
-    ES_EACH_ROW(r) totals[r] = totals[r] + sums[r];
+    ES_EACH_ROW(r) tile.totals[r] = tile.totals[r] + sums[r];
   }
 };
 
@@ -144,15 +170,17 @@ __attribute__((noinline)) void multiply_tile(const Matrix& matrix, int panel,
   const int blocks = matrix.blocks(), last_in_group = matrix.group_size / kBlock - 1;
   BlockWeights weights{matrix.header(panel, 0), matrix.block(panel, 0), matrix.stripe_bytes()};
   Prefetcher<Format> prefetcher = task_prefetcher;  // a copy stays in registers
-  Lanes totals[Rows];
-  ES_EACH_ROW(r) totals[r] = splat(0);
+  TileSums<Rows> tile{};
   for (int block = 0; block < blocks; ++block, x += kTileRows) {
     prefetcher.step(weights.stripe_bytes);
-    Format::template add_block<Rows>(weights, x, totals);
+    Format::template add_block<Rows>(weights, x, tile);
     weights.first_quarter += Format::kQuarterBytes;
-    if ((block & last_in_group) == last_in_group) weights.header += Format::kHeaderBytes;
+    if ((block & last_in_group) == last_in_group) {
+      Format::template end_group<Rows>(weights, x, tile);
+      weights.header += Format::kHeaderBytes;
+    }
   }
-  ES_EACH_ROW(r) results[r] = totals[r];
+  ES_EACH_ROW(r) results[r] = tile.totals[r];
   task_prefetcher = prefetcher;
 }
 

@@ -15,9 +15,10 @@ namespace {
 
 // 32 registers: an integer and a float sum per row. Eight chains also hide vpdpbusd's latency.
 constexpr int kTileRows = 8;
-constexpr int kTileQueries = 12;
+constexpr int kTileQueries = 12, kTileSums = 24;
 constexpr int kPrefetchDistance = 512;
 constexpr bool kUnsignedDot = true;
+constexpr bool kNarrowSums = false;
 
 ES_INLINE FloatReg fused(FloatReg a, FloatReg b, FloatReg c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -39,10 +40,11 @@ ES_INLINE void store_low_bytes(int8_t* target, IntReg x) {
 
 ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, const Four& x) {
 #ifdef ES_AVX512_STAND_IN
-  return (IntReg)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)in_every_lane(x));
+  return (IntReg)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights,
+                                     (__m512i)in_every_lane(x.word()));
 #else
   // The same. GCC would spend an instruction of its own on each broadcast.
-  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(x));
+  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(x.word()));
   return sums;
 #endif
 }

@@ -11,9 +11,10 @@ namespace {
 
 // 32 registers, four per row.
 constexpr int kTileRows = 4;
-constexpr int kTileQueries = 4;
+constexpr int kTileQueries = 4, kTileSums = 4;
 constexpr int kPrefetchDistance = 512;
 constexpr bool kUnsignedDot = false;  // Orin has sdot, but not usdot
+constexpr bool kNarrowSums = false;
 
 ES_INLINE FloatReg fused(FloatReg a, FloatReg b, FloatReg c) { return vfmaq_f32(c, a, b); }
 
@@ -32,8 +33,20 @@ ES_INLINE void store_low_bytes(int8_t* target, IntReg x) {
   __builtin_memcpy(target, &four, sizeof four);
 }
 
+// sdot picks four bytes out of a register by itself, so one load serves four of these.
 ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, const Four& x) {
-  return vdotq_s32(sums, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(vld1q_dup_s32(&x)));
+  const int8x16_t w = vreinterpretq_s8_s32(weights),
+                  all = vld1q_s8(x.block.values + (x.first & 16));
+  switch (x.first & 12) {
+    case 0:
+      return vdotq_laneq_s32(sums, w, all, 0);
+    case 4:
+      return vdotq_laneq_s32(sums, w, all, 1);
+    case 8:
+      return vdotq_laneq_s32(sums, w, all, 2);
+    default:
+      return vdotq_laneq_s32(sums, w, all, 3);
+  }
 }
 
 ES_INLINE IntReg dot_bytes(IntReg sums, IntReg low, const Four& low_x, IntReg high,

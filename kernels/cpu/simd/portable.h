@@ -8,9 +8,10 @@ namespace edgespec {
 namespace {
 
 constexpr int kTileRows = 2;
-constexpr int kTileQueries = 2;
+constexpr int kTileQueries = 2, kTileSums = 2;
 constexpr int kPrefetchDistance = 512;
 constexpr bool kUnsignedDot = true;
+constexpr bool kNarrowSums = true;
 
 typedef int16_t ShortReg __attribute__((vector_size(ES_VECTOR_BYTES)));
 typedef uint16_t UnsignedShortReg __attribute__((vector_size(ES_VECTOR_BYTES)));
@@ -56,7 +57,7 @@ ES_INLINE void store_low_bytes(int8_t* target, IntReg x) {
 
 // Sums of two neighbouring products. They fit 16 bits: see block_bound().
 ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, const Four& x) {
-  const IntReg all = in_every_lane(x);
+  const IntReg all = in_every_lane(x.word());
   const ShortReg even_x = (ShortReg)((UnsignedShortReg)all << 8) >> 8, odd_x = (ShortReg)all >> 8;
   const ShortReg even = (ShortReg)weights & 0xff, odd = (ShortReg)((UnsignedShortReg)weights >> 8);
   return (IntReg)((ShortReg)sums + even * even_x + odd * odd_x);

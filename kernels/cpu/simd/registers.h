@@ -1,6 +1,6 @@
 // The register types of one instruction set. Its header defines ES_VECTOR_BYTES, includes this, and
 // adds what the compiler's vector operators cannot say: fused multiply-add, halves, dot products.
-// dot_narrow() may sum in 16 bits, and widen() then makes 32 of them.
+// With kNarrowSums, dot_narrow() sums in 16 bits, and widen() then makes 32 of them.
 //
 // Kernels are compiled once per instruction set. Their namespace is unnamed, and they use nothing
 // from std, or the linker could pick a function's AVX-512 copy for all callers.
@@ -20,8 +20,18 @@ typedef uint64_t PairReg __attribute__((vector_size(ES_VECTOR_BYTES)));
 
 constexpr int kRegLanes = ES_VECTOR_BYTES / 4;
 
-// Four activations, which every lane multiplies with its own four weights.
-typedef int32_t Four __attribute__((may_alias));
+// Four activations, which every lane multiplies with its own four weights: those of a block from
+// `first` on. That is a constant once the loops are unrolled.
+struct Four {
+  typedef int32_t Word __attribute__((may_alias));
+
+  const QuantisedBlock& block;
+  int first;
+
+  ES_INLINE const Word& word() const {
+    return *reinterpret_cast<const Word*>(block.values + first);
+  }
+};
 
 ES_INLINE IntReg in_every_lane(int32_t x) { return x + IntReg{}; }
 

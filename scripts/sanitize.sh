@@ -1,0 +1,30 @@
+#!/bin/sh
+# Runs the tests that call the native library in their own process, on a build with sanitizers.
+# Usage: scripts/sanitize.sh address,undefined|thread [PYTEST_ARGUMENT...]
+set -eu
+
+kinds=$1
+shift
+folder="build/sanitize-${kinds%%,*}"
+cmake -S kernels -B "$folder" -G Ninja -DEDGESPEC_SANITIZE="$kinds" >/dev/null
+cmake --build "$folder" --target edgespec
+
+tests="tests/backends/test_operators.py tests/backends/test_guarantee.py
+    tests/backends/test_experts.py tests/backends/test_splits.py"
+if [ "$kinds" = thread ]; then
+    runtime=libtsan.so
+else
+    runtime=libasan.so
+    tests="$tests tests/backends/test_native_arguments.py tests/test_fuzz.py
+        tests/decoding/test_sampling.py tests/decoding/test_cactus.py
+        tests/drafters/test_adaptive.py tests/drafters/test_racer.py"
+fi
+
+# Python is not linked with the sanitizer, nor with the C++ library whose exceptions it follows.
+# Python and torch leak by design, and torch's OpenMP hides its locks, so it gets one thread.
+# shellcheck disable=SC2086
+LD_PRELOAD="$(c++ -print-file-name=$runtime) $(c++ -print-file-name=libstdc++.so)" \
+    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 TSAN_OPTIONS=halt_on_error=1 \
+    OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
+    python -m pytest -q --capture=sys --native-library="$folder/libedgespec.so" \
+    -k "not (arm or neon or instruction_sets or without_warnings or million)" $tests "$@"
