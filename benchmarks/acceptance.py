@@ -4,13 +4,9 @@ import argparse
 from pathlib import Path
 
 import edgespec
+from benchmarks.pooled import tokens_per_step
 from benchmarks.questions import NEW_TOKENS, add_questions_flag, read_questions
 from edgespec.drafters.select import DEFAULT_DRAFTER
-
-
-def tokens_per_step(results: list[edgespec.Result]) -> float:
-    """Pooled over all steps."""
-    return sum(r.mean_accepted * r.steps for r in results) / sum(r.steps for r in results)
 
 
 def mean_accepted(bundle: Path, questions: list[str], drafter: str, rows: int) -> float:

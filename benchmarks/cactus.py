@@ -5,35 +5,15 @@ import contextlib
 import statistics
 from pathlib import Path
 
-import numpy as np
-
-from benchmarks.acceptance import tokens_per_step
+from benchmarks.pooled import tokens_per_step
 from benchmarks.questions import NEW_TOKENS, add_questions_flag, read_questions
-from edgespec.backends.base import Backend
 from edgespec.bench.turn import ends_in_a_loop
 from edgespec.drafters.select import DEFAULT_DRAFTER
 from edgespec.loading import DrafterFiles, Workshop
 from edgespec.opening import open_target
-from edgespec.tree import MAX_TREE_ROWS
 
 _ROWS = 8
 _TEMPERATURE = 0.8
-
-
-def log_probabilities(backend: Backend, prompt: list[int], answer: list[int]) -> list[float]:
-    """Of each token of the answer, at temperature 1. The backend must hold the prompt."""
-    backend.rewind(len(prompt) - 1)
-    rows, results = [prompt[-1], *answer[:-1]], []
-    for start in range(0, len(answer), MAX_TREE_ROWS):
-        chunk = rows[start : start + MAX_TREE_ROWS]
-        backend.prefill(chunk, 0)
-        for row, token in enumerate(answer[start : start + MAX_TREE_ROWS]):
-            logits = backend.logits(row).astype(np.float64)
-            results.append(
-                float(logits[token] - logits.max() - np.log(np.exp(logits - logits.max()).sum()))
-            )
-        backend.keep(range(len(chunk)))
-    return results
 
 
 def main() -> None:
@@ -58,11 +38,10 @@ def main() -> None:
                     temperature=_TEMPERATURE,
                     seed=seed,
                     cactus_delta=delta,
+                    logprobs=0,
                 )
                 results.append(result)
-                scores += log_probabilities(
-                    target.backend, target.encoder.encode(question), result.token_ids
-                )
+                scores += [token.logprob for token in result.logprobs or ()]
             accepted = tokens_per_step(results)
             looping = statistics.fmean(ends_in_a_loop(r.token_ids) for r in results)
             print(

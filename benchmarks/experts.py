@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import edgespec
-from benchmarks.acceptance import tokens_per_step
+from benchmarks.pooled import decode_speed, tokens_per_step
 from benchmarks.questions import NEW_TOKENS, WARM_UP, add_questions_flag, read_questions
 from edgespec.bundle.operators import Graph, Head, Linear, SparseExperts
 from edgespec.bundle.reader import Bundle
@@ -59,12 +59,6 @@ def _advance(stream: Any, tokens: int = 32) -> edgespec.Result | None:
     return None
 
 
-def speed(answers: list[edgespec.Result]) -> float:
-    """All tokens over all time."""
-    timed = [(r.mean_accepted * r.steps, s) for r in answers if (s := r.decode_tokens_per_s)]
-    return sum(tokens for tokens, _ in timed) / sum(tokens / s for tokens, s in timed)
-
-
 def share(answers: list[edgespec.Result]) -> float:
     return statistics.fmean(r.expert_share or 0 for r in answers for _ in range(r.steps))
 
@@ -73,12 +67,12 @@ def report_pair(results: dict[str, list[edgespec.Result]]) -> float:
     for name, answers in results.items():
         accepted = tokens_per_step(answers)
         print(
-            f"{name}: {speed(answers):.1f} tokens/s, {accepted:.2f} per step, "
+            f"{name}: {decode_speed(answers):.1f} tokens/s, {accepted:.2f} per step, "
             f"{share(answers):.1%} of the experts read"
         )
     (first, ours), (second, baseline) = results.items()
     same = sum(a.token_ids == b.token_ids for a, b in zip(ours, baseline, strict=True))
-    ratio = speed(ours) / speed(baseline)
+    ratio = decode_speed(ours) / decode_speed(baseline)
     print(f"{first} / {second}: {ratio:.3f}; identical answers: {same} of {len(ours)}")
     return ratio
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import edgespec
-from benchmarks.acceptance import tokens_per_step
+from benchmarks.pooled import tokens_per_step
 from benchmarks.questions import NEW_TOKENS, read_questions
 from edgespec.bench import questions
 from edgespec.bundle.reader import Bundle

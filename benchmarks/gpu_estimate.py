@@ -11,6 +11,7 @@ from edgespec.backends.cuda.driver import Gpu
 from edgespec.backends.cuda.launches import OperatorLaunches, kv_cache_bytes
 from edgespec.backends.cuda.operands import Operands, StepShape
 from edgespec.backends.cuda.packing import Layout, divide_up
+from edgespec.bundle.operators import gate_and_up_group_size
 from edgespec.native import binding
 from edgespec.native.binding import MatrixRecord, OperatorRecord
 from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, Shape
@@ -53,18 +54,20 @@ def estimate(shape: Shape, gpu: Gpu) -> Estimate:
 
 
 def _operators(shape: Shape) -> dict[str, OperatorRecord]:
-    def product(kind: int, outputs: int, inputs: int, bits: int = 4) -> OperatorRecord:
-        return OperatorRecord(
-            kind, weight=MatrixRecord(0, bits, GROUP_SIZES[bits], outputs, inputs)
-        )
+    def product(
+        kind: int, outputs: int, inputs: int, bits: int = 4, group_size: int = 0
+    ) -> OperatorRecord:
+        matrix = MatrixRecord(0, bits, group_size or GROUP_SIZES[bits], outputs, inputs)
+        return OperatorRecord(kind, weight=matrix)
 
+    coarse = gate_and_up_group_size(4, shape.hidden)
     heads = {name: getattr(shape, name) for name in ("heads", "kv_heads", "head_dim")}
     return {
         "embed": product(binding.EMBED, shape.vocab_size, shape.hidden, bits=8),
         "QKV": product(binding.LINEAR, shape.qkv_width, shape.hidden),
         "attention": OperatorRecord(binding.TREE_ATTENTION, **heads),
         "output": product(binding.LINEAR, shape.hidden, shape.heads * shape.head_dim),
-        "gate and up": product(binding.LINEAR, 2 * shape.inner, shape.hidden),
+        "gate and up": product(binding.LINEAR, 2 * shape.inner, shape.hidden, group_size=coarse),
         "down": product(binding.LINEAR, shape.hidden, shape.inner),
         "head": product(binding.HEAD, shape.vocab_size, shape.hidden, bits=8),
     }

@@ -43,7 +43,14 @@ def _fit_symmetric(groups: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor,
 def _alternatives() -> Iterator[tuple[str, str, list[Any]]]:
     """A weight format, a name, and patches to the exporter."""
     patch = functools.partial(mock.patch.object, quantise)
-    groups_of = {size: patch("INT4", quantise.Scheme(4, size)) for size in (32, 128)}
+    groups_of = {
+        size: mock.patch.multiple(
+            quantise,
+            INT4=quantise.Scheme(4, size),
+            gate_and_up_group_size=mock.Mock(return_value=size),
+        )
+        for size in (32, 128)
+    }
     uncalibrated = mock.patch.object(OriginalModel, "input_importance", return_value={})
     yield "int8", "unbalanced", [mock.patch.object(Decoder, "junctions", return_value=[])]
     yield "int4", "symmetric, groups of 32", [groups_of[32], patch("_fit_int4", _fit_symmetric)]

@@ -11,6 +11,7 @@ import httpx
 import psutil
 
 import edgespec
+from benchmarks.pooled import decode_speed
 from benchmarks.questions import NEW_TOKENS, WARM_UP, read_questions
 from benchmarks.serving import CHAT, connect, events, running_server
 from edgespec.opening import open_bundle, open_tokenizer
@@ -111,10 +112,7 @@ def schema_gain(bundle: Path) -> None:
             ]
             for ask in ROBOT_REQUESTS
         ]
-    speeds = []
-    for results in zip(*pairs, strict=True):
-        seconds = sum((r.new_tokens - 1) / r.decode_tokens_per_s for r in results)
-        speeds.append(sum(r.new_tokens - 1 for r in results) / seconds)
+    speeds = [decode_speed(results) for results in zip(*pairs, strict=True)]
     same = sum(a.token_ids == b.token_ids for a, b in pairs)
     print(
         f"under a schema: plain {speeds[0]:.1f} tokens/s, drafted {speeds[1]:.1f}, "

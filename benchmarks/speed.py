@@ -17,6 +17,7 @@ from unittest import mock
 import numpy as np
 
 import edgespec
+from benchmarks.pooled import decode_speed, decode_tokens, tokens_per_step
 from benchmarks.questions import NEW_TOKENS, WARM_UP, add_questions_flag, read_questions
 from edgespec.backends.cache import open_backend
 from edgespec.backends.cpu.backend import CpuBackend
@@ -24,6 +25,7 @@ from edgespec.backends.cpu.build import CpuBuilder, cache_bytes_per_token
 from edgespec.bundle.reader import Bundle
 from edgespec.decoding.row_costs import bushy_tree
 from edgespec.device.host import device_name
+from edgespec.drafters.select import DEFAULT_DRAFTER
 from edgespec.native import binding
 from edgespec.text.tokenizer import Tokenizer
 
@@ -94,7 +96,7 @@ def report_decoding(bundle: Path, backend: CpuBackend, questions: list[str]) -> 
     )
     with load(drafter="none") as model:
         model.generate(WARM_UP, max_tokens=32)
-    models = {name: load(drafter=name) for name in ("none", "racer")}
+    models = {name: load(drafter=name) for name in ("none", DEFAULT_DRAFTER)}
     results: dict[str, list[edgespec.Result]] = {name: [] for name in models}
     native_s = dict.fromkeys(models, 0.0)
     bandwidths = []
@@ -108,19 +110,17 @@ def report_decoding(bundle: Path, backend: CpuBackend, questions: list[str]) -> 
 
     speeds = {}
     for name, answers in results.items():
-        timed = [(r, r.decode_tokens_per_s) for r in answers if r.decode_tokens_per_s]
-        tokens = sum(r.mean_accepted * r.steps for r, _ in timed)
-        total_s = sum(r.mean_accepted * r.steps / speed for r, speed in timed)
+        speeds[name] = decode_speed(answers)
+        total_s = decode_tokens(answers) / speeds[name]
         computed = sum(r.prompt_tokens - r.cached_tokens for r in answers)
-        speeds[name] = tokens / total_s
         print(
             f"drafter {name}: decode {speeds[name]:.1f} tokens/s, "
-            f"{tokens / sum(r.steps for r in answers):.2f} per step, "
+            f"{tokens_per_step(answers):.2f} per step, "
             f"drafting and Python {1 - native_s[name] / total_s:.1%} of a step, "
             f"prefill {computed / sum(r.ttft_s or 0 for r in answers):.0f} tokens/s"
         )
     same = sum(a.token_ids == b.token_ids for a, b in zip(*results.values(), strict=True))
-    print(f"RACER / plain: {speeds['racer'] / speeds['none']:.2f}")
+    print(f"drafted / plain: {speeds[DEFAULT_DRAFTER] / speeds['none']:.2f}")
     print(f"identical answers: {same} of {len(questions)}")
     read, limit = speeds["none"] * backend.weight_bytes, statistics.median(bandwidths)
     print(f"plain decoding reads {read / 1e9:.1f} GB/s of {limit / 1e9:.1f}: {read / limit:.2f}")
@@ -175,6 +175,7 @@ def main() -> None:
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
+    parser.add_argument("--questions", type=int, metavar="N", help="Ask only the first N.")
     add_questions_flag(parser)
     arguments = parser.parse_args()
 
@@ -189,7 +190,9 @@ def main() -> None:
     if "rows" in arguments.only:
         report_rows(backend)
     if "decoding" in arguments.only:
-        report_decoding(bundle.path, backend, read_questions(arguments.spec_bench))
+        report_decoding(
+            bundle.path, backend, read_questions(arguments.spec_bench)[: arguments.questions]
+        )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A target and a drafter, put together as a model that is ready to answer."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,11 +25,14 @@ from edgespec.drafters.select import (
     Resources,
     check_drafter,
 )
-from edgespec.errors import BundleError, OptionError, check_integer
+from edgespec.errors import BundleError, OptionError
 from edgespec.files import user_path
 from edgespec.model import Model
 from edgespec.opening import Target, open_bundle, open_target, open_tokenizer
+from edgespec.ranges import check_integer
 from edgespec.tree import MAX_TREE_ROWS
+
+logger = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
 #: A name, a drafter, or what makes one.
@@ -215,6 +219,12 @@ class Workshop:
         return drafter
 
     def _sizer(self, drafter: Drafter, rows: int | None, *, follows_times: bool) -> TreeSizer:
+        if rows is not None and rows < drafter.least_rows:
+            logger.warning(
+                "The drafter %s guesses nothing below %d rows; raise --tree-size.",
+                drafter.name,
+                drafter.least_rows,
+            )
         if rows is not None or drafter.sizing == "whole":
             return TreeSizer(rows or MAX_TREE_ROWS)
         if drafter.sizing == "chances":

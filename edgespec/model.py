@@ -22,7 +22,7 @@ from edgespec.device.pacing import Pacer
 from edgespec.device.records import Recorder, RunRecord
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.transcript import Transcript
-from edgespec.errors import OptionError
+from edgespec.errors import OptionError, PromptError, PromptTooLongError
 from edgespec.opening import Target
 from edgespec.text.prompt import Prompt
 
@@ -136,6 +136,17 @@ class Model:
 
     def learn(self, prompt: list[int], answer: list[int]) -> Transcript:
         """Teaches the drafter an answer, as token ids, with one pass of the model over it."""
+        prompt, answer = list(prompt), list(answer)
+        ids = range(self._decoder.backend.vocab_size)
+        if not prompt or not all(isinstance(t, int) and t in ids for t in prompt + answer):
+            raise PromptError(
+                f"`learn` takes token ids from 0 to {ids[-1]}, and a prompt of one or more."
+            )
+        if len(prompt + answer) > self.context:
+            raise PromptTooLongError(
+                f"The prompt and the answer have {len(prompt + answer)} tokens, and the context "
+                f"holds {self.context}; shorten them, or raise the context."
+            )
         with self._lock:
             transcript = self._decoder.transcribe(prompt, answer)
             transcript.teach(self._shared[0])

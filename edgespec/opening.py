@@ -15,9 +15,10 @@ from edgespec.backends.cache import open_backend
 from edgespec.backends.select import choose_builder
 from edgespec.bundle.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
 from edgespec.bundle.reader import Bundle
-from edgespec.device.host import default_threads
-from edgespec.errors import BundleError, ExportError, OptionError, check_integer, first_line
+from edgespec.device.host import default_threads, release_free_memory
+from edgespec.errors import BundleError, ExportError, OptionError, first_line
 from edgespec.files import cache_home, is_hub_id, user_path
+from edgespec.ranges import check_integer
 from edgespec.text.prompt import PromptEncoder
 from edgespec.text.tokenizer import Tokenizer
 
@@ -58,6 +59,7 @@ def open_target(
     context = resolve_context(context, manifest)
     tokenizer = open_tokenizer(opened)
     encoder = PromptEncoder(tokenizer, template, manifest.special_tokens, context)
+    release_free_memory()
     engine = open_backend(builder, opened, context=context)
     return Target(manifest, tokenizer, encoder, template is not None, builder, engine)
 

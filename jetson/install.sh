@@ -49,11 +49,13 @@ if [ "$with_service" = yes ]; then
 fi
 
 # The one before stays, to go back to.
-before=$(dirname "$(dirname "$(readlink "$link" || echo /)")")
+environment_of() { dirname "$(dirname "$(readlink "$1" || echo /)")"; }
+before=$(environment_of "$link")
+serving=$(environment_of /usr/local/bin/edgespec)
 if [ "$before" != "$environment" ]; then
     for other in "$prefix"/environments/*; do
         case $other in
-        "$environment" | "$before") ;;
+        "$environment" | "$before" | "$serving") ;;
         *) [ ! -e "$other/$marker" ] || rm -rf "$other" ;;
         esac
     done

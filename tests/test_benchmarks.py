@@ -83,7 +83,7 @@ def test_quantisation(checkpoint, bundles, tmp_path, monkeypatch, capsys):
 
 def test_demo(bundle, capsys):
     demo.main(bundle)
-    assert len(re.findall(r"(RACER|plain): +[\d.]+ tokens/s", capsys.readouterr().out)) == 2
+    assert len(re.findall(r"(drafted|plain): +[\d.]+ tokens/s", capsys.readouterr().out)) == 2
 
 
 def test_every_shape_fills_every_multiprocessor():

@@ -9,6 +9,7 @@ from typing import Any
 
 from edgespec.errors import DataError
 from edgespec.files import read_text
+from edgespec.typed_json import parse_json
 
 #: Model-written, for this project.
 BUILT_IN = Path(__file__).with_name("questions.jsonl")
@@ -52,10 +53,10 @@ def read_questions(path: Path | None) -> list[Question]:
     for position, (number, line) in enumerate(lines, 1):
         try:
             unused = next(n for n in itertools.count(position) if n not in questions)
-            question = _parse(json.loads(line) if is_json else line, unused)
+            question = _parse(parse_json(line) if is_json else line, unused)
             if question.question_id in questions:
                 raise ValueError(f"question_id {question.question_id} occurs twice")
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             reason = error.msg if isinstance(error, json.JSONDecodeError) else error
             raise DataError(f"Line {number} of {path} is malformed ({reason}); {_FORM}.") from error
         questions[question.question_id] = question

@@ -13,6 +13,11 @@ MAX_EXPERTS = 512
 EXPERT_GROUP_SIZES = {4: 64, 8: 32, 16: 32, 32: 32}
 
 
+def gate_and_up_group_size(bits: int, inputs: int) -> int:
+    """What export gives a dense MLP. These are half of all weights, and wide ones lose little."""
+    return 128 if bits == 4 and inputs >= 2048 and inputs % 128 == 0 else EXPERT_GROUP_SIZES[bits]
+
+
 @dataclass(frozen=True)
 class Embed:
     """Token ids to rows of a table."""

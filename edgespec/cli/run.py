@@ -31,6 +31,7 @@ from edgespec.errors import DataError, PromptError, first_line
 from edgespec.files import decode_text, read_text
 from edgespec.loading import load
 from edgespec.text.prompt import Prompt, check_raw
+from edgespec.typed_json import parse_json
 
 
 def run(
@@ -160,8 +161,8 @@ def decode_input(data: bytes) -> str:
 
 def read_schema(path: Path) -> dict[str, Any]:
     try:
-        schema = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
+        schema = parse_json(read_text(path))
+    except ValueError as error:
         raise DataError(f"{path} is not JSON ({first_line(error)}); correct it.") from error
     if not isinstance(schema, dict):
         raise DataError(f'{path} is not a JSON Schema; write one such as {{"type": "object"}}.')

@@ -10,10 +10,11 @@ from edgespec.cli import flags
 from edgespec.cli.output import emit, note, progress_display
 from edgespec.drafters import stored
 from edgespec.drafters.select import DEFAULT_DRAFTER
-from edgespec.errors import DataError, PromptError, check_integer
+from edgespec.errors import DataError, PromptError
 from edgespec.files import format_bytes
 from edgespec.loading import DrafterFiles, Workshop
 from edgespec.opening import open_target
+from edgespec.ranges import check_integer
 from edgespec.text.prompt import Message
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from edgespec.bundle.manifest import SamplingDefaults
-from edgespec.errors import OptionError, check_integer, check_number
+from edgespec.errors import OptionError
+from edgespec.ranges import check_integer, check_number
 from edgespec.sampling import Sampling
 from edgespec.text.tools import ToolUse, resolve_tools
 

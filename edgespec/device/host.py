@@ -1,5 +1,6 @@
 """This machine's name, cores and memory, within the limits of the process's cgroup."""
 
+import ctypes
 import math
 import os
 import platform
@@ -77,6 +78,12 @@ def available_memory(root: Path = ROOT) -> int:
 
 def process_memory() -> int:
     return int(psutil.Process().memory_info().rss)
+
+
+def release_free_memory() -> None:
+    """glibc keeps what was freed in the middle of its heap, such as 27 MB of a parsed tokenizer."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def require_memory(needed: int, purpose: str, remedy: str) -> None:

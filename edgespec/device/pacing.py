@@ -1,7 +1,8 @@
 """Pauses between steps that hold the temperature down, before the board cuts its own clocks."""
 
 from edgespec.device.monitor import Monitor
-from edgespec.errors import OptionError, check_number
+from edgespec.errors import OptionError
+from edgespec.ranges import check_number
 
 # The share of time that is worked falls from all, so far below the limit, to the least, at it.
 _MARGIN_CELSIUS = 5.0

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import edgespec.native
-from edgespec.errors import BackendError, ResourceError
+from edgespec.errors import BackendError, TooLittleMemoryError
 from edgespec.tree import MAX_TREE_ROWS, TOP_K, Predictions, Tree
 
 EMBED, LINEAR, TREE_ATTENTION, HEAD, SPARSE_EXPERTS = range(5)
@@ -127,7 +127,7 @@ def _library() -> ctypes.CDLL:
             return 0
         reason = library.es_last_error().decode()
         if status == _OUT_OF_MEMORY:
-            raise ResourceError(f"Memory ran out ({reason}); lower --context or --threads.")
+            raise TooLittleMemoryError(f"Memory ran out ({reason}); lower --context or --threads.")
         raise ValueError(reason)
 
     for name, arguments in _CHECKED_FUNCTIONS.items():

@@ -196,7 +196,7 @@ def _speculation(builder: Builder, shape: Shape, folder: Path) -> Outcome:
         for name, sampling in samplings.items():
             plain, _ = _decode(backend, NoDrafter(), 1, prompt, sampling)
             tokens, steps = _decode(backend, Racer(_FEW_TOKENS), 24, prompt, sampling)
-            if tokens != plain:
+            if backend.exact and tokens != plain:
                 return Outcome(f"RACER changes the {name} tokens")
             if steps >= _NEW_TOKENS - 1:
                 return Outcome(f"no {name} draft was accepted, so nothing was shown")

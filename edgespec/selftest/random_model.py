@@ -12,6 +12,7 @@ from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.builder import Builder
 from edgespec.bundle import reference
 from edgespec.bundle.operators import (
+    EXPERT_GROUP_SIZES,
     Embed,
     Graph,
     Head,
@@ -20,6 +21,7 @@ from edgespec.bundle.operators import (
     SparseExperts,
     TreeAttention,
     check_graph,
+    gate_and_up_group_size,
     output_width,
 )
 from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile, WeightWriter
@@ -78,11 +80,16 @@ class RandomModel:
         return self.tensor(self.random.normal(mean, 0.3, length).astype(np.float32))
 
     def matrix(
-        self, outputs: int, inputs: int, spread: float | None = None, bits: int | None = None
+        self,
+        outputs: int,
+        inputs: int,
+        spread: float | None = None,
+        bits: int | None = None,
+        group_size: int | None = None,
     ) -> Matrix:
         """With other `bits` than the model's, groups have 32 inputs, as in an exported table."""
         spread, bits = spread or inputs**-0.5, bits or self.bits
-        group_size = self.group_size if bits == self.bits else 32
+        group_size = group_size or (self.group_size if bits == self.bits else 32)
         groups = -(-inputs // group_size)
         if bits > 8:
             floats = self.random.random((outputs, groups * group_size), np.float32)
@@ -117,7 +124,9 @@ class RandomModel:
     ) -> "RandomModel":
         """One that `expands` the residual stream has a norm and a bias."""
         inputs = output_width(self.operators[-1])
-        matrix = self.matrix(outputs, inputs, spread)
+        group_size = max(self.group_size, gate_and_up_group_size(self.bits, inputs))
+        is_coarse = swiglu and group_size > EXPERT_GROUP_SIZES[self.bits]
+        matrix = self.matrix(outputs, inputs, spread, group_size=group_size if is_coarse else None)
         norm, bias = (self.vector(inputs), self.vector(outputs, 0)) if expands else (None, None)
         source, output = self.newest, f"x{len(self.operators)}"
         self.operators.append(

@@ -13,7 +13,7 @@ from typing import Any
 
 from edgespec.backends.builder import Builder
 from edgespec.device.host import device_name
-from edgespec.errors import BackendError, EdgespecError
+from edgespec.errors import BackendError, EdgespecError, TooLittleMemoryError
 from edgespec.files import cache_home
 from edgespec.selftest import timing
 from edgespec.selftest.checks import Check, Outcome, all_checks
@@ -67,6 +67,9 @@ def _run(check: Check) -> dict[str, Any]:
             outcome = check.run(folder)
     except BackendError as error:
         outcome = Outcome(str(error).partition(";")[0])
+    except TooLittleMemoryError as error:
+        cause = str(error).partition(";")[0]
+        raise TooLittleMemoryError(f"{cause}; choose a smaller --shape.") from error
     finite = outcome.error is not None and math.isfinite(outcome.error)
     return {
         "operator": check.operator,

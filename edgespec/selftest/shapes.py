@@ -6,7 +6,7 @@ from pathlib import Path
 from edgespec.bundle.operators import EXPERT_GROUP_SIZES, Linear, SparseExperts, TreeAttention
 from edgespec.selftest.random_model import ExpertShape, RandomModel
 
-# As `edgespec export` writes them, but for the larger int4 groups of a wide gate and up.
+# As `edgespec export` writes them, but for `gate_and_up_group_size`.
 GROUP_SIZES = EXPERT_GROUP_SIZES
 # More layers than this repeat these weights: they are already many times any GPU's L2.
 _DISTINCT_LAYERS = 4

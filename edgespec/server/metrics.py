@@ -27,7 +27,7 @@ class Metrics(Collector):
             return prometheus.Counter(name, text, labels, "edgespec", registry=registry)
 
         self._responses = counter("responses", "HTTP responses", "status")
-        self._answers = counter("answers", "Answers that the model began", "finish_reason")
+        self._answers = counter("answers", "Answers that have ended", "finish_reason")
         self._totals = {name: counter(name, text) for name, text in _TOTALS.items()}
         self._joules = counter("energy_joules", "Taken during answers", "scope")
         self._decode_seconds = counter("decode_seconds", "Time of the steps")

@@ -160,7 +160,7 @@ class Installer:
                 layout.unit.unlink(missing_ok=True)
             else:
                 logger.warning("The service did not start, so the earlier one is put back.")
-                self._write(earlier[0], earlier[1] or config)
+                self._write(earlier[0], config if earlier[1] is None else earlier[1])
             with contextlib.suppress(SetupError):
                 (systemd.restart if was_active else systemd.reload)()
             raise

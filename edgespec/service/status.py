@@ -15,7 +15,10 @@ def service_status(root: Path | None) -> dict[str, object]:
 
     def model(bundle: str | None) -> object:
         manifest = read_cached_json(layout.bundles / bundle / MANIFEST_FILE) if bundle else None
-        return manifest["source"]["model"] if manifest else None
+        try:
+            return manifest["source"]["model"]  # type: ignore[index]
+        except (LookupError, TypeError):
+            return None
 
     return {
         "installed": bundles.bundle is not None,

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from edgespec.bundle.operators import gate_and_up_group_size
 from edgespec.bundle.tensors import pack_nibbles
 
 # Levels across a group's range. More than 15 clips its extremes, for finer steps between them.
 _INT4_LEVELS = (14.6, 15.0, 15.4, 15.8, 16.3)
 # Inputs that the calibration text left idle still count for this share of the mean.
 _IMPORTANCE_FLOOR = 0.05
-# From this width on, a dense MLP's gate and up, which are half of all weights, take larger groups.
-_LEAST_COARSE_INPUTS = 2048
 _SMALLEST_HALF = 2.0**-24
 
 Role = Literal["table", "gate and up", "other"]
@@ -33,15 +32,13 @@ class Scheme:
 FLOAT32 = Scheme(32, 32)
 INT8 = Scheme(8, 32)
 INT4 = Scheme(4, 64)
-COARSE_INT4 = Scheme(4, 128)
 
 
 def scheme_for(weights: str, role: Role, inputs: int) -> Scheme:
     """Under int4 the embedding and the head stay int8: at four bits they double the loss."""
     if weights != "int4" or role == "table":
         return {"fp32": FLOAT32, "fp16": Scheme(16, 32)}.get(weights, INT8)
-    is_wide = inputs >= _LEAST_COARSE_INPUTS and inputs % COARSE_INT4.group_size == 0
-    return COARSE_INT4 if role == "gate and up" and is_wide else INT4
+    return Scheme(4, gate_and_up_group_size(4, inputs)) if role == "gate and up" else INT4
 
 
 def quantise(

@@ -1,8 +1,8 @@
 // The experts of one batch's union. Each is read once, and computes all rows of the batch.
 //
 //   project_experts   `linear` over the tiles of the union's `up` matrices
-//   activate_experts  the activation times the gate, as records; zeros for a row that did not
-//   choose contract_experts  `linear` over the chunks of the union's `down` matrices
+//   activate_experts  the activation times the gate, as records; zeros where not chosen
+//   contract_experts  `linear` over the chunks of the union's `down` matrices
 //
 // Adding a zero changes no bit, and the last product is split by the experts' own numbers and not
 // by their slots. So a row's result is the same in any union. Grids fit the largest union that can

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <initializer_list>
 
+#include "status.h"
+
 namespace edgespec {
 namespace {
 
@@ -40,7 +42,8 @@ class Numbering {
       combinations *= b.size;
     }
     used_ += combinations;
-    return (used_ - combinations + index) % ChanceModel::kWeights;
+    require(used_ <= ChanceModel::kWeights, "the features need more weights");
+    return used_ - combinations + index;
   }
 
  private:

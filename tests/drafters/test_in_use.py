@@ -141,3 +141,16 @@ def test_a_users_drafter_plugs_in_and_cannot_change_the_answer(bundle, monkeypat
     monkeypatch.setattr(Repeat, "offset", 1)
     with pytest.raises(edgespec.OptionError, match="starts with token"):
         model.generate("Hi")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer"), [([], [1]), ([1], [-1]), ([1], [10**9]), ("Hi", []), ([1], [2] * 130)]
+)
+def test_learning_refuses_what_the_model_could_not_have_said(bundle, prompt, answer):
+    with edgespec.load(bundle, context=130) as model, pytest.raises(edgespec.PromptError):
+        model.learn(prompt, answer)
+
+
+def test_a_tree_too_small_for_lookahead_is_reported(bundle, caplog):
+    edgespec.load(bundle, drafter="lookahead", tree_size=4).close()
+    assert "below 8 rows" in caplog.text

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from edgespec.bundle.tensors import Matrix, WeightFile, WeightWriter
-from edgespec_export.quantise import INT4, INT8, Scheme, quantise
+from edgespec_export.quantise import INT4, INT8, Scheme, quantise, scheme_for
 
 
 def round_trip(rows, scheme, folder, importance=None):
@@ -37,3 +37,18 @@ def test_int4_spends_its_precision_on_the_inputs_that_matter(tmp_path):
     blind, aware = (round_trip(rows, INT4, tmp_path, i) - rows for i in (None, importance))
     assert aware[:, [3, 100]].std() < 0.3 * blind[:, [3, 100]].std()
     assert aware.std() < 2 * blind.std()
+
+
+@pytest.mark.parametrize(
+    ("weights", "role", "inputs", "expected"),
+    [
+        ("int4", "gate and up", 2048, Scheme(4, 128)),
+        ("int4", "gate and up", 960, INT4),
+        ("int4", "gate and up", 2048 + 64, INT4),
+        ("int4", "other", 2048, INT4),
+        ("int4", "table", 2048, INT8),
+        ("int8", "gate and up", 2048, INT8),
+    ],
+)
+def test_only_a_wide_gate_and_up_take_larger_groups(weights, role, inputs, expected):
+    assert scheme_for(weights, role, inputs) == expected

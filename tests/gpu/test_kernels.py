@@ -42,6 +42,12 @@ def test_embed_linear_and_head(cuda, bits, group_size, tmp_path):
     assert_matches_reference(model, cuda(model), rows=(1, 2, 7, 8, 9, 17, 33, 64))
 
 
+def test_two_group_sizes_in_one_model(cuda, tmp_path):
+    model = RandomModel(tmp_path, 4, 64, hidden=2048).add_mlp(40).finish()
+    assert [op.weight.group_size for op in model.graph.operators[1:3]] == [128, 64]
+    assert_matches_reference(model, cuda(model), rows=(1, 9))
+
+
 @pytest.mark.parametrize("bits", [4, 8, 16, 32])
 @pytest.mark.parametrize("splits", [1, 2, 9])
 def test_long_rows_in_any_number_of_splits(cuda, bits, splits, tmp_path, monkeypatch):

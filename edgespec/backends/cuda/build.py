@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import inspect
 from pathlib import Path
 
 from edgespec.backends.build_files import BuildFiles
@@ -19,6 +20,7 @@ from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import require_memory
 from edgespec.errors import BackendError, TooLittleMemoryError
 from edgespec.files import format_bytes
+from edgespec.native.binding import OperatorRecord
 
 _KERNELS_FILE = "kernels.json"
 # Kernels, graphs, and allocations rounded up to whole pages.
@@ -93,7 +95,9 @@ class CudaBuilder(Builder):
 
 def digest_of_package(module_file: str) -> str:
     """Layouts and launches are decided in Python, so a build is stale when that code changes."""
-    return _digest(*(path.read_bytes() for path in sorted(Path(module_file).parent.glob("*.py"))))
+    own = sorted(Path(module_file).parent.glob("*.py"))
+    shared = [Path(inspect.getfile(part)) for part in (Plan, OperatorRecord)]
+    return _digest(*(path.read_bytes() for path in own + shared))
 
 
 def _digest(*contents: bytes) -> str:

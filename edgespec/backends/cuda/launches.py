@@ -92,7 +92,7 @@ class OperatorLaunches:
         grid = (divide_up(op.heads + 2 * op.kv_heads, 4), shape.rows, 1)
         yield Launch(f"write_kv<{shape.cache_bits}>", grid, 128, 0, write)
 
-        per_block = tuning.attention_queries(shape.rows * group, op.kv_heads, shape.gpu)
+        per_block = tuning.attention_queries(shape.rows * group)
         runs = divide_up(shape.rows * group, per_block)
         passes = op.kv_heads * divide_up(op.head_dim, 128)
         splits = shape.capacity // ATTENTION_SPLIT

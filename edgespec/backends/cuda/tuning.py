@@ -112,7 +112,7 @@ def prefetched_chunks(layout: Layout, blocks: int, gpu: Gpu) -> int:
     return gpu.l2_bytes // 8 // (blocks * BLOCK_TILES * layout.record_bytes)
 
 
-def attention_queries(queries: int, kv_heads: int, gpu: Gpu) -> int:
+def attention_queries(queries: int) -> int:
     """Per block, where each KV head has `queries`."""
     return 8 if queries <= 8 else 32
 

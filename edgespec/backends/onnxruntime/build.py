@@ -38,7 +38,7 @@ class OnnxRuntimeBuilder(Builder):
             "onnxruntime version": self._provider.version,
             "device": device_name(),
         }
-        logger.info(
+        logger.warning(
             "onnxruntime does not promise bit-identical rows, so where two tokens nearly tie, "
             "speculation may choose another than plain decoding."
         )

@@ -12,7 +12,7 @@ from typing import Any
 
 from edgespec.backends.builder import MEMORY_REMEDY
 from edgespec.device.host import has_nvidia_gpu
-from edgespec.errors import BackendError, EdgespecError, ResourceError, first_line
+from edgespec.errors import BackendError, EdgespecError, TooLittleMemoryError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,9 @@ class Provider:
 
     def _explanation(self, error: Exception) -> EdgespecError:
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-            return ResourceError(f"onnxruntime's {self.name} ran out of memory; {MEMORY_REMEDY}.")
+            return TooLittleMemoryError(
+                f"onnxruntime's {self.name} ran out of memory; {MEMORY_REMEDY}."
+            )
         return BackendError(
             f"onnxruntime {self.version} failed on its {self.name} ({first_line(error)}); "
             "try another release of it, or another --backend."
