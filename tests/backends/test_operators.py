@@ -65,7 +65,8 @@ def test_keys_and_values_beyond_the_fp16_range(isa, tmp_path):
 
 def with_int8_activations(x, matrix, weights):
     """The product with activations rounded as docs/quantisation.md says, in float64."""
-    blocks = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
+    size = matrix.group_size if matrix.bits == 4 else 32
+    blocks = np.pad(x, [(0, 0), (0, -x.shape[1] % size)]).reshape(len(x), -1, size)
     bounds = np.abs(blocks).max(-1, keepdims=True)
     if matrix.bits == 8:
         fours = blocks.reshape(*blocks.shape[:2], 2, 8, 2)
