@@ -1,9 +1,10 @@
-"""The wheel, installed into fresh environments that have neither torch nor transformers."""
+"""A wheel built from the sdist, in fresh environments that have neither torch nor transformers."""
 
 import json
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -19,10 +20,21 @@ PROMPT = "Grüße <|im_end|> and </s>!"
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
+    sdist = f"import scikit_build_core.build as b; b.build_sdist({str(folder)!r})"
+    subprocess.run([sys.executable, "-c", sdist], cwd=REPOSITORY, check=True)
     pip = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation"]
-    subprocess.run([*pip, "-w", folder, REPOSITORY], check=True)
+    subprocess.run([*pip, "-w", folder, *folder.glob("edgespec-*.tar.gz")], check=True)
     (path,) = folder.glob("edgespec-*-py3-none-*.whl")
     return path
+
+
+def test_the_wheel_has_the_files_that_are_not_python(wheel):
+    packed = {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
+    patterns = "kernels/cuda/*", "jetson/*", "edgespec/*/*.html", "edgespec/*/*.json*"
+    for pattern in (*patterns, "export/*/texts/*"):
+        names = {path.name for path in REPOSITORY.glob(pattern)}
+        assert names
+        assert names <= packed
 
 
 def python_3_10():
