@@ -11,8 +11,11 @@ cmake --build "$folder" --target edgespec
 
 tests="tests/backends/test_operators.py tests/backends/test_guarantee.py
     tests/backends/test_experts.py tests/backends/test_splits.py"
+left_out="arm or neon or instruction_sets or without_warnings or million"
 if [ "$kinds" = thread ]; then
     runtime=libtsan.so
+    # ONNX Runtime is not instrumented, so its own threads seem to race.
+    left_out="$left_out or onnxruntime"
 else
     runtime=libasan.so
     tests="$tests tests/backends/test_native_arguments.py tests/test_fuzz.py
@@ -27,4 +30,4 @@ LD_PRELOAD="$(c++ -print-file-name=$runtime) $(c++ -print-file-name=libstdc++.so
     ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 TSAN_OPTIONS=halt_on_error=1 \
     OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
     python -m pytest -q --capture=sys --native-library="$folder/libedgespec.so" \
-    -k "not (arm or neon or instruction_sets or without_warnings or million)" $tests "$@"
+    -k "not ($left_out)" $tests "$@"
