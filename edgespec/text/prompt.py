@@ -60,9 +60,10 @@ class PromptEncoder:
             ]
             offered, named = _map_strings(extras, functools.partial(protect, from_visitor=True))
             # What a template has no place for goes into the messages' own text.
-            if self.call_format is OWN_FORMAT or "tool_calls" not in (self._template_source or ""):
+            describes_tools = bool(offered) and self.call_format is OWN_FORMAT
+            if describes_tools or "tool_calls" not in (self._template_source or ""):
                 protected = [_with_calls_as_text(m, self.call_format) for m in protected]
-            if offered and self.call_format is OWN_FORMAT:
+            if describes_tools:
                 protected, offered = _with_instruction(protected, describe_tools(offered)), []
             return self._bounded(self._template.render(protected, offered, named))
 
