@@ -3,6 +3,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 
 from edgespec.native import binding
 from edgespec_export import export_bundle
@@ -17,6 +18,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Each worker has one core. Threads that spin for a second one slow all workers down.
+    if hasattr(config, "workerinput"):
+        os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
     if path := config.getoption("native_library"):
         binding.library_path = path.resolve
         binding._library.cache_clear()

@@ -107,7 +107,7 @@ def test_a_chat_reuses_the_cache_also_when_its_history_shrinks(bundle):
         result = model.generate(messages, max_tokens=20)
         alone = edgespec.load(bundle, drafter="none").generate(messages, max_tokens=20)
         assert result.token_ids == alone.token_ids
-        history = model._encoder.encode(messages)
+        history = model._target.encoder.encode(messages)
         common = next(
             (i for i, pair in enumerate(zip(history, earlier, strict=False)) if len(set(pair)) > 1),
             0,
