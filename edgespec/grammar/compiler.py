@@ -37,35 +37,35 @@ class GrammarCompiler:
         return self._compile(f"start: %json {text}")
 
     def for_tools(self, use: ToolUse, form: CallFormat) -> Constraint:
-        """The first `form.marker` in the text always starts valid calls, which end the answer."""
+        """The first of `form.markers` in the text starts valid calls, which end the answer."""
         tools = [tool for tool in use.tools if use.name in (None, tool.name)]
         texts = _checked([tool.schema for tool in tools])
         calls = [_call(tool.name, text, form) for tool, text in zip(tools, texts, strict=True)]
         more = f"({self._literal(form.between)} call)*" if use.parallel and form.between else ""
         rest = f"{self._literal(form.opening)} call {more} {self._literal(form.closing)}"
         rules = [
-            *self._start(form.marker, use.required),
+            *self._start(form, use.required),
             f"calls: {rest}",
             f"call: {' | '.join(calls)}",
         ]
         return self._compile("\n".join(rules))
 
-    def _start(self, marker: str, required: bool) -> Sequence[str]:
+    def _start(self, form: CallFormat, required: bool) -> Sequence[str]:
         if required:
-            return [f"start: {self._literal(marker)} calls"]
-        if not marker:
+            return [f"start: {self._literal(form.marker)} calls"]
+        if not form.markers:
             return ["start: TEXT? | calls", r"TEXT: /\s*[^{\s](.|\n)*/"]
         begin, end = self._special(THINK_START), self._special(THINK_END)
         thought = f"({begin}? TEXT {end})?" if begin and end else ""
-        text = f"TEXT: {_ANYTHING} & ~({_ANYTHING} {json.dumps(marker)} {_ANYTHING})"
-        if token := self._special(marker):
-            return [f"start: {thought} TEXT ({token} calls)?", text]
-        return [
-            f"start: {thought} (ANY | marked calls)",
-            f"marked[lazy]: ANY {json.dumps(marker)}",
-            f"ANY: {_ANYTHING}",
-            text,
-        ]
+        tokens = {marker: token for marker in form.markers if (token := self._special(marker))}
+        texts = [marker for marker in form.markers if marker not in tokens]
+        ways = ["FREE", *(f"FREE {token} calls" for token in tokens.values())]
+        rules = [f"TEXT: {_text_without(form.markers)}", f"FREE: {_text_without(tokens)}"]
+        if texts:
+            # A lazy lexeme ends at its first match, and wins over the free text.
+            ways.append("marked calls")
+            rules.append(f"marked[lazy]: FREE ({' | '.join(map(json.dumps, texts))})")
+        return [f"start: {thought} ({' | '.join(ways)})", *rules]
 
     def _literal(self, text: str) -> str:
         pieces = filter(None, re.split(r"(<[^<>]+>|\[[A-Z_]+\])", text))
@@ -109,6 +109,11 @@ def _checked(schemas: Sequence[Mapping[str, Any]]) -> list[str]:
     _library()  # its absence has a better message than a failed trial
     check_affordable(texts)
     return texts
+
+
+def _text_without(markers: Collection[str]) -> str:
+    excluded = (f"~({_ANYTHING} {json.dumps(marker)} {_ANYTHING})" for marker in markers)
+    return " & ".join([_ANYTHING, *excluded])
 
 
 def _call(name: str, schema: str, form: CallFormat) -> str:

@@ -24,7 +24,7 @@ class Reply:
     def markers(self) -> list[str]:
         """Special tokens with these spellings must show in the text."""
         thinking = [THINK_START, THINK_END] if self._part != "content" else []
-        return thinking + ([self._format.marker] if self._format else [])
+        return thinking + (self._format.markers if self._format else [])
 
     @property
     def is_calling(self) -> bool:
@@ -43,7 +43,7 @@ class Reply:
             elif not THINK_START.startswith(start):
                 self._part = "content"
         if self._part == "reasoning":
-            self.reasoning += self._take_until(THINK_END, then="content")
+            self.reasoning += self._take_until([THINK_END], then="content")
         if self._part == "content":
             self.content += self._take_content()
 
@@ -56,25 +56,25 @@ class Reply:
             self._held = ""
 
     def _take_content(self) -> str:
-        marker = self._format and self._format.marker
-        if marker == "" and not self.content:
+        markers = self._format.markers if self._format else []
+        if self._format and not markers and not self.content:
             # This format has no marker, and an answer that starts with a brace is a call.
             if self._held.lstrip().startswith("{"):
                 self._part = "calls"
             if self._part == "calls" or not self._held.strip():
                 return ""
-        return self._take_until(marker or None, then="calls")
+        return self._take_until(markers, then="calls")
 
-    def _take_until(self, marker: str | None, then: str) -> str:
+    def _take_until(self, markers: list[str], then: str) -> str:
         if self._after_marker:
             self._held = self._held.lstrip()
             self._after_marker = not self._held
         text = self._held
-        if marker and marker in text:
-            before, _, after = text.partition(marker)
+        if found := [marker for marker in markers if marker in text]:
+            before, _, after = text.partition(min(found, key=text.index))
             self._enter(then, after)
             return before.rstrip()
-        certain = text[: len(text) - overlap(text, [marker])].rstrip() if marker else text
+        certain = text[: len(text) - overlap(text, markers)].rstrip() if markers else text
         self._held = text[len(certain) :]
         return certain
 

@@ -45,6 +45,12 @@ class CallFormat:
     between: str
     closing: str
     arguments_key: str = "arguments"
+    #: Ordinary text that a model may write in place of a marker that is a special token.
+    alias: str | None = None
+
+    @property
+    def markers(self) -> list[str]:
+        return [marker for marker in (self.marker, self.alias) if marker]
 
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
         objects = (
@@ -73,7 +79,7 @@ class CallFormat:
 
 # By what shows in a template: Granite, Mistral, Qwen and Hermes, and Llama 3.
 _FORMATS = {
-    "<|tool_call|>": CallFormat("<|tool_call|>", "[", ", ", "]"),
+    "<|tool_call|>": CallFormat("<|tool_call|>", "[", ", ", "]", alias="<tool_call>"),
     "[TOOL_CALLS]": CallFormat("[TOOL_CALLS]", "[", ", ", "]"),
     "<tool_call>": CallFormat(
         "<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"

@@ -24,6 +24,7 @@ SPELLINGS = {
     "qwen": f"<think>\nHm.\n</think>\n\n{_TAGGED}",
     "hermes, without tokens": _TAGGED,
     "granite": f"On my way.<|tool_call|>[{_MOVE}, {_BEEP}]",
+    "granite, as 3.1 writes": f"On my way.<tool_call>[{_MOVE}, {_BEEP}]",
     "mistral": f"On my way.[TOOL_CALLS][{_MOVE}, {_BEEP}]",
     "llama": _MOVE.replace("arguments", "parameters"),
     "always thinks": f"Hm.\n</think>\n\nOn my way.<tool_call>[{_MOVE}, {_BEEP}]</tool_call>",

@@ -23,6 +23,7 @@ FAMILIES = {
     "llama": ('{# "parameters": #}' + _TOOLS + checkpoints.CHATML, [], False),
     "always thinks": (checkpoints.CHATML + "<think>\n", ["<think>", "</think>"], True),
 }
+FAMILIES["granite, as 3.1 writes"] = FAMILIES["granite"]
 
 
 def _save_tokenizer(family, folder):
