@@ -117,9 +117,11 @@ def read_toml(path: Path) -> dict[str, Any]:
 def _from_file(path: Path) -> Iterator[tuple[str, object, str]]:
     table = read_toml(path)
     if (version := table.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        is_newer = isinstance(version, int) and version > FORMAT_VERSION
+        remedy = "upgrade edgespec" if is_newer else f"write format_version = {FORMAT_VERSION}"
         raise OptionError(
             f"{path}: format_version is {version!r}, and this edgespec reads {FORMAT_VERSION}; "
-            "upgrade edgespec."
+            f"{remedy}."
         )
     for key, value in table.items():
         if key in PATH_KEYS and isinstance(value, str) and value and "\0" not in value:

@@ -66,6 +66,12 @@ def test_a_mistake_names_its_key(tmp_path, line):
     assert "secret" not in str(caught.value)
 
 
+@pytest.mark.parametrize(("version", "remedy"), [("2", "upgrade"), ('"1"', "write format_version")])
+def test_only_a_newer_file_asks_for_an_upgrade(tmp_path, version, remedy):
+    with pytest.raises(OptionError, match=f"; {remedy}"):
+        read(tmp_path, f"format_version = {version}")
+
+
 def test_a_mistake_in_the_environment_names_its_variable():
     with pytest.raises(OptionError, match="EDGESPEC_MAX_QUEUE: max_queue is 'many'"):
         read_settings(None, {"EDGESPEC_MAX_QUEUE": "many"}, {})
