@@ -50,8 +50,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_compile_definitions(ES_AVX512_STAND_IN="${PROJECT_SOURCE_DIR}/tests/avx512_stand_in.h")
     add_instruction_set(avx512_vnni ${avx2_flags} -O1 -Wno-psabi)
   else()
-    add_instruction_set(avx512_vnni ${avx2_flags}
-      -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+    set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+    add_instruction_set(avx512 ${avx512_flags})
+    add_instruction_set(avx512_vnni ${avx512_flags} -mavx512vnni)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's early scheduler hoists a whole block's loads, and then spills them.

@@ -12,6 +12,7 @@ namespace edgespec {
 
 // clang-format off
 namespace avx512_vnni { extern const KernelTable kKernels; }
+namespace avx512 { extern const KernelTable kKernels; }
 namespace avx2 { extern const KernelTable kKernels; }
 namespace neon_dot { extern const KernelTable kKernels; }
 namespace portable { extern const KernelTable kKernels; }
@@ -25,13 +26,14 @@ std::vector<const KernelTable*> detect() {
   // Every CPU with AVX2 and FMA also has F16C.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #ifdef ES_AVX512_STAND_IN
-  const bool has_vnni = has_avx2;
+  if (has_avx2) tables.push_back(&avx512_vnni::kKernels);
 #else
-  const bool has_vnni = __builtin_cpu_supports("avx512vnni") &&
-                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                        __builtin_cpu_supports("avx512vl");
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) tables.push_back(&avx512_vnni::kKernels);
+    tables.push_back(&avx512::kKernels);
+  }
 #endif
-  if (has_vnni) tables.push_back(&avx512_vnni::kKernels);
   if (has_avx2) tables.push_back(&avx2::kKernels);
 #elif defined(__aarch64__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tables.push_back(&neon_dot::kKernels);

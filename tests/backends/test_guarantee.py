@@ -36,7 +36,7 @@ def test_chunks_threads_and_rewinding_change_nothing(isa, bits, tmp_path):
 
 
 @pytest.mark.parametrize("bits", BITS)
-@pytest.mark.parametrize("other", ["avx512-vnni", "neon-dot", "portable-on-arm"])
+@pytest.mark.parametrize("other", ["avx512-vnni", "avx512", "neon-dot", "portable-on-arm"])
 def test_instruction_sets_agree_bit_for_bit(bits, other, tmp_path, monkeypatch):
     if "avx2" not in binding.supported_isas():
         pytest.skip(f"the comparison is with AVX2, which this {platform.machine()} CPU lacks")

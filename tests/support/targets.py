@@ -17,7 +17,7 @@ from edgespec.native import binding
 from edgespec.tree import TOP_K, Predictions
 
 REPOSITORY = Path(__file__).parents[2]
-NAMES = ["avx512-vnni", "avx2", "neon-dot", "portable", "portable-on-arm"]
+NAMES = ["avx512-vnni", "avx512", "avx2", "neon-dot", "portable", "portable-on-arm"]
 
 _ARM_COMPILER = "aarch64-linux-gnu-g++"
 _ARM = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64")

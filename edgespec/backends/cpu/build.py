@@ -31,10 +31,10 @@ def choose_isa() -> str:
     asked = os.environ.get(ISA_VARIABLE, "").strip()
     if asked in ("", "auto"):
         return supported[0]
-    # `avx512`, `avx512_vnni` and `AVX512-VNNI` all mean the same.
+    # `avx512vnni`, `avx512_vnni` and `AVX512-VNNI` all mean the same.
     spelled = asked.lower().replace("_", "-")
     for isa in supported:
-        if spelled in (isa, isa.partition("-")[0], isa.replace("-", "")):
+        if spelled in (isa, isa.removesuffix("-dot"), isa.replace("-", "")):
             return isa
     raise BackendError(
         f"{ISA_VARIABLE} asks for {asked!r}, which this CPU cannot run; "
