@@ -23,7 +23,7 @@ from edgespec.bundle.manifest import WEIGHTS_FILE
 from edgespec.bundle.reader import Bundle
 from edgespec.bundle.tensors import Floats
 from edgespec.device.host import default_threads
-from edgespec.tree import MAX_TREE_ROWS
+from edgespec.tree import MAX_TREE_ROWS, Tree
 from edgespec_export import export_bundle, quantise
 from edgespec_export.families.decoder import Decoder
 from edgespec_export.original import OriginalModel
@@ -68,7 +68,7 @@ def backend_logits(bundle: Bundle, chunks: list[list[int]]) -> Floats:
             backend.rewind(0)
             backend.append(chunk[:-_SCORED])
             for start in range(_CHUNK - _SCORED, _CHUNK, MAX_TREE_ROWS):
-                backend.prefill(chunk[start : start + MAX_TREE_ROWS], 0)
+                backend.verify(Tree.chain(chunk[start : start + MAX_TREE_ROWS]))
                 rows += [backend.logits(row) for row in range(MAX_TREE_ROWS)]
                 backend.keep(range(MAX_TREE_ROWS))
     return np.stack(rows)

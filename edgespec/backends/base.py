@@ -102,7 +102,7 @@ class Backend(ABC):
 
     @abstractmethod
     def logits(self, row: int) -> NDArray[np.float32]:
-        """Of one of the last step's last 64 rows."""
+        """Of a row of the last step: any of a tree, or one of the last 16 of a chain."""
 
     @abstractmethod
     def experts_read(self) -> int:

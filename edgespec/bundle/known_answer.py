@@ -6,13 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.bundle.manifest import KnownAnswer
+from edgespec.bundle.manifest import KNOWN_ROWS, KnownAnswer
 from edgespec.bundle.operators import Graph, SparseExperts
 from edgespec.bundle.reference import product, route, run_graph
 from edgespec.bundle.tensors import Floats, Matrix, WeightFile
 
 _PROMPT_TOKENS = 24
-_ROWS = 8
 _BEST_IDS = 8
 _SPREAD_IDS = 24
 _ACTIVATION_BLOCK = 32
@@ -25,18 +24,22 @@ def record_known_answer(
 ) -> KnownAnswer:
     """From the reference's logits for every row of a text. Only its start is used."""
     prompt = list(tokens[:_PROMPT_TOKENS])
-    rows = logits[: len(prompt)][-_ROWS:]
+    rows = logits[: len(prompt)][-KNOWN_ROWS:]
     spread = np.linspace(0, logits.shape[1] - 1, _SPREAD_IDS).astype(int)
     ids = [[*np.argsort(-row)[:_BEST_IDS].tolist(), *spread.tolist()] for row in rows]
     values = [[float(f"{x:.7g}") for x in row[some]] for row, some in zip(rows, ids, strict=True)]
     known = KnownAnswer(prompt, ids, values, rounding_error=0.0)
     # Models differ widely in how they amplify rounding, so no one tolerance would suit all.
     rounded = run_graph(graph, weights, prompt, multiply=_product_of_int8_activations)
-    known = dataclasses.replace(known, rounding_error=known_answer_error(known, rounded[-_ROWS:]))
+    known = dataclasses.replace(
+        known, rounding_error=known_answer_error(known, rounded[-KNOWN_ROWS:])
+    )
     if not any(isinstance(op, SparseExperts) and op.top_k for op in graph.operators):
         return known
     rerouted = run_graph(graph, weights, prompt, router=_route_near_ties_the_other_way)
-    return dataclasses.replace(known, routing_error=known_answer_error(known, rerouted[-_ROWS:]))
+    return dataclasses.replace(
+        known, routing_error=known_answer_error(known, rerouted[-KNOWN_ROWS:])
+    )
 
 
 def _route_near_ties_the_other_way(

@@ -11,6 +11,8 @@ from edgespec.typed_json import as_type, parse_json
 
 FORMAT = "edgespec-bundle"
 FORMAT_VERSION = 1
+#: The known answer has logits for this many of its prompt's last rows.
+KNOWN_ROWS = 8
 
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "model.onnx"
@@ -124,6 +126,7 @@ class Manifest:
             "sizes": min(dataclasses.astuple(self.sizes)) > 0,
             "files": REQUIRED_FILES <= self.files.keys() <= BUNDLE_FILES,
             "known_answer": 0 < len(known.ids) == len(known.logits) <= len(known.prompt)
+            and len(known.ids) <= KNOWN_ROWS
             and len(widths) == 1
             and 0 not in widths
             and min(known.rounding_error, known.routing_error or 0) >= 0

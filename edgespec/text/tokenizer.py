@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import secrets
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -20,7 +21,8 @@ class Protect(Protocol):
 
 class Tokenizer:
     def __init__(self, definition: str, end_ids: Iterable[int] = (), template: str = "") -> None:
-        self.definition = definition
+        # It is rarely needed again, and as a string it takes 3 to 20 MB.
+        self._packed_definition = zlib.compress(definition.encode(), 1)
         self._plain = _compile(definition)
         added = getattr(self._plain, "added_tokens", None)
         if added is None:
@@ -33,6 +35,10 @@ class Tokenizer:
         self._control_ids = {names[index]: index for index in special | markup}
         self._spellings = _any_of(self._control_ids)
         self._special_spellings = _any_of(names[index] for index in special)
+
+    @property
+    def definition(self) -> str:
+        return zlib.decompress(self._packed_definition).decode()
 
     def encode(self, text: str) -> list[int]:
         """For raw prompts: control tokens are recognised, and BOS is added unless it is there."""

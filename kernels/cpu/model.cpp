@@ -54,6 +54,8 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
   place_rows(parents, rows);
   rows_ = rows;
   first_logit_row_ = first_logit_row;
+  // A row of logits is as long as the vocabulary, so 64 of them would take up to 40 MB.
+  logit_batch_ = parents ? int{ES_MAX_TREE_ROWS} : int{ES_CHAIN_LOGIT_ROWS};
   if (experts_) experts_->experts_read = 0;
 
   pool_.run([&](Worker& worker) {
@@ -208,9 +210,9 @@ void CpuModel::attention(Worker& worker, const EsOperator& op, const KvCache& ca
 void CpuModel::head(Worker& worker, const EsOperator& op, int32_t* top_ids,
                     float* top_probabilities) {
   LinearJob job = linear_job(op);
-  // At most 64 rows at a time. The short batch goes first, so that the last 64 keep their logits.
+  // The short batch goes first, so that the last full one keeps its logits.
   for (int first = first_logit_row_; first < rows_; first += job.rows) {
-    job.rows = (rows_ - first - 1) % ES_MAX_TREE_ROWS + 1;
+    job.rows = (rows_ - first - 1) % logit_batch_ + 1;
     job.input = buffer(op.input) + static_cast<size_t>(first) * plan_.row_stride;
     linear(worker, op, job);
     worker.parallel(job.rows, [&](size_t row) {
@@ -266,7 +268,7 @@ void CpuModel::restore_split(int length, const void* from) {
 }
 
 const float* CpuModel::logits(int row) const {
-  const int first = std::max(first_logit_row_, rows_ - ES_MAX_TREE_ROWS);
+  const int first = std::max(first_logit_row_, rows_ - logit_batch_);
   require(row >= first && row < rows_, "the last step has no logits for that row");
   return logits_.as<float>() + static_cast<size_t>(row - first) * logit_stride();
 }

@@ -57,7 +57,7 @@ class CpuModel {
   int length_ = 0;
 
   // The last step.
-  int rows_ = 0, first_logit_row_ = 0, longest_row_ = 0;
+  int rows_ = 0, first_logit_row_ = 0, logit_batch_ = 0, longest_row_ = 0;
   std::vector<int32_t> parents_;
   std::vector<RowPlace> places_;
 };

@@ -13,6 +13,7 @@ extern "C" {
 #define ES_API __attribute__((visibility("default")))
 
 enum { ES_MAX_TREE_ROWS = 64, ES_MAX_CHUNK_ROWS = 512, ES_TOP_K = 8, ES_MAX_EXPERTS = 512 };
+enum { ES_CHAIN_LOGIT_ROWS = 16 };
 enum { ES_OK = 0, ES_INVALID = 1, ES_OUT_OF_MEMORY = 2 };
 enum { ES_EMBED = 0, ES_LINEAR = 1, ES_TREE_ATTENTION = 2, ES_HEAD = 3, ES_SPARSE_EXPERTS = 4 };
 
@@ -83,7 +84,8 @@ ES_API int es_cpu_split_bytes(const EsCpuModel* model, int64_t* bytes);
 ES_API int es_cpu_save_split(const EsCpuModel* model, int32_t split, void* to);
 ES_API int es_cpu_restore_split(EsCpuModel* model, int32_t length, const void* from);
 
-// The logits of a row of the last step, valid until the next. Only the last 64 rows keep theirs.
+// The logits of a row of the last step, valid until the next. Of a chain, only the last
+// ES_CHAIN_LOGIT_ROWS keep theirs.
 ES_API int es_cpu_logits(const EsCpuModel* model, int32_t row, const float** logits);
 
 // How many experts the last step read, over all layers.

@@ -44,8 +44,8 @@ TOKENS = np.random.default_rng(0).integers(checkpoints.VOCAB_SIZE, size=300).tol
 def logits_of(bundle, tokens=TOKENS):
     backend = edgespec.load(bundle, drafter="none")._decoder.backend
     rows = []
-    for start in range(0, len(tokens), 60):
-        chunk = tokens[start : start + 60]
+    for start in range(0, len(tokens), 15):
+        chunk = tokens[start : start + 15]
         backend.prefill(chunk, 0)
         rows += [backend.logits(row) for row in range(len(chunk))]
         backend.keep(range(len(chunk)))

@@ -109,8 +109,8 @@ def assert_rows_ignore_each_other(sparse, dense, rows=(1, 2, 7, 8, 9, 17, 33)):
         assert dense.experts_read() == dense.experts
     for backend in (sparse, dense):
         backend.prefill(random_tokens(random, 90) + tree.tokens, 90)
-        chunk = np.stack([backend.logits(90 + row) for row in range(64)])
-        assert chunk.tobytes() == expected.tobytes()
+        chunk = np.stack([backend.logits(90 + row) for row in range(48, 64)])
+        assert chunk.tobytes() == expected[48:].tobytes()
 
 
 def assert_all_ways_give_the_same_tokens(bundle, backend):
