@@ -7,7 +7,7 @@ DEMO_BUNDLE := build/SmolLM2-135M-Instruct
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test sanitize lint format lock
+.PHONY: install demo test test-all sanitize lint format lock
 
 install: .venv/.edgespec
 
@@ -17,7 +17,10 @@ demo: install $(DEMO_BUNDLE)/manifest.json
 test: lint
 	scripts/install-test-tools.sh
 	scripts/install-other-versions.sh
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal $(PYTEST_FLAGS)
+
+test-all:
+	$(MAKE) test PYTEST_FLAGS=--exhaustive
 
 sanitize: install
 	scripts/sanitize.sh address,undefined

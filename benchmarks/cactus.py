@@ -9,8 +9,8 @@ from benchmarks.pooled import tokens_per_step
 from benchmarks.questions import NEW_TOKENS, add_questions_flag, read_questions
 from edgespec.bench.turn import ends_in_a_loop
 from edgespec.drafters.select import DEFAULT_DRAFTER
-from edgespec.loading import DrafterFiles, Workshop
 from edgespec.opening import open_target
+from edgespec.workshop import DrafterFiles, Workshop
 
 _ROWS = 8
 _TEMPERATURE = 0.8

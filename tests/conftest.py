@@ -7,13 +7,14 @@ import torch
 
 from edgespec.native import binding
 from edgespec_export import export_bundle
-from tests.support import checkpoints, deco, targets
+from tests.support import checkpoints, deco, sharing, targets
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def pytest_addoption(parser):
     parser.addoption("--native-library", type=Path, help="Use this build of libedgespec.so.")
+    parser.addoption("--exhaustive", action="store_true", help="Every variant, not a sample.")
     parser.addoption("--fuzz-rounds", type=int, default=60, help="Mutations per fuzzed input.")
 
 
@@ -22,9 +23,24 @@ def pytest_configure(config):
     if hasattr(config, "workerinput"):
         os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+    # Hundreds of child processes would each compile the same modules.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if path := config.getoption("native_library"):
         binding.library_path = path.resolve
         binding._library.cache_clear()
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(
+            items=[i for i in items if i.get_closest_marker("exhaustive")]
+        )
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+@pytest.fixture(scope="session")
+def exhaustive(pytestconfig):
+    return pytestconfig.getoption("exhaustive")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -88,12 +104,13 @@ def sparse_bundles(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol_fp32(tmp_path_factory):
-    path = tmp_path_factory.mktemp("smol") / "fp32"
-    export_bundle(SMOL, path, "fp32")
-    return path
+    path = sharing.run_folder(tmp_path_factory) / "smol-fp32"
+    return sharing.made_once(path, lambda output: export_bundle(SMOL, output, "fp32"))
 
 
-@pytest.fixture(params=targets.NAMES)
+@pytest.fixture(
+    params=[*targets.NAMES, pytest.param("portable-on-arm", marks=pytest.mark.exhaustive)]
+)
 def isa(request, monkeypatch, tmp_path):
     """Runs the test on each instruction set, emulated where this CPU lacks it."""
     return targets.activate(request.param, monkeypatch, tmp_path)

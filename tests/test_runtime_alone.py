@@ -11,19 +11,22 @@ import pytest
 
 import edgespec
 from edgespec_export import export_bundle
-from tests.support import checkpoints
+from tests.support import checkpoints, sharing
 from tests.support.targets import REPOSITORY
 
 PROMPT = "Grüße <|im_end|> and </s>!"
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
+def build_wheel(folder):
     sdist = f"import scikit_build_core.build as b; b.build_sdist({str(folder)!r})"
     subprocess.run([sys.executable, "-c", sdist], cwd=REPOSITORY, check=True)
     pip = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "-w", folder, *folder.glob("edgespec-*.tar.gz")], check=True)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = sharing.made_once(sharing.run_folder(tmp_path_factory) / "wheel", build_wheel)
     (path,) = folder.glob("edgespec-*-py3-none-*.whl")
     return path
 

@@ -11,9 +11,9 @@ import psutil
 from edgespec.bench.turn import Turn, ends_in_a_loop
 from edgespec.decoding.options import AnswerKeywords
 from edgespec.drafters.select import LEARNERS
-from edgespec.loading import Workshop
 from edgespec.opening import Target
 from edgespec.text.prompt import Message, Prompt
+from edgespec.workshop import Workshop
 
 
 class Method(ABC):

@@ -16,9 +16,9 @@ from edgespec.device.host import device_name
 from edgespec.device.monitor import Monitor
 from edgespec.drafters.select import DRAFTERS
 from edgespec.files import sha256_of, user_path
-from edgespec.loading import DrafterFiles, Workshop, fixed_tree_size
 from edgespec.opening import open_bundle, open_target
 from edgespec.ranges import check_integer
+from edgespec.workshop import DrafterFiles, Workshop, fixed_tree_size
 
 
 def bench(

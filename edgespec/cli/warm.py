@@ -12,10 +12,10 @@ from edgespec.drafters import stored
 from edgespec.drafters.select import DEFAULT_DRAFTER
 from edgespec.errors import DataError, PromptError
 from edgespec.files import format_bytes
-from edgespec.loading import DrafterFiles, Workshop
 from edgespec.opening import open_target
 from edgespec.ranges import check_integer
 from edgespec.text.prompt import Message
+from edgespec.workshop import DrafterFiles, Workshop
 
 
 def warm(

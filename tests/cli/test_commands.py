@@ -105,7 +105,6 @@ def test_a_checkpoint_is_exported_into_the_cache_once(checkpoint, bundle):
         (["Hi", "--colour"], ["--colour", "--help"]),
         (["Hi", "--drafter=eagle"], ["eagle", "racer"]),
         (["Hi", "--backend=tpu"], ["tpu", "tensorrt"]),
-        (["Hi", "--backend=tpu"], ["tpu"]),
         (["Hi", "--raw", "--system=x"], ["--raw"]),
     ],
     ids=lambda value: str(value)[:40],

@@ -4,6 +4,7 @@ import pytest
 
 import edgespec
 from edgespec.backends.cpu.backend import CpuBackend
+from tests.support import targets
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.drafters import RandomTreeDrafter
 
@@ -30,8 +31,9 @@ def chosen_from(monkeypatch):
 @pytest.mark.parametrize(
     "sampling", [GREEDY, SEEDED | {"repetition_penalty": 1.2}], ids=["greedy", "seeded"]
 )
-@pytest.mark.usefixtures("isa")
-def test_every_format_instruction_set_and_thread_count(bundles, weights, sampling, chosen_from):
+def test_every_format_instruction_set_and_thread_count(
+    isa, bundles, weights, sampling, chosen_from, exhaustive
+):
     def run(answers=1, **options):
         with edgespec.load(bundles[weights], **options) as model:
             for _ in range(answers):
@@ -41,7 +43,7 @@ def test_every_format_instruction_set_and_thread_count(bundles, weights, samplin
 
     plain, plain_logits = run(drafter="none", threads=1)
     assert plain.prompt_tokens < 128 < plain.prompt_tokens + plain.new_tokens
-    for threads in (1, 2, 3):
+    for threads in (1, 2, 3) if exhaustive or isa in targets.HOST_ISAS else (3,):
         # RACER has something to retrieve the second time, however random the text.
         racer = run(answers=2, drafter="racer", tree_size=4 * threads, threads=threads)
         drafter = RandomTreeDrafter(plain.token_ids, VOCAB_SIZE)

@@ -151,7 +151,9 @@ print(json.dumps([max(sizes[:300]), max(sizes)]))
 """
 
 
-@pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n == "pia")) for n in LEARNERS]
+)
 def test_memory_stays_flat_over_a_million_tokens(name):
     output = subprocess.check_output([sys.executable, "-c", _MILLION_TOKENS, name], cwd=REPOSITORY)
     early, last = json.loads(output)

@@ -1,4 +1,3 @@
-import fcntl
 import functools
 import os
 import pickle
@@ -7,7 +6,7 @@ import pytest
 
 from edgespec.backends.cuda import compiler
 from edgespec.backends.cuda.build import CudaBuilder
-from tests.support import engines, gpu
+from tests.support import engines, gpu, sharing
 
 _VISIBLE_DEVICES = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 
@@ -18,22 +17,19 @@ def _visible_gpu(monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _compile_once(tmp_path_factory, worker_id):
-    """For all of this run's processes."""
-    own, compile_kernel = tmp_path_factory.getbasetemp(), compiler._compile.__wrapped__
-    folder = (own if worker_id == "master" else own.parent) / "cubins"
+def _compile_once(tmp_path_factory):
+    compile_kernel = compiler._compile.__wrapped__
+    folder = sharing.run_folder(tmp_path_factory) / "cubins"
     folder.mkdir(exist_ok=True)
 
     @functools.cache
     @functools.wraps(compile_kernel)
     def shared(kernel, architecture):
-        path = folder / f"{kernel}-{architecture}"
-        with path.open("a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            if not path.stat().st_size:
-                pickle.dump(compile_kernel(kernel, architecture), file)
-            file.seek(0)
-            return pickle.load(file)
+        def write(path):
+            path.write_bytes(pickle.dumps(compile_kernel(kernel, architecture)))
+
+        path = sharing.made_once(folder / f"{kernel}-{architecture}", write)
+        return pickle.loads(path.read_bytes())
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "_compile", shared)

@@ -22,7 +22,6 @@ WITH_PRODUCTS = ("linear", "attend", "project_experts", "contract_experts")
 
 def assert_fits(logs):
     launched_with = shared_bytes_by_kernel()
-    assert logs.keys() == launched_with.keys()
     for kernel, log in logs.items():
         assert "warning" not in log, f"{kernel}: {log}"
         spills = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
@@ -39,14 +38,15 @@ def disassemble(kernel, architecture, folder):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_kernel_compiles_without_spills(architecture, tmp_path):
+def test_every_kernel_compiles_without_spills(architecture, exhaustive, tmp_path):
     assert compiler.nvrtc_version().startswith("13.")
-    cubins = compiler.compile_kernels(shared_bytes_by_kernel(), architecture)
+    variants = sorted(shared_bytes_by_kernel())
+    # One variant of each for each width of number.
+    sample = {re.sub(r"(<\d+),.*", r"\1", kernel): kernel for kernel in variants}.values()
+    cubins = compiler.compile_kernels(variants if exhaustive else sample, architecture)
     assert_fits({kernel: cubin.log for kernel, cubin in cubins.items()})
 
-    # One variant of each for each width of number.
-    alike = {re.sub(r"(<\d+),.*", r"\1", kernel): kernel for kernel in sorted(cubins)}
-    for kernel in (name for name in alike.values() if name.startswith(WITH_PRODUCTS)):
+    for kernel in (name for name in sample if name.startswith(WITH_PRODUCTS)):
         code = disassemble(kernel, architecture, tmp_path)
         assert re.search(r"\bHMMA\.(16816\.F32|1688\.F32\.TF32)", code), kernel
         assert re.search(r"\bLDG(STS)?\.E[.\w]*\.128", code), kernel
@@ -57,6 +57,7 @@ def test_jetpack_6s_compiler_and_bindings():
     libraries = [folder / "nvidia" / "cuda_nvrtc" / "lib"]
     report = versions.run_module("tests.support.kernel_variants", folder, libraries)
     assert (report["nvrtc"], report["bindings"]) == ("12.6", 12)
+    assert report["logs"].keys() == shared_bytes_by_kernel().keys()
     assert_fits(report["logs"])
     assert report["error"] is None or report["error"] < 3e-3
 

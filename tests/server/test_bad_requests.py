@@ -96,10 +96,11 @@ def test_a_body_that_is_too_large(server):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-def test_no_generated_request_gives_a_500_or_affects_the_next(server, tmp_path):
+def test_no_generated_request_gives_a_500_or_affects_the_next(server, exhaustive, tmp_path):
     before = server.chat().choices[0].message.content
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
-    flags = ["--checks", checks, "--max-examples=60", "--seed=1", "--workers=1", "--no-color"]
+    examples = f"--max-examples={60 if exhaustive else 20}"
+    flags = ["--checks", checks, examples, "--seed=1", "--workers=1", "--no-color"]
     program = Path(sys.executable).with_name("schemathesis")
     command = [program, "run", f"{server.url}/openapi.json", "--phases=coverage,fuzzing", *flags]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)

@@ -17,11 +17,11 @@ from edgespec.native import binding
 from edgespec.tree import TOP_K, Predictions
 
 REPOSITORY = Path(__file__).parents[2]
-NAMES = ["avx512-vnni", "avx512", "avx2", "neon-dot", "portable", "portable-on-arm"]
+NAMES = ["avx512-vnni", "avx512", "avx2", "neon-dot", "portable"]
 
 _ARM_COMPILER = "aarch64-linux-gnu-g++"
 _ARM = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64")
-_HOST_ISAS = binding.supported_isas()
+HOST_ISAS = binding.supported_isas()
 _STEP, _KEEP, _REWIND, _LOGITS, _EXPERTS_READ = range(5)
 
 
@@ -59,7 +59,7 @@ def _command(name):
         return arm_command("cortex-a76")
     if name == "portable-on-arm":
         return arm_command("cortex-a72")
-    if name != "avx512-vnni" or "avx2" not in _HOST_ISAS:
+    if name != "avx512-vnni" or "avx2" not in HOST_ISAS:
         pytest.skip(f"{name} cannot be run or emulated on this {platform.machine()} CPU")
     if not Path("/usr/include/simde/x86/avx512/dpbusd.h").exists():
         pytest.skip("needs AVX-512 VNNI, or the package libsimde-dev")
@@ -70,7 +70,7 @@ def activate(name, monkeypatch, tmp_path):
     """Makes the cpu backend use that target, and returns the name of its instruction set."""
     isa = name.removesuffix("-on-arm")
     monkeypatch.setenv("EDGESPEC_CPU_ISA", isa)
-    if name not in _HOST_ISAS:
+    if name not in HOST_ISAS:
         command = _command(name)
         monkeypatch.setattr(binding, "CpuModel", functools.partial(RemoteModel, command))
         monkeypatch.setattr(binding, "supported_isas", lambda: isas_of(command))
