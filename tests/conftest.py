@@ -8,6 +8,7 @@ import torch
 from edgespec.native import binding
 from edgespec_export import export_bundle
 from tests.support import checkpoints, deco, sharing, targets
+from tests.support.marks import exhaustive_only
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -108,9 +109,7 @@ def smol_fp32(tmp_path_factory):
     return sharing.made_once(path, lambda output: export_bundle(SMOL, output, "fp32"))
 
 
-@pytest.fixture(
-    params=[*targets.NAMES, pytest.param("portable-on-arm", marks=pytest.mark.exhaustive)]
-)
+@pytest.fixture(params=[*targets.NAMES, exhaustive_only("portable-on-arm")])
 def isa(request, monkeypatch, tmp_path):
     """Runs the test on each instruction set, emulated where this CPU lacks it."""
     return targets.activate(request.param, monkeypatch, tmp_path)

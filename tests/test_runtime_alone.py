@@ -12,6 +12,7 @@ import pytest
 import edgespec
 from edgespec_export import export_bundle
 from tests.support import checkpoints, sharing
+from tests.support.marks import exhaustive_only
 from tests.support.targets import REPOSITORY
 
 PROMPT = "Grüße <|im_end|> and </s>!"
@@ -48,7 +49,7 @@ def python_3_10():
     return pytest.skip("needs Python 3.10")
 
 
-@pytest.mark.parametrize("like", ["newest packages", "JetPack 6"])
+@pytest.mark.parametrize("like", [exhaustive_only("newest packages"), "JetPack 6"])
 def test_a_bundle_runs_without_torch(wheel, bundle, checkpoint, like, tmp_path):
     python, pins = (python_3_10(), ["numpy<2"]) if like == "JetPack 6" else (sys.executable, [])
     subprocess.run([python, "-m", "venv", tmp_path / "venv"], check=True)

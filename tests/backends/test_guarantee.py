@@ -9,6 +9,7 @@ from edgespec.native import binding
 from tests.support import guarantee, targets
 from tests.support.graphs import all_logits, random_tokens, random_tree
 from tests.support.guarantee import decode_plainly, two_layers
+from tests.support.marks import exhaustive_only
 
 BITS = [4, 8, 16, 32]
 
@@ -20,7 +21,7 @@ def test_random_trees_equal_plain_decoding(isa, bits, tmp_path):
     guarantee.assert_trees_equal_plain_decoding(plain, speculative, seed=bits)
 
 
-@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("bits", [4, 8, exhaustive_only(16), exhaustive_only(32)])
 def test_chunks_threads_and_rewinding_change_nothing(isa, bits, tmp_path):
     model, random = two_layers(tmp_path, bits), np.random.default_rng(0)
     tokens = random_tokens(random, 520)

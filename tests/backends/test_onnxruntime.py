@@ -310,6 +310,7 @@ def test_greedy_text_equals_transformers(checkpoint, bundles):
     assert_greedy_text_equals_transformers(checkpoint, bundles["fp32"], prompt, 60)
 
 
+@pytest.mark.exhaustive
 def test_greedy_text_equals_transformers_on_a_real_model(smol_fp32):
     assert_greedy_text_equals_transformers(SMOL, smol_fp32, "Explain what a servo motor does.", 16)
 

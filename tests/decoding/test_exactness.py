@@ -43,7 +43,7 @@ def test_every_format_instruction_set_and_thread_count(
 
     plain, plain_logits = run(drafter="none", threads=1)
     assert plain.prompt_tokens < 128 < plain.prompt_tokens + plain.new_tokens
-    for threads in (1, 2, 3) if exhaustive or isa in targets.HOST_ISAS else (3,):
+    for threads in (1, 2, 3) if exhaustive or isa == targets.HOST_ISAS[0] else (3,):
         # RACER has something to retrieve the second time, however random the text.
         racer = run(answers=2, drafter="racer", tree_size=4 * threads, threads=threads)
         drafter = RandomTreeDrafter(plain.token_ids, VOCAB_SIZE)

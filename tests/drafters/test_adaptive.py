@@ -15,6 +15,7 @@ from edgespec.native import binding
 from edgespec.sampling import Sampling
 from edgespec.tree import Predictions, Tree
 from tests.support.drafters import paths, predicting
+from tests.support.marks import exhaustive_only
 from tests.support.targets import REPOSITORY
 
 
@@ -151,9 +152,7 @@ print(json.dumps([max(sizes[:300]), max(sizes)]))
 """
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n == "pia")) for n in LEARNERS]
-)
+@pytest.mark.parametrize("name", [exhaustive_only(n) if n == "pia" else n for n in LEARNERS])
 def test_memory_stays_flat_over_a_million_tokens(name):
     output = subprocess.check_output([sys.executable, "-c", _MILLION_TOKENS, name], cwd=REPOSITORY)
     early, last = json.loads(output)

@@ -9,6 +9,7 @@ from edgespec.drafters import stored
 from edgespec.drafters.select import DATASTORE_READERS, DRAFTERS, LEARNERS
 from edgespec_export import export_bundle
 from tests.support import checkpoints, commands
+from tests.support.marks import exhaustive_only
 from tests.support.targets import REPOSITORY
 
 PROMPT = "The robot carries the box to the door. " * 3
@@ -36,7 +37,7 @@ def files(bundle, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("tree_size", [3, 64, "auto"])
+@pytest.mark.parametrize("tree_size", [3, exhaustive_only(64), "auto"])
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_every_drafter_gives_the_tokens_of_plain_decoding(bundles, files, name, tree_size):
     needs = {"datastore": files / "corpus"} if name in DATASTORE_READERS else {}

@@ -14,6 +14,7 @@ from edgespec_export import export_bundle
 from edgespec_export.families.decoder import Decoder
 from tests.conftest import SMOL
 from tests.support import checkpoints
+from tests.support.marks import exhaustive_only
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -215,7 +216,9 @@ def test_sampling_defaults_and_end_ids_come_from_the_generation_config(checkpoin
     [
         ("Explain what a servo motor does.", {}),
         ("What is the capital of France?", {}),
-        ("Count from one to twenty in German: eins, zwei", {"repetition_penalty": 1.3}),
+        exhaustive_only(
+            "Count from one to twenty in German: eins, zwei", {"repetition_penalty": 1.3}
+        ),
     ],
 )
 def test_greedy_text_equals_transformers_on_a_real_model(smol_fp32, prompt, options):

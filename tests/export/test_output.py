@@ -13,6 +13,7 @@ from edgespec import ExportError, files
 from edgespec.bundle.reader import Bundle
 from edgespec_export import export_bundle
 from tests.support import commands
+from tests.support.marks import exhaustive_only
 
 # The real command, which sends itself a signal once the weights are written.
 SIGNALLED = """
@@ -29,7 +30,7 @@ def listing(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [exhaustive_only(signal.SIGINT), signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_export_keeps_the_earlier_bundle(checkpoint, bundle, number, tmp_path):
     output = shutil.copytree(bundle, tmp_path / "bundle")
     arguments = ["export", checkpoint, "-o", output, "--weights", "fp16", str(int(number))]

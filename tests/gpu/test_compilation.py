@@ -12,11 +12,12 @@ import pytest
 from edgespec.backends.cuda import arguments, compiler
 from edgespec.errors import BackendError
 from tests.support import versions
-from tests.support.kernel_variants import shared_bytes_by_kernel
+from tests.support.kernel_variants import shared_bytes_by_kernel, variants
+from tests.support.marks import exhaustive_only
 
 pytestmark = pytest.mark.compilation
 
-ARCHITECTURES = ["sm_87", "sm_89", "sm_90", "sm_110"]
+ARCHITECTURES = ["sm_87", exhaustive_only("sm_89"), exhaustive_only("sm_90"), "sm_110"]
 WITH_PRODUCTS = ("linear", "attend", "project_experts", "contract_experts")
 
 
@@ -40,24 +41,22 @@ def disassemble(kernel, architecture, folder):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles_without_spills(architecture, exhaustive, tmp_path):
     assert compiler.nvrtc_version().startswith("13.")
-    variants = sorted(shared_bytes_by_kernel())
-    # One variant of each for each width of number.
-    sample = {re.sub(r"(<\d+),.*", r"\1", kernel): kernel for kernel in variants}.values()
-    cubins = compiler.compile_kernels(variants if exhaustive else sample, architecture)
+    cubins = compiler.compile_kernels(variants(exhaustive), architecture)
     assert_fits({kernel: cubin.log for kernel, cubin in cubins.items()})
 
-    for kernel in (name for name in sample if name.startswith(WITH_PRODUCTS)):
+    for kernel in (name for name in variants(exhaustive=False) if name.startswith(WITH_PRODUCTS)):
         code = disassemble(kernel, architecture, tmp_path)
         assert re.search(r"\bHMMA\.(16816\.F32|1688\.F32\.TF32)", code), kernel
         assert re.search(r"\bLDG(STS)?\.E[.\w]*\.128", code), kernel
 
 
-def test_jetpack_6s_compiler_and_bindings():
+def test_jetpack_6s_compiler_and_bindings(exhaustive):
     folder = versions.folder_of("cuda-12.6")
     libraries = [folder / "nvidia" / "cuda_nvrtc" / "lib"]
-    report = versions.run_module("tests.support.kernel_variants", folder, libraries)
+    kernels = variants(exhaustive)
+    report = versions.run_module("tests.support.kernel_variants", folder, libraries, *kernels)
     assert (report["nvrtc"], report["bindings"]) == ("12.6", 12)
-    assert report["logs"].keys() == shared_bytes_by_kernel().keys()
+    assert report["logs"].keys() == set(kernels)
     assert_fits(report["logs"])
     assert report["error"] is None or report["error"] < 3e-3
 

@@ -11,6 +11,7 @@ from edgespec.errors import BackendError
 from edgespec.files import cache_home
 from edgespec.selftest import report, timing
 from tests.support import commands
+from tests.support.marks import exhaustive_only
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("fresh_home")]
 
@@ -32,7 +33,7 @@ def selftest(backend, path):
     return run_command(["selftest", "--backend", backend, "--shape", "tiny", "-o", str(path)])
 
 
-@pytest.mark.parametrize("backend", ["cpu", "onnxruntime", "cuda", "tensorrt"])
+@pytest.mark.parametrize("backend", ["cpu", "onnxruntime", "cuda", exhaustive_only("tensorrt")])
 def test_it_passes_and_writes_its_report(backend, request, tmp_path, capsys, monkeypatch):
     if backend == "tensorrt":
         request.getfixturevalue("interpreted_engines")

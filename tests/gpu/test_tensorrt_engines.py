@@ -18,6 +18,7 @@ from edgespec_export import export_bundle
 from edgespec_export.families import FAMILIES
 from tests.support import checkpoints, deco, engines
 from tests.support.graphs import RandomModel
+from tests.support.marks import exhaustive_only
 
 pytestmark = [pytest.mark.tensorrt_engines, pytest.mark.usefixtures("trt")]
 
@@ -54,7 +55,7 @@ def assert_builds(path, folder):
     return engine
 
 
-@pytest.mark.parametrize("weights", ["int8", "int4", "fp16", "fp32"])
+@pytest.mark.parametrize("weights", ["int8", "int4", *map(exhaustive_only, ["fp16", "fp32"])])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_and_weight_format(family, weights, tmp_path):
     if family == "deco":

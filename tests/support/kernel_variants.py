@@ -1,8 +1,9 @@
-"""Every kernel that a bundle can need. As a program, it compiles them with CUDA 12."""
+"""Every kernel that a bundle can need. As a program, it compiles the named ones with CUDA 12."""
 
 import contextlib
 import ctypes
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -40,6 +41,12 @@ def shared_bytes_by_kernel():
     return most
 
 
+def variants(exhaustive):
+    """All, or one of each kernel for each width of number."""
+    every = sorted(shared_bytes_by_kernel())
+    return every if exhaustive else [*{re.sub(r"(<\d+),.*", r"\1", k): k for k in every}.values()]
+
+
 def _error_on_an_emulated_orin():
     emulator = gpu.emulator()
     emulator["capability"], emulator["driver_version"], emulator["integrated"] = 87, 12060, 1
@@ -52,7 +59,7 @@ def _error_on_an_emulated_orin():
 if __name__ == "__main__":
     # The bindings would prefer the NVRTC of this environment to one that is not yet loaded.
     ctypes.CDLL("libnvrtc.so.12")
-    cubins = compiler.compile_kernels(shared_bytes_by_kernel(), "sm_87")
+    cubins = compiler.compile_kernels(sys.argv[1:], "sm_87")
     report = {
         "nvrtc": compiler.nvrtc_version(),
         "bindings": bindings_major(),
