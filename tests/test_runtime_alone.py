@@ -75,6 +75,14 @@ def test_a_bundle_runs_without_torch(wheel, bundle, checkpoint, like, tmp_path):
         )
         assert (result["token_ids"], result["text"]) == (expected.token_ids, expected.text)
 
+    # As in the README: Python is started in the clone from which edgespec was installed.
+    sources = shutil.copytree(REPOSITORY / "edgespec", tmp_path / "edgespec")
+    answer = f"import edgespec; edgespec.load({str(bundle)!r}).generate('Hi', max_tokens=2)"
+    assert (done := run("python", "-c", answer)).returncode == 0, done.stderr
+    with (sources / "native/binding.py").open("a") as changed:
+        changed.write("# newer than the installed library\n")
+    assert "not built for these sources" in run("python", "-c", answer).stderr
+
     refused = run("edgespec", "export", checkpoint, "-o", "out")
     assert refused.returncode == 1
     assert "pip install '.[export]'" in refused.stderr

@@ -1,8 +1,11 @@
 """The ctypes binding of kernels/include/edgespec.h. Types and shapes are checked here."""
 
+import contextlib
 import ctypes
+import filecmp
 import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
@@ -110,7 +113,17 @@ def library_path() -> Path:
     for folder in edgespec.native.__path__:
         if (path := Path(folder, "libedgespec.so")).exists():
             return path
-    raise BackendError("The native library is not built; run `pip install .` in edgespec's folder.")
+    # Python started in a clone imports its sources, which hide the installed package.
+    for entry in sys.path:
+        path = Path(entry, "edgespec", "native", "libedgespec.so")
+        with contextlib.suppress(OSError):
+            is_same_interface = filecmp.cmp(path.with_name("binding.py"), __file__, shallow=False)
+            if is_same_interface and path.exists():
+                return path
+    raise BackendError(
+        "The native library is not built for these sources; run `pip install .` in edgespec's "
+        "folder."
+    )
 
 
 @functools.cache
