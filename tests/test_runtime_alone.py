@@ -78,7 +78,8 @@ def test_a_bundle_runs_without_torch(wheel, bundle, checkpoint, like, tmp_path):
     # As in the README: Python is started in the clone from which edgespec was installed.
     sources = shutil.copytree(REPOSITORY / "edgespec", tmp_path / "edgespec")
     answer = f"import edgespec; edgespec.load({str(bundle)!r}).generate('Hi', max_tokens=2)"
-    assert (done := run("python", "-c", answer)).returncode == 0, done.stderr
+    done = run("python", "-c", answer)
+    assert done.returncode == 0, done.stderr
     with (sources / "native/binding.py").open("a") as changed:
         changed.write("# newer than the installed library\n")
     assert "not built for these sources" in run("python", "-c", answer).stderr
