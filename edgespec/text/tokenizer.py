@@ -21,7 +21,7 @@ class Protect(Protocol):
 
 class Tokenizer:
     def __init__(self, definition: str, end_ids: Iterable[int] = (), template: str = "") -> None:
-        # It is rarely needed again, and as a string it takes 3 to 20 MB.
+        # It is rarely needed again, and as a string it takes several megabytes.
         self._packed_definition = zlib.compress(definition.encode(), 1)
         self._plain = _compile(definition)
         added = getattr(self._plain, "added_tokens", None)
