@@ -97,6 +97,10 @@ def chosen_by(model, tokens):
     return choices[-1][0]
 
 
+def _bytes_of(predictions):
+    return predictions.ids.tobytes(), predictions.probabilities.tobytes()
+
+
 def assert_rows_ignore_each_other(sparse, dense, rows=(1, 2, 7, 8, 9, 17, 33)):
     """Also in a chunk of several batches, and when every expert is computed."""
     random = np.random.default_rng(0)
@@ -107,8 +111,10 @@ def assert_rows_ignore_each_other(sparse, dense, rows=(1, 2, 7, 8, 9, 17, 33)):
         for backend in (sparse, dense):
             assert all_logits(backend, first_rows).tobytes() == expected[:count].tobytes(), count
         assert dense.experts_read() == dense.experts
+    # A chain keeps only its last 16 rows' logits, so the others are compared by their predictions.
+    predicted = _bytes_of(sparse.verify(tree))
     for backend in (sparse, dense):
-        backend.prefill(random_tokens(random, 90) + tree.tokens, 90)
+        assert _bytes_of(backend.prefill(random_tokens(random, 90) + tree.tokens, 90)) == predicted
         chunk = np.stack([backend.logits(90 + row) for row in range(48, 64)])
         assert chunk.tobytes() == expected[48:].tobytes()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import json
 import re
 import sys
@@ -25,6 +26,7 @@ from tests.support.graphs import FORMATS, RandomModel, all_logits, relative_erro
 GPUS = [Gpu("Orin", 87, 16, 4 << 20, True), Gpu("RTX 4090", 89, 128, 72 << 20, False)]
 
 
+@functools.cache
 def shared_bytes_by_kernel():
     """The most that each is launched with."""
     most = dict.fromkeys(["keep_path", "copy_slots", "sample", "read_memory"], 0)
