@@ -169,12 +169,20 @@ class SplitAttention {
     }
   }
 
+  // From this split's values to the keys that this thread will probably read next: those of the
+  // next split or, after the last, the next head's first.
+  ES_INLINE size_t bytes_to_next_keys() const {
+    const KvCache& cache = job_.cache;
+    if (start_ + kSplit < job_.past + job_.rows) return cache.split_stride - cache.key_bytes();
+    return cache.head_bytes() - cache.key_bytes() - start_ / kSplit * cache.split_stride;
+  }
+
   // All queries go through the first `shared` positions together; each then continues alone. The
-  // next split's keys are fetched meanwhile.
+  // next keys are fetched meanwhile.
   void sum_values(int shared, PartialAttention* partials) const {
     const KvCache& cache = job_.cache;
     const Columns<T> slices{first_.value, first_.kSliceStride, cache.padded_dim() / kLanes,
-                            cache.split_stride - cache.key_bytes()};
+                            bytes_to_next_keys()};
     accumulate<T>(range_.count, weights_[0], kSplit, slices, 0, shared, partials[0].values,
                   sizeof(PartialAttention) / sizeof(float));
     for (int q = 0; q < range_.count; ++q) {
