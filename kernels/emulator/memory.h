@@ -12,13 +12,14 @@ constexpr int kWindowBits = 36;
 
 struct Allocation {
   uint8_t* bytes = nullptr;
-  size_t size = 0;
+  size_t reserved = 0;
+  size_t size = 0;           // that may be accessed
   int64_t last_writer = -1;  // a launch's number
 };
 
-// New memory holds NaN.
-uint64_t allocate(size_t size);
-bool release(uint64_t address);
+// New memory holds NaN, and is not accessible until it is given a size.
+uint64_t reserve(size_t size);
+void release(uint64_t address);
 
 // Null unless the whole range lies in one allocation.
 Allocation* find_allocation(uint64_t address, size_t size);

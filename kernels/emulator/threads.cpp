@@ -224,6 +224,10 @@ const void* readable(const void* pointer, size_t size, size_t alignment) {
     return bytes;
   }
   const Allocation& allocation = global_allocation(address, size);
+  machine.loaded_bytes += size;
+  if (address >= uint64_t(machine.watched_start) && address < uint64_t(machine.watched_end)) {
+    machine.watched_bytes += size;
+  }
   if (allocation.last_writer == launch_number) {
     const auto writer = global_writers.find(address);
     if (writer != global_writers.end() && writer->second != position.thread) {

@@ -4,12 +4,15 @@
 
 #include <algorithm>
 
+#include "machine.h"
+
 namespace edgespec::emulator {
 namespace {
 
 // Adds in the order of k, so that a term in another place rounds differently, as it may on a GPU.
 template <int kDepth>
 void accumulate(Operands* lanes, const float (&a)[16][kDepth], const float (&b)[kDepth][8]) {
+  ++machine.mma;
   for (int row = 0; row < 16; ++row) {
     float sums[8];
     const auto sum = [&](int column) -> float& {

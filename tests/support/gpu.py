@@ -14,6 +14,10 @@ from tests.support import targets
 
 # A process can load only one libcuda.so.1.
 IS_EMULATED = not has_nvidia_gpu() or bool(os.environ.get("EDGESPEC_TEST_EMULATOR"))
+COUNTERS = (
+    *("graph_launches", "direct_launches", "host_waits", "spinning_waits", "polls"),
+    *("downloaded_bytes", "loaded_bytes", "watched_bytes", "mma", "context_resets"),
+)
 
 
 class Emulator:
@@ -32,16 +36,18 @@ class Emulator:
 
     @contextlib.contextmanager
     def restoring_settings(self):
-        names = "capability multiprocessors integrated memory_bytes driver_version init_status"
-        names += " forbidden_start forbidden_end"
-        before = {name: self[name] for name in names.split()}
-        self["seed"] = 0
+        self._library.es_emulator_reset()
         try:
             yield self
         finally:
-            for name, value in before.items():
-                self[name] = value
-            self.delete_line("", 0)
+            self._library.es_emulator_reset()
+
+    @contextlib.contextmanager
+    def counting(self):
+        """Yields a dictionary, which afterwards holds what each counter gained in the block."""
+        gained = {name: self[name] for name in COUNTERS}
+        yield gained
+        gained |= {name: self[name] - before for name, before in gained.items()}
 
     def delete_line(self, file, line):
         self._library.es_emulator_delete_line(file.encode(), line)
