@@ -40,6 +40,10 @@ class BackendError(EdgespecError):
     """A backend cannot run, or computed something impossible."""
 
 
+class InterruptedBuildError(BackendError):
+    """A signal stopped a builder, which says nothing about the next attempt."""
+
+
 class ResourceError(EdgespecError):
     """There is too little memory or disk, or a folder cannot be written."""
 

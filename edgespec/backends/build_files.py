@@ -27,16 +27,36 @@ def _new_memory(_: int, length: int) -> memoryview:
 
 @dataclass(frozen=True)
 class BuildFiles:
-    folder: Path
-    checksums: dict[str, int]
+    checksums: dict[Path, int]
 
     @staticmethod
     def of(folder: Path) -> "BuildFiles":
         """The files that were just written to `folder`."""
-        return BuildFiles(folder, {path.name: _checksum(path) for path in sorted(folder.iterdir())})
+        return BuildFiles({path: _checksum(path) for path in sorted(folder.iterdir())})
+
+    @staticmethod
+    def listed(folder: Path, by_name: dict[str, int]) -> "BuildFiles":
+        return BuildFiles({folder / name: checksum for name, checksum in by_name.items()})
+
+    def __or__(self, other: "BuildFiles") -> "BuildFiles":
+        return BuildFiles(self.checksums | other.checksums)
+
+    @property
+    def by_name(self) -> dict[str, int]:
+        return {path.name: checksum for path, checksum in self.checksums.items()}
+
+    def path(self, name: str) -> Path:
+        for path in self.checksums:
+            if path.name == name:
+                return path
+        raise DamagedBuildError(f"{name} is not listed")
 
     def size(self, name: str) -> int:
-        return (self.folder / name).stat().st_size
+        return self.path(name).stat().st_size
+
+    def check(self) -> None:
+        for path in self.checksums:
+            self.checked_path(path.name)
 
     def read(self, name: str) -> bytes:
         return b"".join(piece for _, piece in self.stream(name))
@@ -44,17 +64,17 @@ class BuildFiles:
     def checked_path(self, name: str) -> Path:
         """For a library that reads the file by itself."""
         collections.deque(self.stream(name), maxlen=0)
-        return self.folder / name
+        return self.path(name)
 
     def stream(
         self, name: str, destination: Destination = _new_memory
     ) -> Iterator[tuple[int, memoryview]]:
         """Yields (offset, piece) in order. Damage is known, and raised, only after the last."""
         checksum = 0
-        for offset, piece, of_piece in _pieces(self.folder / name, destination):
+        for offset, piece, of_piece in _pieces(self.path(name), destination):
             checksum = _extend(checksum, of_piece)
             yield offset, piece
-        if checksum != self.checksums[name]:
+        if checksum != self.by_name[name]:
             raise DamagedBuildError(f"{name} is not what was written")
 
 

@@ -1,13 +1,23 @@
 """What the build cache and the self-test ask of each backend."""
 
+import functools
+import hashlib
+import logging
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles
 from edgespec.bundle.operators import Graph
 from edgespec.bundle.tensors import WeightFile
+from edgespec.errors import BackendError, ResourceError
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 MEMORY_REMEDY = "lower --context, or export with --weights int4"
 
@@ -31,11 +41,32 @@ class Builder(ABC):
     name: str
     #: The backend and its variant, as a folder's name.
     target: str
+    #: The same for its packed weights, which other backends may share.
+    weights_target: str
     #: All that a build depends on, apart from the bundle. The names appear in messages.
     key: dict[str, str]
     threads: int
     #: Whether what it opens computes every expert. The build is the same.
     dense_experts = False
+    #: What `auto` takes if this one fails.
+    fallback: "Builder | None" = None
+    #: Whether a build that failed is not tried again until its key changes.
+    remembers_failures = False
+    #: Tells the tuning in use from others.
+    tuning_label = ""
+    #: Of the device's last cache, where that is known.
+    cache_bytes = 0
+
+    def beside(self, builds: Path) -> "Builder":
+        """With the settings that are stored beside a bundle's builds."""
+        return self
+
+    def tuned_for(self, graph: Graph, every_build: Path) -> "Builder":
+        """The same for a graph outside the cache, from any bundle that has its sizes."""
+        return self
+
+    def forget_pages(self, weights: WeightFile) -> None:  # noqa: B027
+        """Before `open`, for a device that cannot take memory from the page cache."""
 
     def require_tools(self) -> None:  # noqa: B027
         """Raises BackendError if something is missing that only a new build needs."""
@@ -48,10 +79,35 @@ class Builder(ABC):
     def require_memory(self, graph: Graph, weight_bytes: int, context: int) -> None:
         """Raises ResourceError unless building and then running will fit."""
 
+    def write(self, graph: Graph, folder: Path) -> None:  # noqa: B027
+        """Writes the files that need no weights, and no folders, into an empty folder."""
+
     @abstractmethod
-    def write(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
-        """Writes a build's files, and no folders, into an empty folder."""
+    def pack(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
+        """The same for the packed weights, and whatever comes of packing them."""
 
     @abstractmethod
     def open(self, files: BuildFiles, context: int) -> Backend:
         """Checks the memory again, since a cached build may be opened at any later time."""
+
+
+def with_fallback(builder: Builder, attempt: Callable[[Builder], Result]) -> Result:
+    try:
+        return attempt(builder)
+    except (BackendError, ResourceError) as error:
+        if builder.fallback is None:
+            raise
+        logger.warning("Using the %s backend. %s", builder.fallback.name, error)
+    # Outside the handler, whose traceback would keep the first attempt's objects alive.
+    builder.fallback.dense_experts = builder.dense_experts
+    return attempt(builder.fallback)
+
+
+@functools.cache
+def code_digest() -> str:
+    """Packings, lowerings and launches are decided in Python, so any edit there rebuilds."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for folder in ("backends", "bundle", "native"):
+        for path in sorted((package / folder).rglob("*.py")):
+            digest.update(path.read_bytes() + b"\0")
+    return digest.hexdigest()

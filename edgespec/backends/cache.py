@@ -1,73 +1,157 @@
-"""The build cache: one folder per bundle, backend and device."""
+"""The build cache. A bundle has a folder per backend and device, and one per packing.
+
+A build holds what is quick to write: the plan, the kernels, the engine. It comes first, so that a
+builder that fails costs no packing, and backends that share a layout share the packed weights.
+"""
 
 import contextlib
+import hashlib
 import json
 import logging
+import shutil
 import time
 from pathlib import Path
 
 from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles, DamagedBuildError
-from edgespec.backends.builder import Builder
+from edgespec.backends.builder import Builder, code_digest, with_fallback
 from edgespec.backends.check import CHECK_CONTEXT, check_build
 from edgespec.bundle.manifest import WEIGHTS_FILE
+from edgespec.bundle.operators import Graph
 from edgespec.bundle.reader import Bundle
-from edgespec.errors import BackendError
-from edgespec.files import cache_home, read_cached_json, replacing_folder, require_disk
+from edgespec.device.board import power_mode
+from edgespec.device.system_files import system_root
+from edgespec.errors import BackendError, InterruptedBuildError
+from edgespec.files import (
+    cache_home,
+    read_cached_json,
+    replacing_folder,
+    require_disk,
+    write_cached_json,
+)
 
 logger = logging.getLogger(__name__)
 
 _DESCRIPTION_FILE = "build.json"
 _REMEDY = "set XDG_CACHE_HOME to another folder"
+_MISSHAPEN = (KeyError, TypeError, AttributeError)
+
+
+def builds_folder(bundle_id: str = "") -> Path:
+    return cache_home() / "builds" / bundle_id
 
 
 def open_backend(
     builder: Builder, bundle: Bundle, *, context: int, rebuild: bool = False
 ) -> Backend:
-    """Builds first, unless a sound build is cached."""
-    folder = cache_home() / "builds" / bundle.id / builder.target
-    backend = None if rebuild else _open_if_sound(builder, folder, context)
-    if backend is None:
+    """Builds first, unless a sound build is cached. If that fails, takes the builder's fallback."""
+    return with_fallback(builder, lambda one: _Cache(one, bundle).open(context, rebuild))
+
+
+class _Cache:
+    def __init__(self, builder: Builder, bundle: Bundle) -> None:
+        builds = builds_folder(bundle.id)
+        self._builder, self._bundle = builder.beside(builds), bundle
+        self._build, self._weights = builds / builder.target, builds / builder.weights_target
+        self._failure = builds / f"{builder.target}-failure.json"
+        self._is_stale = False
+
+    def open(self, context: int, rebuild: bool) -> Backend:
+        builder = self._builder
+        backend = None if rebuild else self._open_if_sound(context)
+        if backend is None:
+            if not rebuild:
+                self._refuse_known_failure()
+            try:
+                backend = self._open(self._make(context, repack=rebuild), context)
+            except DamagedBuildError as error:
+                raise BackendError(
+                    f"The new {builder.name} build is unusable ({error}); check the disk that "
+                    f"holds {cache_home()}, or choose another --backend."
+                ) from error
+        conditions = builder.dense_experts, power_mode(system_root()), builder.tuning_label
+        label = hashlib.sha256(repr(conditions).encode()).hexdigest()[:8]
+        backend.measurements_path = self._build / f"measured-{backend.threads}-threads-{label}.json"
+        return backend
+
+    def _open(self, files: BuildFiles, context: int) -> Backend:
+        self._builder.forget_pages(self._bundle.weights)
+        return self._builder.open(files, context)
+
+    def _open_if_sound(self, context: int) -> Backend | None:
+        """An engine that does not load is an error: it is as it was written, and would be again."""
+        if not self._build.exists():
+            return None
         try:
-            backend = builder.open(_build(builder, bundle, folder, context), context)
-        except DamagedBuildError as error:
-            raise BackendError(
-                f"The new {builder.name} build is unusable ({error}); check the disk that holds "
-                f"{cache_home()}, or choose another --backend."
-            ) from error
-    dense = "-dense" * builder.dense_experts
-    backend.measurements_path = folder / f"measured-{backend.threads}-threads{dense}.json"
-    return backend
-
-
-def _open_if_sound(builder: Builder, folder: Path, context: int) -> Backend | None:
-    if not folder.exists():
+            if files := self._current_files():
+                return self._open(files, context)
+            self._is_stale = True
+        except (DamagedBuildError, OSError):
+            logger.warning("The cached build is damaged; rebuilding.")
         return None
-    try:
-        description = read_cached_json(folder / _DESCRIPTION_FILE)
-        stored, key = description["key"], builder.key
-        changed = [name for name in key if stored.get(name) != key[name]]
-        if not changed:
-            return builder.open(BuildFiles(folder, description["checksums"]), context)
-        logger.warning("The cached build is stale (its %s changed); rebuilding.", changed[0])
-    except (DamagedBuildError, OSError, KeyError, TypeError, AttributeError):
-        logger.warning("The cached build is damaged; rebuilding.")
-    return None
 
+    def _current_files(self) -> BuildFiles | None:
+        try:
+            description = read_cached_json(self._build / _DESCRIPTION_FILE)
+            stored, key = description["key"], self._builder.key
+            if changed := [name for name in key if stored.get(name) != key[name]]:
+                logger.warning(
+                    "The cached build is stale (its %s changed); rebuilding.", changed[0]
+                )
+                return None
+            weights = BuildFiles.listed(self._weights, description["weights"])
+            return BuildFiles.listed(self._build, description["checksums"]) | weights
+        except _MISSHAPEN as error:
+            raise DamagedBuildError(f"{_DESCRIPTION_FILE} is not what was written") from error
 
-def _build(builder: Builder, bundle: Bundle, folder: Path, context: int) -> BuildFiles:
-    """The build enters the cache only once it has passed its check."""
-    start, manifest, graph = time.perf_counter(), bundle.manifest, bundle.read_graph()
-    weight_bytes = manifest.files[WEIGHTS_FILE].bytes
-    builder.require_memory(graph, weight_bytes, context)
-    with replacing_folder(folder, _REMEDY) as staging:
-        require_disk(staging, weight_bytes, _REMEDY)
-        logger.info("Building for %s, once.", builder.target)
-        builder.write(graph, bundle.weights, staging)
-        files = BuildFiles.of(staging)
-        with contextlib.closing(builder.open(files, CHECK_CONTEXT)) as trial:
-            check_build(trial, builder, manifest)
-        description = {"key": builder.key, "checksums": files.checksums}
-        (staging / _DESCRIPTION_FILE).write_text(json.dumps(description))
-    logger.info("Built and checked in %.1f s.", time.perf_counter() - start)
-    return BuildFiles(folder, files.checksums)
+    def _refuse_known_failure(self) -> None:
+        failure = read_cached_json(self._failure)
+        if isinstance(failure, dict) and failure.get("key") == self._builder.key:
+            raise BackendError(
+                f"{str(failure.get('reason')).rstrip('.')} (this is remembered from an earlier "
+                "start; `edgespec build BUNDLE --force` or `service install` tries again)."
+            )
+
+    def _make(self, context: int, repack: bool) -> BuildFiles:
+        """The build enters the cache only once it has passed its check."""
+        builder, manifest = self._builder, self._bundle.manifest
+        start, graph = time.perf_counter(), self._bundle.read_graph()
+        builder.require_tools()
+        builder.require_memory(graph, manifest.files[WEIGHTS_FILE].bytes, context)
+        try:
+            with replacing_folder(self._build, _REMEDY) as staging:
+                logger.info("Building for %s, once.", builder.target)
+                builder.write(graph, staging)
+                own, weights = BuildFiles.of(staging), self._packed_weights(graph, repack)
+                with contextlib.closing(self._open(own | weights, CHECK_CONTEXT)) as trial:
+                    check_build(trial, builder, manifest)
+                description = {"checksums": own.by_name, "weights": weights.by_name}
+                (staging / _DESCRIPTION_FILE).write_text(
+                    json.dumps({"key": builder.key} | description)
+                )
+        except BackendError as error:
+            if builder.remembers_failures and not isinstance(error, InterruptedBuildError):
+                write_cached_json(self._failure, {"key": builder.key, "reason": str(error)})
+                if self._is_stale:
+                    shutil.rmtree(self._build, ignore_errors=True)
+            raise
+        self._failure.unlink(missing_ok=True)
+        logger.info("Built and checked in %.1f s.", time.perf_counter() - start)
+        return BuildFiles.listed(self._build, own.by_name) | weights
+
+    def _packed_weights(self, graph: Graph, repack: bool) -> BuildFiles:
+        key = {"code": code_digest()}
+        with contextlib.suppress(DamagedBuildError, OSError, *_MISSHAPEN):
+            description = read_cached_json(self._weights / _DESCRIPTION_FILE)
+            if not repack and description["key"] == key:
+                files = BuildFiles.listed(self._weights, description["checksums"])
+                files.check()
+                return files
+        with replacing_folder(self._weights, _REMEDY) as staging:
+            require_disk(staging, self._bundle.manifest.files[WEIGHTS_FILE].bytes, _REMEDY)
+            self._builder.pack(graph, self._bundle.weights, staging)
+            checksums = BuildFiles.of(staging).by_name
+            (staging / _DESCRIPTION_FILE).write_text(
+                json.dumps({"key": key, "checksums": checksums})
+            )
+        return BuildFiles.listed(self._weights, checksums)

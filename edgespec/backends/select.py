@@ -37,10 +37,22 @@ def choose_builder(name: str, threads: int) -> Builder:
             f"{str(error).rstrip('.')}, or pass --backend cpu to do without this machine's GPU."
         ) from error
     try:
-        return _builder("tensorrt", threads)
+        builder = _builder("tensorrt", threads)
     except BackendError as error:
         logger.warning("Using the cuda backend. %s", error)
         return without_tensorrt
+    builder.fallback = without_tensorrt
+    return builder
+
+
+def require_tunable(name: str) -> Builder:
+    builder = choose_builder(name, threads=1)
+    if builder.name not in ("cuda", "tensorrt"):
+        raise OptionError(
+            f"The {builder.name} backend has nothing to tune; tuning is for the cuda and tensorrt "
+            "backends, on a machine with an NVIDIA GPU."
+        )
+    return builder
 
 
 def _builder(name: str, threads: int) -> Builder:

@@ -17,6 +17,8 @@ _MODULES = {
     "p3767-0005": "Orin Nano",
     "p3834": "AGX Thor",
 }
+# By the longest part of the module's number that is listed.
+_MULTIPROCESSORS = {"p3701-0004": 14, "p3701": 16, "p3767-0004": 4, "p3767": 8, "p3834-0008": 20}
 # By the start of the L4T release. 6.1 and 6.2 share 36.4, up to the third number.
 _JETPACKS = {
     "36.4.0": "6.1",
@@ -55,6 +57,12 @@ def read_board(root: Path) -> Board | None:
         jetpack=next((v for k, v in _JETPACKS.items() if f"{l4t}.".startswith(f"{k}.")), None),
         power_mode=power_mode(root),
     )
+
+
+def module_multiprocessors(root: Path) -> int | None:
+    """Of the GPU, whether or not the power mode has them all on."""
+    compatible = read_value(root / "proc/device-tree/compatible")
+    return next((count for part, count in _MULTIPROCESSORS.items() if part in compatible), None)
 
 
 def power_mode(root: Path) -> str | None:

@@ -1,7 +1,9 @@
 """This machine's name, cores and memory, within the limits of the process's cgroup."""
 
+import contextlib
 import ctypes
 import math
+import mmap
 import os
 import platform
 import re
@@ -76,6 +78,10 @@ def available_memory(root: Path = ROOT) -> int:
     return min(limits)
 
 
+def total_memory() -> int:
+    return int(psutil.virtual_memory().total)
+
+
 def process_memory() -> int:
     return int(psutil.Process().memory_info().rss)
 
@@ -84,6 +90,21 @@ def release_free_memory() -> None:
     """glibc keeps what was freed in the middle of its heap, such as 27 MB of a parsed tokenizer."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def drop_page_cache(path: Path, length: int = 0) -> None:
+    """Of a file's first `length` bytes, or of all."""
+    with path.open("rb") as file:
+        # Dirty pages would stay. A read-only file system has none, and may refuse this.
+        with contextlib.suppress(OSError):
+            os.fdatasync(file)
+        os.posix_fadvise(file.fileno(), 0, length, os.POSIX_FADV_DONTNEED)
+
+
+def reclaim_page_cache(size: int) -> None:
+    """Frees `size` bytes, if they are available, by taking them for a moment. It needs no root."""
+    if size < available_memory():
+        mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE).close()
 
 
 def require_memory(needed: int, purpose: str, remedy: str) -> None:

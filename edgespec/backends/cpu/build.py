@@ -6,7 +6,7 @@ from pathlib import Path
 
 from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.build_files import BuildFiles
-from edgespec.backends.builder import MEMORY_REMEDY, Builder, Tolerance
+from edgespec.backends.builder import MEMORY_REMEDY, Builder, Tolerance, code_digest
 from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.backends.cpu.packing import LANES, CpuPacker
 from edgespec.backends.cpu.weights import load_weights
@@ -21,8 +21,6 @@ from edgespec.tree import MAX_TREE_ROWS
 
 ISA_VARIABLE = "EDGESPEC_CPU_ISA"
 
-# Raise this when the packed layout or the files of a build change.
-_LAYOUT_VERSION = "4"
 _WORKING_BYTES = 64 << 20
 
 
@@ -49,8 +47,9 @@ class CpuBuilder(Builder):
         self.threads = threads
         self._isa = choose_isa()
         self.target = f"cpu-{self._isa}"
+        self.weights_target = f"weights-{self.target}"
         self.key = {
-            "layout": _LAYOUT_VERSION,
+            "code": code_digest(),
             "native library": sha256_of(binding.library_path()),
             "device": device_name(),
         }
@@ -63,7 +62,7 @@ class CpuBuilder(Builder):
     def require_memory(self, graph: Graph, weight_bytes: int, context: int) -> None:
         _require_memory(weight_bytes, cache_bytes_per_token(graph), context)
 
-    def write(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
+    def pack(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
         with (folder / PACKED_FILE).open("wb") as file:
             make_plan(graph, CpuPacker(weights, file, self._isa)).write(folder)
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from edgespec.backends.build_files import BuildFiles
-from edgespec.backends.builder import MEMORY_REMEDY, Builder, Tolerance
+from edgespec.backends.builder import MEMORY_REMEDY, Builder, Tolerance, code_digest
 from edgespec.backends.onnxruntime.backend import OnnxRuntimeBackend
 from edgespec.backends.onnxruntime.layout import DATA_FILE, PASS_ROWS, PIECE_WEIGHTS
 from edgespec.backends.onnxruntime.provider import Provider
@@ -17,8 +17,6 @@ from edgespec.tree import MAX_TREE_ROWS
 
 logger = logging.getLogger(__name__)
 
-# Raise this when the lowering or the files of a build change.
-_LAYOUT_VERSION = "2"
 _FOOTPRINT_FILE = "footprint.json"
 # Estimates: the library itself, with cuBLAS and cuDNN on a GPU.
 _LIBRARY_BYTES = {"cpu": 128 << 20, "cuda": 768 << 20}
@@ -28,13 +26,14 @@ _COPIES = 6
 
 class OnnxRuntimeBuilder(Builder):
     name = "onnxruntime"
+    weights_target = "weights-onnxruntime"
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._provider = Provider()
         self.target = f"onnxruntime-{self._provider.device}"
         self.key = {
-            "layout": _LAYOUT_VERSION,
+            "code": code_digest(),
             "onnxruntime version": self._provider.version,
             "device": device_name(),
         }
@@ -50,7 +49,7 @@ class OnnxRuntimeBuilder(Builder):
     def require_memory(self, graph: Graph, weight_bytes: int, context: int) -> None:
         self._require_memory(_Footprint.of(graph), weight_bytes, context)
 
-    def write(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
+    def pack(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
         # Importing onnx is slow, and a cached build does without it.
         from edgespec.backends.onnxruntime.lowering import lower
 
