@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from edgespec.errors import BackendError
 from edgespec.native import binding
-from edgespec.sampling import Sampling
+from edgespec.sampling import Rule, Sampling
 from edgespec.tree import Predictions, Tree
 
 # Attention sums runs of this many positions apart, so checks must cross a multiple of it.
@@ -37,6 +37,8 @@ class Backend(ABC):
     exact = True
     on_gpu = False
     gpu_name: str | None = None
+    #: Whether `edgespec tune` chose its launches.
+    is_tuned = False
     #: Routed experts, over all layers.
     experts = 0
     _last_step: tuple[int, Predictions]
@@ -46,15 +48,24 @@ class Backend(ABC):
         """What runs the model, in a few words."""
         return self.gpu_name or f"{self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
 
-    def prefill(self, tokens: Sequence[int], first_logit_row: int) -> Predictions:
-        """Runs a chain of up to 512 rows. Predicts for the rows from `first_logit_row` on."""
+    def prefill(
+        self, tokens: Sequence[int], first_logit_row: int, rule: Rule | None = None
+    ) -> Predictions:
+        """Runs a chain of up to 512 rows. Predicts for the rows from `first_logit_row` on.
+
+        A `rule` is for the token after the last row.
+        """
         self._last_step = first_logit_row, self._run(tokens, None, first_logit_row)
         return self._last_step[1]
 
-    def verify(self, tree: Tree) -> Predictions:
+    def verify(self, tree: Tree, rule: Rule | None = None) -> Predictions:
         """Runs a tree of up to 64 rows. Plain decoding is a tree of one."""
         self._last_step = 0, self._run(tree.tokens, tree.parents, 0)
         return self._last_step[1]
+
+    def chosen(self, row: int) -> int | None:
+        """The token after a row, if the last step has already chosen it by its rule."""
+        return None
 
     def choose(
         self,
@@ -71,14 +82,12 @@ class Backend(ABC):
         With a `cactus_delta`, the `drafted` tokens are likelier than the model says.
         """
         self.check_finite(row)
-        if changed_logits is None:
-            if sampling.temperature == 0 and penalised.size == 0:
-                first_logit_row, predictions = self._last_step
-                return int(predictions.ids[row - first_logit_row, 0])
-            if not (drafted and cactus_delta):
-                return self._sample(row, sampling, position, penalised)
+        if changed_logits is None and sampling.temperature == 0 and penalised.size == 0:
+            first_logit_row, predictions = self._last_step
+            return int(predictions.ids[row - first_logit_row, 0])
         logits = self.logits(row) if changed_logits is None else changed_logits
-        return _sample_on_host(logits, sampling, position, penalised, drafted, cactus_delta)
+        record = binding.SamplingRecord(**vars(sampling))
+        return binding.sample(logits, record, position, penalised, drafted, cactus_delta)
 
     def check_finite(self, row: int) -> None:
         """Only for rows that are used: a draft that is never accepted must not stop the answer."""
@@ -94,11 +103,6 @@ class Backend(ABC):
         self, tokens: Sequence[int], parents: Sequence[int] | None, first_logit_row: int
     ) -> Predictions:
         """Without `parents`, the rows are a chain."""
-
-    def _sample(
-        self, row: int, sampling: Sampling, position: int, penalised: NDArray[np.int32]
-    ) -> int:
-        return _sample_on_host(self.logits(row), sampling, position, penalised)
 
     @abstractmethod
     def logits(self, row: int) -> NDArray[np.float32]:
@@ -142,15 +146,3 @@ class Backend(ABC):
             chunk = tokens[start : start + self.prefill_rows]
             self.prefill(chunk, len(chunk))
             self.keep(range(len(chunk)))
-
-
-def _sample_on_host(
-    logits: NDArray[np.float32],
-    sampling: Sampling,
-    position: int,
-    penalised: NDArray[np.int32],
-    drafted: Sequence[int] = (),
-    cactus_delta: float = 0.0,
-) -> int:
-    record = binding.SamplingRecord(**vars(sampling))
-    return binding.sample(logits, record, position, penalised, drafted, cactus_delta)

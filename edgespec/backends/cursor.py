@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS
 
+_CHAIN_LOGIT_ROWS = 16
+
 
 class Cursor:
     """Raises ValueError for the same mistakes, in the same words, as the native CPU model."""
@@ -34,7 +36,8 @@ class Cursor:
         if self.length + levels > self._context:
             raise ValueError("a row lies beyond the context")
         self._parents = range(-1, rows - 1) if parents is None else tuple(parents)
-        self._with_logits = range(max(first_logit_row, rows - MAX_TREE_ROWS), rows)
+        kept = rows if rows <= MAX_TREE_ROWS else _CHAIN_LOGIT_ROWS
+        self._with_logits = range(max(first_logit_row, rows - kept), rows)
         return None if levels == rows else masks
 
     def keep(self, path: Sequence[int]) -> None:
@@ -61,6 +64,9 @@ class Cursor:
         self.length = length
         self.rewind(length)
         return split
+
+    def drop_logits(self) -> None:
+        self._with_logits = range(0)
 
     def check_has_logits(self, row: int) -> None:
         if row not in self._with_logits:

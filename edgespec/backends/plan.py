@@ -75,7 +75,11 @@ class Packer(ABC):
     @abstractmethod
     def bias(self, bias: Tensor, swiglu: bool) -> int: ...
 
-    def expert(self, up: Matrix, down: Matrix) -> tuple[MatrixRecord, MatrixRecord]:
+    def table(self, matrix: Matrix) -> MatrixRecord:
+        """An embedding or a head."""
+        return self.matrix(matrix, False)
+
+    def expert(self, up: Matrix, down: Matrix, top_k: int) -> tuple[MatrixRecord, MatrixRecord]:
         return self.matrix(up, False), self.matrix(down, False)
 
     def vector(self, vector: Tensor) -> int:
@@ -134,14 +138,16 @@ def _record(op: Operator, packer: Packer) -> OperatorRecord:
     for name, tensor in vectors.items():
         if tensor is not None:
             setattr(record, name, packer.vector(tensor))
-    if not isinstance(op, TreeAttention | SparseExperts):
-        record.weight = packer.matrix(op.weight, bool(record.swiglu))
+    if isinstance(op, Linear):
+        record.weight = packer.matrix(op.weight, op.swiglu)
+    elif isinstance(op, Embed | Head):
+        record.weight = packer.table(op.weight)
     return record
 
 
 def _experts(op: SparseExperts, packer: Packer) -> ExpertsRecord:
     """Each expert's two matrices lie together, and so the experts at equal distances."""
-    (up, down), *others = (packer.expert(*op.expert(index)) for index in range(op.experts))
+    (up, down), *others = (packer.expert(*op.expert(i), op.top_k) for i in range(op.experts))
     gate_scales, activation_norm = (
         ABSENT if vector is None else packer.vector(vector)
         for vector in (op.gate_scales, op.activation_norm)

@@ -8,6 +8,7 @@ from edgespec.decoding.options import AnswerOptions
 from edgespec.decoding.results import Chunk, Result
 from edgespec.decoding.steering import Steering, TokenLogprob
 from edgespec.grammar.constraint import Constraint
+from edgespec.sampling import Rule
 from edgespec.text.reply import Reply
 from edgespec.text.stream import TextStream
 from edgespec.text.tokenizer import Tokenizer
@@ -37,6 +38,7 @@ class Answer:
         self.chosen = 0
         #: The distinct ids of the history, if there is a repetition penalty.
         self.penalised = np.unique(np.array(prompt if self._penalises else [], np.int32))
+        self._options = options
         self._limit = min(context, len(prompt) + (options.max_tokens or context))
         self._end_ids = end_ids
         self._stream = TextStream(
@@ -52,6 +54,23 @@ class Answer:
     @property
     def _penalises(self) -> bool:
         return self.sampling.repetition_penalty != 1
+
+    def rule(self) -> Rule | None:
+        """For the next step. Cactus also depends on the draft, and is left to the host."""
+        if self.cactus_delta:
+            return None
+        options = self._options
+        return Rule(
+            self.sampling,
+            len(self.history),
+            self.penalised,
+            options.logit_bias,
+            options.presence_penalty,
+            options.frequency_penalty,
+            self.steering.uses,
+            self.constraint.masks_along if self.constraint else None,
+            reads_logits=self.top_logprobs is not None,
+        )
 
     def add(self, token: int, logprob: TokenLogprob | None = None) -> None:
         self.chosen += 1

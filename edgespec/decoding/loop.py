@@ -41,7 +41,7 @@ class Decoder:
         draft = draft.cut_to(answer.room)
         tree = self.sizer.rows_to_verify(draft)
         start = time.perf_counter()
-        predictions = self.backend.verify(tree)
+        predictions = self.backend.verify(tree, answer.rule())
         self.sizer.learn_time(len(tree), time.perf_counter() - start)
         path = self._accept(tree, answer)
         self._keep(path, [tree.tokens[row] for row in path])
@@ -88,7 +88,8 @@ class Decoder:
             chunk = history[start : start + self.backend.prefill_rows]
             is_last = start + len(chunk) == end
             first_logit_row = 0 if self.drafter.observes_prompt else len(chunk) - is_last
-            predictions = self.backend.prefill(chunk, first_logit_row)
+            rule = answer.rule() if is_last else None
+            predictions = self.backend.prefill(chunk, first_logit_row, rule)
             self.drafter.observe_prompt(
                 start + first_logit_row, chunk[first_logit_row:], predictions
             )
@@ -122,10 +123,11 @@ class Decoder:
 
     def _choose(self, row: int, answer: Answer, drafted: Sequence[int] = ()) -> int:
         backend, wants_logprob = self.backend, answer.top_logprobs is not None
+        backend.check_finite(row)
+        token = backend.chosen(row)
         if answer.constraint and answer.constraint.forced:
-            backend.check_finite(row)
             token = answer.constraint.forced[0]
-        else:
+        elif token is None:
             token = backend.choose(
                 row,
                 answer.sampling,

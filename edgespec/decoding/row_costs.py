@@ -7,6 +7,7 @@ from typing import TypeGuard
 
 from edgespec.backends.base import Backend
 from edgespec.files import read_cached_json, write_cached_json
+from edgespec.sampling import Rule
 from edgespec.tree import Tree
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -17,10 +18,12 @@ _ROUNDS = 5
 _ROUTED_PLACES, _ROUTED_ROUNDS = 4, 3
 # No drafter earns this back, so larger trees are not timed.
 _HOPELESS_COST = 3.0
+# A Jetson's clocks take a while to rise.
+_WARM_UP_S = 1.0
 
 
 def row_costs(backend: Backend, text: Sequence[int]) -> dict[int, float]:
-    """Measured once per build and thread count, within `text`. Leaves the KV cache empty."""
+    """Measured once per build, thread count, power mode and tuning, within `text`. Leaves the KV cache empty."""
     path = backend.measurements_path
     stored = read_cached_json(path) if path else None
     if _is_valid(stored):
@@ -38,6 +41,7 @@ def measure_row_costs(backend: Backend, text: Sequence[int]) -> dict[int, float]
     tokens = list(itertools.islice(itertools.cycle(text), length + 1))
     backend.rewind(0)
     backend.append(tokens[:length])
+    warm_up(backend, Tree.chain(tokens[length:]))
     totals: dict[int, float] = {}
     for place in range(length, max(length - places, 0), -1):
         backend.rewind(place)
@@ -45,6 +49,12 @@ def measure_row_costs(backend: Backend, text: Sequence[int]) -> dict[int, float]
         totals = {rows: totals.get(rows, 0) + duration for rows, duration in seconds.items()}
     backend.rewind(0)
     return {rows: duration / totals[1] for rows, duration in totals.items()}
+
+
+def warm_up(backend: Backend, tree: Tree) -> None:
+    end = time.perf_counter() + _WARM_UP_S
+    while backend.on_gpu and time.perf_counter() < end:
+        backend.verify(tree)
 
 
 def _time_sizes(
@@ -81,9 +91,9 @@ def bushy_tree(rows: int) -> Tree:
     return Tree([0] * rows, [(row - 1) // 2 for row in range(rows)])
 
 
-def time_step(backend: Backend, tree: Tree) -> float:
+def time_step(backend: Backend, tree: Tree, rule: Rule | None = None) -> float:
     start = time.perf_counter()
-    backend.verify(tree)
+    backend.verify(tree, rule)
     return time.perf_counter() - start
 
 

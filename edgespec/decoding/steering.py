@@ -1,4 +1,4 @@
-"""Changes to a row's logits that the backends' samplers do not know, and log-probabilities."""
+"""Changes to a row's logits before the host samples from it, and log-probabilities."""
 
 import collections
 from dataclasses import dataclass
@@ -35,14 +35,14 @@ class Steering:
     def __init__(self, options: AnswerOptions, constraint: Constraint | None) -> None:
         self._options, self._constraint = options, constraint
         self._penalises = bool(options.presence_penalty or options.frequency_penalty)
-        self._counts: collections.Counter[int] = collections.Counter()
+        self.uses: collections.Counter[int] = collections.Counter()
 
     def __bool__(self) -> bool:
         return bool(self._penalises or self._options.logit_bias or self._constraint)
 
     def add(self, token: int) -> None:
         if self._penalises:
-            self._counts[token] += 1
+            self.uses[token] += 1
         if self._constraint:
             self._constraint.add(token)
 
@@ -50,10 +50,10 @@ class Steering:
         options, changed = self._options, logits.copy()
         if options.logit_bias:
             changed[list(options.logit_bias)] += list(options.logit_bias.values())
-        if self._counts:
-            counts = np.fromiter(self._counts.values(), np.float32)
+        if self.uses:
+            counts = np.fromiter(self.uses.values(), np.float32)
             penalties = options.presence_penalty + options.frequency_penalty * counts
-            changed[list(self._counts)] -= penalties
+            changed[list(self.uses)] -= penalties
         if self._constraint:
             changed[~self._constraint.allowed()] = -np.inf
         return changed

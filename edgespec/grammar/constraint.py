@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.errors import SchemaError, first_line
+from edgespec.tree import Tree
 
 
 class Constraint:
@@ -32,9 +34,38 @@ class Constraint:
         return twin
 
     def allowed(self) -> NDArray[np.bool_]:
+        return np.unpackbits(self._bits(), count=self.vocab_size, bitorder="little").view(np.bool_)
+
+    def masks_along(self, tree: Tree) -> list[NDArray[np.uint8] | None]:
+        """For each row of a tree whose root was added last, a bit per token that may follow.
+
+        None for a row that is forbidden or ends the answer. Rows are tried on copies, because
+        llguidance keeps its last mask across a rollback.
+        """
+        states: dict[int, Constraint] = {0: self}
+        masks: list[NDArray[np.uint8] | None] = [self._mask(), *[None] * (len(tree) - 1)]
+        for row in range(1, len(tree)):
+            token, above = tree.tokens[row], masks[tree.parents[row]]
+            if above is None or not above[token // 8] >> token % 8 & 1:
+                continue
+            state = states[row] = states[tree.parents[row]].copy()
+            # If the answer gets there, it meets the same error itself.
+            with contextlib.suppress(SchemaError):
+                state.add(token)
+                masks[row] = None if state.is_complete else state._mask()
+        return masks
+
+    def _mask(self) -> NDArray[np.uint8]:
+        if not self.forced:
+            return self._bits()
+        mask = np.zeros(-(-self.vocab_size // 8), np.uint8)
+        mask[self.forced[0] // 8] = 1 << self.forced[0] % 8
+        return mask
+
+    def _bits(self) -> NDArray[np.uint8]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        return np.unpackbits(bits, count=self.vocab_size, bitorder="little").view(np.bool_)
+        return bits[: -(-self.vocab_size // 8)]
 
     def add(self, token: int) -> None:
         self._matcher.consume_token(token)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from edgespec.backends.base import ATTENTION_SPLIT, Backend
 from edgespec.backends.builder import Builder
 from edgespec.bundle.tensors import WEIGHT_BITS
@@ -20,20 +18,14 @@ from edgespec.drafters.base import Drafter
 from edgespec.drafters.plain import NoDrafter
 from edgespec.drafters.racer import Racer
 from edgespec.sampling import Sampling
-from edgespec.selftest.random_model import (
-    ExpertShape,
-    RandomModel,
-    all_logits,
-    random_tree,
-    relative_error,
-)
+from edgespec.selftest.compare import compare
+from edgespec.selftest.random_model import ExpertShape, RandomModel
 from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, Shape
 from edgespec.text.tokenizer import Tokenizer
-from edgespec.tree import MAX_TREE_ROWS, Tree
+from edgespec.tree import MAX_TREE_ROWS
 
 # One for each size of kernel.
-_ROWS = (1, 7, 16, 31, MAX_TREE_ROWS)
-_CHUNK_ROWS = MAX_TREE_ROWS + 6
+_ROWS = (1, 7, 16, 31, MAX_TREE_ROWS, MAX_TREE_ROWS + 6)
 _FEW_TOKENS = 96
 _CONTEXT = 3 * ATTENTION_SPLIT
 _NEW_TOKENS = 48
@@ -151,34 +143,16 @@ def _against_reference(
     limit: float,
     folder: Path,
 ) -> Outcome:
-    model, random = make(folder), np.random.default_rng(0)
-    context = random.integers(model.vocab_size, size=context_length).tolist()
-    tree = random_tree(random, MAX_TREE_ROWS, model.vocab_size)
-    chunk = Tree.chain(random.integers(model.vocab_size, size=_CHUNK_ROWS).tolist())
-    # As one forest, so that the reference expands the weights once.
-    chunk_parents = [-1, *range(len(tree), len(tree) + len(chunk) - 1)]
-    expected = model.reference(
-        context, Tree(tree.tokens + chunk.tokens, tree.parents + chunk_parents)
-    )
-
+    model = make(folder)
     with contextlib.closing(model.open(builder, _CONTEXT)) as backend:
-        backend.append(context)
-        # The first rows of a tree are a tree too.
-        results = {n: all_logits(backend, Tree(tree.tokens[:n], tree.parents[:n])) for n in _ROWS}
-        errors = {n: relative_error(logits, expected[:n]) for n, logits in results.items()}
-        backend.prefill(chunk.tokens, _CHUNK_ROWS - 8)
-        last_rows = np.stack([backend.logits(row) for row in range(_CHUNK_ROWS - 8, _CHUNK_ROWS)])
-        errors[_CHUNK_ROWS] = relative_error(last_rows, expected[-8:])
-        exact = backend.exact
-
-    for rows, error in errors.items():
+        found, exact = compare(backend, model, _ROWS, context_length), backend.exact
+    for rows, error in found.errors.items():
         if not error <= limit:
             return Outcome(f"it differs from the reference at {rows} rows", error, limit)
-    worst = max(errors.values())
-    for rows, logits in results.items():
-        if exact and not np.array_equal(logits, results[MAX_TREE_ROWS][:rows]):
-            return Outcome(f"a row differs between {rows} and {MAX_TREE_ROWS} rows", worst, limit)
-    return Outcome(None, worst, limit)
+    if exact and found.uneven:
+        problem = f"a row differs between {found.uneven[0]} and {MAX_TREE_ROWS} rows"
+        return Outcome(problem, found.worst, limit)
+    return Outcome(None, found.worst, limit)
 
 
 def _speculation(builder: Builder, shape: Shape, folder: Path) -> Outcome:

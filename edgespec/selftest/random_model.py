@@ -234,7 +234,10 @@ class RandomModel:
         folder = self.writer.path.with_name(f"build-{builder.target}")
         folder.mkdir(exist_ok=True)
         builder.require_memory(self.graph, self.writer.path.stat().st_size, context)
-        builder.write(self.graph, self.weights, folder)
+        builder.require_tools()
+        builder.write(self.graph, folder)
+        builder.pack(self.graph, self.weights, folder)
+        builder.forget_pages(self.weights)
         return builder.open(BuildFiles.of(folder), context)
 
     def reference(

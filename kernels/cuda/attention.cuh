@@ -1,445 +1,447 @@
-// Attention of a tree's rows over the context and their ancestors.
+// Attention of a tree's rows over the context and their ancestors, in the manner of
+// FlashAttention-2.
 //
-// A block takes kQueries queries of one KV head: the heads of a group, row after row. It works on
-// splits of 128 positions, counted from zero, in three phases:
+// A block takes 64 queries of one KV head: the heads of a group, row after row. A warp owns 16 of
+// them as operand A, and keeps a split's scores in registers. The split's keys, and then its
+// values, arrive a slice at a time in two stages of shared memory.
 //
-//   scores   each warp takes 16 slots of the cache. A score is the same in any slot.
-//   softmax  each warp takes a query, and gathers its scores into the order of positions.
-//   values   each warp takes 16 dimensions, and adds 16 positions at a time. Steps within the
-//            context serve all queries at once; for the rest, each row gathers its ancestors.
-//
-// So a row's sums have the same terms in the same places, wherever a tree put its ancestors.
-// Splits are folded in order, in registers if one block has them all, and otherwise by the last
-// block to finish. A key or value is needed by one warp only, and goes straight to its registers.
+// A row's sums must have the same terms in the same places wherever a tree put its ancestors. So
+// where a split reaches into the tree, its steps of 16 positions are repeated for each row: the
+// addresses of `ldmatrix` gather that row's ancestors in order, and all other queries are zero.
+// kMasked marks that general form. The lean one leaves out only what would change no bit.
 #pragma once
 
-#include "kv_cache.cuh"
+#include "softmax.cuh"
+#include "write_kv.cuh"
 
 namespace edgespec {
 
-constexpr int kSplit = 128;
-constexpr int kAttentionWarps = 8;
+constexpr int kAttentionWarps = 4;
 
 struct AttentionArguments {
   StepView step;
   KvCache cache;
   Queries queries;
-  float* output;
-  float* partial_sums;
-  u32* counters;  // one per block of a split, zero between launches
-  int head_dim;
+  Partials partials;
+  int tree_slots;  // that a stage holds beyond a split; a multiple of 16
+  int warp_rows;   // the most rows of a tree that a warp's queries belong to
 };
 
-// Two queries' softmax so far: for each, the largest score and the sum of the weights; and the
-// weighted sums of two dimensions, laid out as the tensor cores leave them.
-struct Softmax {
-  ES_DEVICE Softmax() : totals{{minus_infinity(), 0, minus_infinity(), 0}}, sums{} {}
-  ES_DEVICE Softmax(Floats4 of_scores, Floats4 of_values) : totals(of_scores), sums(of_values) {}
-
-  // A split that a query cannot see changes nothing: its factors are exactly 1 and 0.
-  ES_DEVICE void fold(const Softmax& next) {
-    ES_UNROLL
-    for (int odd = 0; odd < 2; ++odd) {
-      const float top = fmaxf(totals.at[2 * odd], next.totals.at[2 * odd]);
-      const float old_share = fast_exp2(totals.at[2 * odd] - top);
-      const float new_share = fast_exp2(next.totals.at[2 * odd] - top);
-      const auto mix = [&](float& x, float y) { x = fmaf(x, old_share, y * new_share); };
-      totals.at[2 * odd] = top;
-      mix(totals.at[2 * odd + 1], next.totals.at[2 * odd + 1]);
-      mix(sums.at[odd], next.sums.at[odd]);
-      mix(sums.at[odd + 2], next.sums.at[odd + 2]);
-    }
-  }
-
-  Floats4 totals, sums;
-};
-
-template <int kBits, int kQueries>
+// A pass computes kSlices slices of the output. Longer heads take several, and repeat the scores.
+template <int kBits, int kSlices>
 struct AttentionBlock {
   static constexpr bool kFloats = kBits == 32;
-  static constexpr int kTiles = kQueries / 8;
   static constexpr int kThreads = kAttentionWarps * kWarp;
   static constexpr int kSteps = kSplit / 16;
-  static constexpr int kSliceBytes = kSliceDims * kBits / 8;
-  // A split's positions lie in its own slots, or in those of a tree that starts within it.
-  static constexpr int kMostSlots = kSplit + kMaxTreeRows;
-  static constexpr int kScoreBytes = (kMostSlots + 8) * 4;  // padded against bank conflicts
-  static constexpr int kPartialFloats = kQueries * (2 + kAttentionWarps * kSliceDims);
+  static constexpr int kSliceTiles = kSliceBytes / kBits;  // of 8 dimensions
 
-  // Shared memory. A query's weights overwrite its scores.
-  static constexpr int kTotalsAt = 16;
-  static constexpr int kPositionsAt = kTotalsAt + kQueries * 8;
-  static constexpr int kFactorsAt = kPositionsAt + kQueries * 4;
-  static constexpr int kValueScalesAt = kFactorsAt + kQueries * 4;
-  static constexpr int kAncestorsAt = kValueScalesAt + kMostSlots * 4;  // [query][depth]
-  static constexpr int kScoresAt = kAncestorsAt + kQueries * kMaxTreeRows;
-  static constexpr int kQueriesAt = kScoresAt + kQueries * kScoreBytes;
+  // As the tensor cores leave them: queries g and g + 8, at columns 2t and 2t + 1 of each tile.
+  using Scores = Floats4[2 * kSteps];
 
-  // Dimensions 2g and 2g + 1 of the values at positions t, t + 4, t + 8 and t + 12 of a step.
-  struct Values {
-    Pack<u32, kBits / 16> at[4];
+  struct Softmax {
+    float top[2] = {kNoScore, kNoScore}, total[2] = {};
+    Floats4 sums[kSlices][kSliceTiles] = {};
   };
 
   ES_DEVICE explicit AttentionBlock(const AttentionArguments& arguments)
       : a(arguments), placement(a.step, a.cache.capacity) {
-    const int passes = grid_size().z / a.cache.kv_heads;
-    head = block_index().z / passes;
-    slice = block_index().z % passes * kAttentionWarps + warp_index();
+    head = block_index().z / a.partials.passes;
+    pass = block_index().z % a.partials.passes;
     // The last rows of a chunk have the most to do, so they start first.
-    first_query = (grid_size().y - 1 - block_index().y) * kQueries;
-    queries = smaller(placement.rows * a.queries.group - first_query, kQueries);
-    end = placement.past + row_of(queries - 1) + 1;
-    query_stride = a.cache.row_bytes() | 64;
+    const int first_tile = (grid_size().y - 1 - block_index().y) * kAttentionWarps;
+    // With few queries, the blocks of an SM should not all use the same one of its tensor cores.
+    tile = first_tile + (warp_index() + block_index().x) % kAttentionWarps;
+    queries = placement.rows * a.queries.group;
+    first_row = first_tile * kTileQueries / a.queries.group;
+    end = placement.past + row_of((first_tile + kAttentionWarps) * kTileQueries - 1) + 1;
+    has_queries = tile * kTileQueries < queries;
+    stage_bytes = (kSplit + a.tree_slots) * (kSliceBytes + 8);
   }
 
   ES_DEVICE void run() {
-    const int splits = divide_up(end, kSplit), blocks = smaller(grid_size().x, splits);
-    if (queries <= 0 || block_index().x >= blocks) return await_previous_kernel();
-    prefetch(block_index().x * kSplit);
-    read_tree();
+    const int splits = divide_up(end, kSplit), turn = a.partials.turn_splits(placement);
+    int first = block_index().x * turn;
+    if (first_row >= placement.rows || first >= splits) return await_previous_kernel();
+    prefetch(first);
     await_previous_kernel();
-    read_queries();
+    fetch<true>(first, false, 0);
+    ES_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      factors[half] = has_queries ? load<float>(a.queries.factor_at(head, query_of(half))) : 0;
+    }
 
-    Softmax folded[kTiles];
+    // In these, every query sees every position, and in its own slot.
+    const int context_splits = (placement.past + 1 + (placement.is_chain ? first_row : 0)) / kSplit;
+    const int lean_splits = a.cache.row_bytes() % kSliceBytes ? 0 : context_splits;
+    next_stage();
     ES_NO_UNROLL
-    for (int split = block_index().x; split < splits; split += blocks) {
-      const int start = split * kSplit;
-      sync_block();  // the queries have arrived, and the last split's weights have been used
-      compute_scores(start);
-      prefetch(start + blocks * kSplit);
-      sync_block();  // the scores are whole
-      compute_weights(start);
-      Values values[kSteps] = {};
-      const int shared_steps = load_shared_values(start, values);
-      sync_block();  // the weights are whole
-      if (!has_slice()) continue;
-      ES_UNROLL
-      for (int j = 0; j < kTiles; ++j) {
-        if (8 * j >= queries) break;
-        const Softmax part(load<Floats4>(shared_memory() + kTotalsAt + query_of(j) * 8),
-                           add_values(j, start, values, shared_steps));
-        if (blocks == 1) {
-          folded[j].fold(part);
-        } else if (query_of(j) < queries) {
-          store(partial_sums(split, j), part.sums);
-          if (thread_index() < 4) store(partial_totals(split, j), part.totals);
+    for (; first < splits; first += grid_size().x * turn) {
+      const int last = smaller(first + turn, splits) - 1;
+      const auto after = [&](int split) {
+        return split < last ? split + 1 : first + grid_size().x * turn;
+      };
+      Softmax softmax;
+      ES_NO_UNROLL
+      for (int split = first; split <= last; ++split) {
+        ES_NO_UNROLL
+        for (; split <= smaller(last, lean_splits - 1) && has_unit_scales(kSplit); ++split) {
+          attend_to<false>(split, after(split), softmax);
         }
+        if (split <= last) attend_to<true>(split, after(split), softmax);
+      }
+      leave(softmax, first / turn);
+    }
+  }
+
+  ES_DEVICE int query_of(int half) const {
+    return tile * kTileQueries + 8 * half + lane_index() / 4;
+  }
+  // Padding queries belong to the last row.
+  ES_DEVICE int row_of(int query) const { return smaller(query, queries - 1) / a.queries.group; }
+
+  ES_DEVICE int first_own_row() const { return row_of(tile * kTileQueries); }
+  ES_DEVICE int last_own_row() const { return row_of(tile * kTileQueries + kTileQueries - 1); }
+
+  // ---- Shared memory: two stages of a slice and the scales, then each warp's lists of slots ----
+
+  // Where one of this warp's rows finds each position of the split, counted from its first slot.
+  // The rows of a chain share a list.
+  ES_DEVICE u8* slots_of(int row) const {
+    const int own = placement.is_chain ? 0 : row - first_own_row();
+    return shared_memory() + 2 * stage_bytes + (warp_index() * a.warp_rows + own) * kSplit;
+  }
+
+  // A position that a row cannot see stays in its own slot.
+  ES_DEVICE void list_slots(int start) const {
+    const int first = first_own_row(), last = placement.is_chain ? first : last_own_row();
+    for (int row = first; row <= last; ++row) {
+      store(slots_of(row) + 4 * lane_index(), 0x03020100 + 0x04040404 * lane_index());
+    }
+    if (!placement.is_chain) {
+      sync_warp();  // before the ancestors overwrite that
+      const int root = placement.past - start;
+      for (int i = 2 * first; i < 2 * last + 2; ++i) {
+        const u64 mask = a.step.ancestors(i / 2);
+        const int other = i % 2 * kWarp + lane_index();
+        const u32 index = root + count_ones(mask & ((u64(1) << other) - 1));
+        if (mask >> other & 1 && index < kSplit) store(slots_of(i / 2) + index, u8(root + other));
       }
     }
-    if (blocks > 1) {
-      if (!arrives_last(a.counters + tile(), blocks, reinterpret_cast<u32*>(shared_memory()))) {
-        return;
-      }
-      if (has_slice()) merge_splits(splits, folded);
-    }
-    write_output(folded);
+    sync_warp();  // the lists are whole
   }
 
-  ES_DEVICE int tile() const { return block_index().z * grid_size().y + block_index().y; }
-  ES_DEVICE int row_of(int query) const { return (first_query + query) / a.queries.group; }
-  ES_DEVICE bool has_slice() const { return slice * kSliceDims < a.head_dim; }
-  // The first of the two queries whose sums this lane holds.
-  ES_DEVICE static int query_of(int j) { return 8 * j + lane_index() % 4 * 2; }
-  ES_DEVICE static u8* scores_of(int query) {
-    return shared_memory() + kScoresAt + query * kScoreBytes;
-  }
-  ES_DEVICE static int position_of(int query) {
-    return load<int>(shared_memory() + kPositionsAt + query * 4);
+  // Swizzled, so that eight slots' pieces lie in different banks.
+  ES_DEVICE static int place_of(int slot, int byte) {
+    return slot * kSliceBytes + (byte ^ (slot & 7) * 16);
   }
 
-  // `position` must be one that the query sees.
-  ES_DEVICE int slot_of(int query, int position) const {
-    const int depth = position - placement.past;
-    if (depth < 0 || placement.is_chain) return position;
-    return placement.past + load<u8>(shared_memory() + kAncestorsAt + query * kMaxTreeRows + depth);
+  // Of position first + own of the split. `first` is a constant and a multiple of 8.
+  template <bool kMasked>
+  ES_DEVICE const u8* vector_at(const u8* slots, int first, int own, int byte) const {
+    if (kMasked) return stage() + place_of(load<u8>(slots + own + first), byte);
+    return shared_memory() + held_in_register(stage_at + place_of(own, byte)) + first * kSliceBytes;
   }
 
-  ES_DEVICE void prefetch(int start) const {
-    const int slots = smaller(end - start, kSplit);
-    const u8* keys = a.cache.keys(head) + u64(start) * a.cache.row_bytes();
-    for (int at = thread_index() * 128; at < slots * a.cache.row_bytes(); at += kThreads * 128) {
-      prefetch_to_l2(keys + at);
-    }
-    if (thread_index() * 16 < slots) {
-      prefetch_to_l2(a.cache.scales(head) + 2 * (start + thread_index() * 16));
-    }
-    if (!has_slice()) return;
-    for (int at = lane_index() * 128; at < slots * kSliceBytes; at += kWarp * 128) {
-      prefetch_to_l2(a.cache.values(head, slice) + start * kSliceBytes + at);
+  ES_DEVICE int scales_at(int slot) const {
+    return (kSplit + a.tree_slots) * kSliceBytes + 8 * slot;
+  }
+
+  ES_DEVICE void prefetch(int split) const {
+    const int slot = split * kSplit + thread_index();
+    if (slot >= end) return;
+    for (int index = 0; index < 2 * a.cache.slices(); ++index) {
+      prefetch_to_l2(a.cache.slice(head, index % 2, index / 2).at(slot));
     }
   }
 
-  // Padding queries repeat the last one.
-  ES_DEVICE void read_tree() const {
+  ES_DEVICE int slots_from(int start) const {
+    const bool has_tree = !placement.is_chain && placement.past < start + kSplit;
+    return smaller(end - start, kSplit + has_tree * a.tree_slots);
+  }
+
+  // Into the free stage. A narrow slice brings the next slot's bytes too, which meet zeros in the
+  // queries, or end in dimensions that nobody reads.
+  template <bool kMasked>
+  ES_DEVICE void fetch(int split, bool of_values, int index) {
+    const int start = split * kSplit, thread = held_in_register(thread_index());
+    const int own = thread >> 3, byte = (thread & 7) * 16;
+    const int slots = kMasked ? slots_from(start) : kSplit;
+    const Slice slice = a.cache.slice(head, of_values, index);
+    const u8* from = slice.at(start + own) + byte;
+    u8* const stage = shared_memory() + (stage_bytes - stage_at);
     ES_UNROLL
-    for (int j = 0; j < kTiles; ++j) {
-      const int query = 8 * j + warp_index(), row = row_of(smaller(query, queries - 1));
-      if (lane_index() == 0) {
-        store(shared_memory() + kPositionsAt + query * 4, placement.position(row));
-      }
-      if (placement.is_chain) continue;
-      const u64 mask = placement.ancestors(row);
-      for (int other = lane_index(); other <= row; other += kWarp) {
-        const int depth = count_ones(mask & ((u64(1) << other) - 1));
-        u8* entry = shared_memory() + kAncestorsAt + query * kMaxTreeRows + depth;
-        if (mask >> other & 1) store(entry, u8(other));
-      }
+    for (int first = 0; first < kSplit + kMasked * kMaxTreeRows; first += 16) {
+      copy_async(stage + place_of(own, byte) + first * kSliceBytes, from, first < slots);
+      from += 16 * (kMasked ? slice.slot_bytes : kSliceBytes);
     }
-  }
-
-  ES_DEVICE void read_queries() const {
-    const int row_bytes = a.cache.row_bytes();
-    float factors[kTiles];
-    ES_UNROLL
-    for (int j = 0; j < kTiles; ++j) {
-      const int query = 8 * j + warp_index();
-      const u8* from =
-          a.queries.at(a.cache, a.step.most_rows, head, first_query + smaller(query, queries - 1));
-      u8* to = shared_memory() + kQueriesAt + query * query_stride;
-      for (int at = lane_index() * 16; at < row_bytes; at += kWarp * 16) {
-        copy_async(to + at, from + at);
-      }
-      factors[j] = load<float>(from + row_bytes);
+    if (kMasked && !of_values) {
+      copy_async(stage + scales_at(2 * thread), a.cache.scales(head).at(start + 2 * thread),
+                 2 * thread < slots);
     }
     commit_copies();
-    ES_UNROLL
-    for (int j = 0; j < kTiles; ++j) {
-      if (lane_index() == 0)
-        store(shared_memory() + kFactorsAt + (8 * j + warp_index()) * 4, factors[j]);
-    }
-    await_copies<0>();
   }
 
-  // Which dimension sits where in an operand does not matter, if keys and queries agree. So a lane
-  // loads 16 bytes of each as they lie.
-  ES_DEVICE void compute_scores(int start) const {
-    constexpr int kInFlight = 4;
-    const int g = lane_index() / 4, t = lane_index() % 4, row_bytes = a.cache.row_bytes();
-    const bool has_tree = !placement.is_chain && placement.past < start + kSplit;
-    const int slots = smaller(end - start, has_tree ? kMostSlots : kSplit);
+  // Goes on to the stage that was fetched last.
+  ES_DEVICE void next_stage() {
+    await_copies(0);
+    sync_block();  // it has arrived for all, and all have left the other
+    stage_at = stage_bytes - stage_at;
+  }
+
+  ES_DEVICE const u8* stage() const { return shared_memory() + stage_at; }
+
+  // As all have, unless a vector overflowed fp16 or was not finite.
+  ES_DEVICE bool has_unit_scales(int slots) const {
+    u32 differences = 0;
+    for (int slot = lane_index(); slot < slots; slot += kWarp) {
+      const Words2 scales = load<Words2>(stage() + scales_at(slot));
+      differences |= (scales.at[0] ^ bits_of(1)) | (scales.at[1] ^ bits_of(1));
+    }
+    return !lanes_where(differences);
+  }
+
+  // ---- One split ------------------------------------------------------------------------------
+
+  // Starts in the stage of its first keys, and ends in that of the next split's.
+  template <bool kMasked>
+  ES_DEVICE void attend_to(int split, int next_split, Softmax& softmax) {
+    const int start = split * kSplit, slices = a.partials.passes * kSlices;
+    if (kMasked && has_queries) list_slots(start);
+    Scores scores = {};
     ES_NO_UNROLL
-    for (int first = warp_index() * 16; first < slots; first += kAttentionWarps * 16) {
-      const int slot = start + first + g;
-      const u8* keys = a.cache.keys(head) + u64(slot) * row_bytes + t * 16;
-      const Floats2 scales[2] = {load<Floats2>(a.cache.scales(head) + 2 * slot),
-                                 load<Floats2>(a.cache.scales(head) + 2 * (slot + 8))};
-      Floats4 scores[kTiles] = {};
-      ES_NO_UNROLL
-      for (int base = 0; base < row_bytes; base += kInFlight * 64) {
-        Words4 upper[kInFlight], lower[kInFlight];
-        ES_UNROLL
-        for (int k = 0; k < kInFlight; ++k) {
-          const int at = smaller(base + k * 64, row_bytes - 64);
-          upper[k] = load<Words4>(keys + at);
-          lower[k] = load<Words4>(keys + 8 * row_bytes + at);
-        }
-        ES_UNROLL
-        for (int k = 0; k < kInFlight; ++k) {
-          if (base + k * 64 >= row_bytes) break;
-          ES_UNROLL
-          for (int j = 0; j < kTiles; ++j) {
-            const Words4 q = load<Words4>(shared_memory() + kQueriesAt +
-                                          (8 * j + g) * query_stride + base + k * 64 + t * 16);
-            ES_UNROLL
-            for (int w = 0; w < 4; w += 2) {
-              const Words4 operand = {
-                  {upper[k].at[w], lower[k].at[w], upper[k].at[w + 1], lower[k].at[w + 1]}};
-              multiply_add<kFloats>(scores[j], operand, q.at[w], q.at[w + 1]);
-            }
-          }
-        }
-      }
+    for (int first = 0; first < slices; first += kSlices) {
       ES_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        const int at = (first + g + k / 2 * 8) * 4;
-        ES_UNROLL
-        for (int j = 0; j < kTiles; ++j) {
-          store(scores_of(query_of(j) + k % 2) + at, scores[j].at[k] * scales[k / 2].at[0]);
-        }
-        if (t == 0 && k % 2 == 0) store(shared_memory() + kValueScalesAt + at, scales[k / 2].at[1]);
+      for (int k = 0; k < kSlices; ++k) {
+        if (first + k > 0) next_stage();
+        const bool is_last = k + 1 == kSlices && first + kSlices == slices;
+        fetch<kMasked>(split, is_last, is_last ? pass * kSlices : first + k + 1);
+        if (has_queries) add_scores<kMasked>(start, first + k, scores);
       }
     }
-  }
 
-  // Lane 4s + t takes positions t, t + 4, t + 8 and t + 12 of step s: its part of operand B.
-  ES_DEVICE void compute_weights(int start) const {
-    const int first = start + lane_index() / 4 * 16 + lane_index() % 4;
-    float weights[kTiles][4];
-    Floats2 totals[kTiles];
+    float top[2] = {kNoScore, kNoScore}, total[2] = {};
+    if (has_queries) compute_weights<kMasked>(start, scores, top, total);
+    const Fold mix[2] = {{softmax.top[0], top[0]}, {softmax.top[1], top[1]}};
     ES_UNROLL
-    for (int j = 0; j < kTiles; ++j) {
-      const int query = 8 * j + warp_index(), last = position_of(query);
-      const float factor = load<float>(shared_memory() + kFactorsAt + query * 4);
-      float scores[4], value_scales[4], top = minus_infinity(), total = 0;
-      ES_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        scores[i] = minus_infinity();
-        value_scales[i] = 0;
-        if (first + 4 * i <= last) {
-          const int at = (slot_of(query, first + 4 * i) - start) * 4;
-          scores[i] = load<float>(scores_of(query) + at) * factor;
-          value_scales[i] = load<float>(shared_memory() + kValueScalesAt + at);
-        }
-        top = fmaxf(top, scores[i]);
-      }
-      top = warp_max(top);
-      ES_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const float weight = fast_exp2(scores[i] - (top == minus_infinity() ? 0 : top));
-        total += weight;
-        weights[j][i] = weight * value_scales[i];
-      }
-      totals[j] = {{top, warp_sum(total)}};
-    }
-    sync_warp();  // every lane has read its scores
+    for (int half = 0; half < 2; ++half)
+      softmax.total[half] = mix[half](softmax.total[half], total[half]);
+    Words4 weights[kFloats ? 2 * kSteps : kSteps];
+    to_operands(scores, weights);
+
     ES_UNROLL
-    for (int j = 0; j < kTiles; ++j) {
-      const int query = 8 * j + warp_index();
-      const float* w = weights[j];
-      if constexpr (kFloats) {
-        store(scores_of(query) + lane_index() * 16, Floats4{{w[0], w[1], w[2], w[3]}});
+    for (int k = 0; k < kSlices; ++k) {
+      next_stage();
+      if (k + 1 < kSlices) {
+        fetch<kMasked>(split, true, pass * kSlices + k + 1);
       } else {
-        store(scores_of(query) + lane_index() * 8,
-              Words2{{to_halves(w[0], w[1]), to_halves(w[2], w[3])}});
+        fetch<true>(next_split, false, 0);  // after the last split, this copies nothing
       }
-      if (lane_index() == 0) store(shared_memory() + kTotalsAt + query * 8, totals[j]);
+      if (!has_queries) continue;
+      Floats4 sums[kSliceTiles] = {};
+      add_values<kMasked>(start, weights, sums);
+      ES_UNROLL
+      for (int i = 0; i < 4 * kSliceTiles; ++i) {
+        float& sum = softmax.sums[k][i / 4].at[i % 4];
+        sum = mix[i % 4 / 2](sum, sums[i / 4].at[i % 4]);
+      }
+    }
+    next_stage();
+  }
+
+  // Or the compiler would compute every address before the loops, and run out of registers.
+  ES_DEVICE static int fresh_lane() { return held_in_register(lane_index()); }
+
+  // Calls visit(step, slots, lane, only) for each step that all of the warp's queries share, and
+  // then for each row's own steps. only(operand) zeroes the queries that take no part.
+  template <bool kMasked, class Visit>
+  ES_DEVICE void for_each_step(int start, Visit visit) const {
+    if constexpr (!kMasked) {
+      const int lane = fresh_lane();
+      ES_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        // Never taken. Without a branch, ptxas starts all loads at once, and spills.
+        if (step > 0 && step % 2 == 0 && start + 16 * step >= end) break;
+        visit(step, nullptr, lane, [](Words4 x) { return x; });
+      }
+    } else {
+      const auto steps_to = [&](int position) { return (position - start + 16) >> 4; };
+      const int first = first_own_row(), last = last_own_row();
+      const int shared =
+          placement.is_chain ? steps_to(placement.past + last) : steps_to(placement.past - 15);
+      const int own[2] = {row_of(query_of(0)), row_of(query_of(1))};
+      ES_NO_UNROLL
+      for (int row = first - 1; row < (placement.is_chain ? first : last + 1); ++row) {
+        const bool is_shared = row < first;
+        const int from = is_shared ? 0 : shared,
+                  to = is_shared ? shared : steps_to(placement.position(row));
+        const u8* const slots = slots_of(larger(row, first));
+        const auto only = [&](Words4 x) {
+          ES_UNROLL
+          for (int r = 0; r < 4; ++r) x.at[r] = is_shared || own[r % 2] == row ? x.at[r] : 0;
+          return x;
+        };
+        ES_UNROLL
+        for (int step = 0; step < kSteps; ++step) {
+          if (step >= from && step < to) visit(step, slots, fresh_lane(), only);
+        }
+      }
     }
   }
 
-  template <class SlotOf>
-  ES_DEVICE Values load_values(int first_position, SlotOf slot_of_position) const {
-    const u8* own = a.cache.values(head, slice) + lane_index() / 4 * (kSliceBytes / 8);
-    Values values;
+  template <bool kMasked>
+  ES_DEVICE void add_scores(int start, int slice, Scores& scores) const {
+    Words4 q[4];
     ES_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int slot = slot_of_position(first_position + lane_index() % 4 + 4 * i);
-      values.at[i] = load<Pack<u32, kBits / 16>>(own + u64(slot) * kSliceBytes);
+      q[i] =
+          load<Words4>(a.queries.operand(head, tile, 4 * slice) + 16 * (kWarp * i + lane_index()));
     }
-    return values;
-  }
-
-  // Returns the number of steps in which every position is in its own slot.
-  ES_DEVICE int load_shared_values(int start, Values (&values)[kSteps]) const {
-    const int steps = placement.is_chain ? divide_up(end - start, 16)
-                                         : larger(placement.past + 1 - start, 0) / 16;
-    ES_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      if (step < steps && has_slice()) {
-        values[step] = load_values(start + 16 * step, [](int position) { return position; });
-      }
-    }
-    return steps;
-  }
-
-  ES_DEVICE static void add_step(Floats4& sums, int j, int step, const Values& values) {
-    const u8* weights =
-        scores_of(8 * j + lane_index() / 4) + (4 * step + lane_index() % 4) * kBits / 2;
-    const auto& v = values.at;
-    if constexpr (kFloats) {
-      const Words4 w = load<Words4>(weights);
-      multiply_add<true>(sums, {{v[0].at[0], v[0].at[1], v[1].at[0], v[1].at[1]}}, w.at[0],
-                         w.at[1]);
-      multiply_add<true>(sums, {{v[2].at[0], v[2].at[1], v[3].at[0], v[3].at[1]}}, w.at[2],
-                         w.at[3]);
-    } else {
-      constexpr u32 kLows = 0x5410, kHighs = 0x7632;
-      const Words2 w = load<Words2>(weights);
-      const Words4 operand = {{permute_bytes(v[0].at[0], v[1].at[0], kLows),
-                               permute_bytes(v[0].at[0], v[1].at[0], kHighs),
-                               permute_bytes(v[2].at[0], v[3].at[0], kLows),
-                               permute_bytes(v[2].at[0], v[3].at[0], kHighs)}};
-      multiply_add<false>(sums, operand, w.at[0], w.at[1]);
-    }
-  }
-
-  ES_DEVICE Floats4 add_values(int j, int start, const Values (&values)[kSteps],
-                               int shared_steps) const {
-    Floats4 sums = {};
-    ES_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      if (step < shared_steps) add_step(sums, j, step, values[step]);
-    }
-    if (placement.is_chain || shared_steps >= kSteps) return sums;
-
-    const int group = a.queries.group, tile_end = smaller(8 * j + 8, queries);
-    int row_end = (row_of(8 * j) + 1) * group - first_query;
-    ES_NO_UNROLL
-    for (int query = 8 * j; query < tile_end; query = row_end, row_end += group) {
-      const int last = position_of(query);
-      const auto slot_of_position = [&](int p) { return slot_of(query, smaller(p, last)); };
-      Floats4 of_row = sums;
-      ES_NO_UNROLL
-      for (int step = shared_steps; step < kSteps && start + 16 * step <= last; ++step) {
-        add_step(of_row, j, step, load_values(start + 16 * step, slot_of_position));
-      }
+    for_each_step<kMasked>(start, [&](int step, const u8* slots, int lane, auto only) {
       ES_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        const int own = query_of(j) + k % 2;
-        if (own >= query && own < row_end) sums.at[k] = of_row.at[k];
-      }
-    }
-    return sums;
-  }
-
-  ES_DEVICE float* partial(int split) const {
-    return a.partial_sums + (u64(tile()) * (a.cache.capacity / kSplit) + split) * kPartialFloats;
-  }
-  ES_DEVICE float* partial_totals(int split, int j) const {
-    return partial(split) + 2 * query_of(j);
-  }
-  ES_DEVICE float* partial_sums(int split, int j) const {
-    const int lane = lane_index() % 4 * 8 + lane_index() / 4;  // few queries fill whole sectors
-    return partial(split) + 2 * kQueries +
-           ((j * kAttentionWarps + warp_index()) * kWarp + lane) * 4;
-  }
-
-  ES_DEVICE void merge_splits(int splits, Softmax (&folded)[kTiles]) const {
-    // Loads are issued a batch at a time, since each takes a round trip to L2.
-    constexpr int kBatch = 8 / kTiles;
-    ES_NO_UNROLL
-    for (int first = 0; first < splits; first += kBatch) {
-      Softmax parts[kBatch][kTiles];
-      ES_UNROLL
-      for (int k = 0; k < kBatch * kTiles; ++k) {
-        const int split = first + k / kTiles, j = k % kTiles;
-        if (split < splits && query_of(j) < queries) {
-          parts[k / kTiles][j] = {load<Floats4>(partial_totals(split, j)),
-                                  load<Floats4>(partial_sums(split, j))};
+      for (int n = 2 * step; n < 2 * step + 2; ++n) {
+        ES_UNROLL
+        for (int i = 0; i < 4; i += 2) {
+          const Words4 keys =
+              load_matrices(vector_at<kMasked>(slots, 8 * n, lane & 7, 32 * i + (lane >> 3) * 16));
+          multiply_add<kFloats>(scores[n], only(q[i]), keys.at[0], keys.at[1]);
+          multiply_add<kFloats>(scores[n], only(q[i + 1]), keys.at[2], keys.at[3]);
         }
       }
+    });
+  }
+
+  // Replaces each score by its weight times its value's scale.
+  template <bool kMasked>
+  ES_DEVICE void compute_weights(int start, Scores& scores, float (&top)[2],
+                                 float (&total)[2]) const {
+    const bool is_scaled = kMasked && !has_unit_scales(slots_from(start));
+    ES_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = kMasked ? row_of(query_of(half)) : 0, own = (fresh_lane() & 3) * 2;
+      const int last = kMasked ? placement.position(row) - start - own : kSplit;
+      // Calls visit(score, index) for the positions own + index of the split.
+      const auto for_own_scores = [&](auto visit) {
+        ES_UNROLL
+        for (int i = 0; i < 4 * kSteps; ++i)
+          visit(scores[i / 2].at[2 * half + i % 2], i / 2 * 8 + i % 2);
+      };
+      const auto apply_scales = [&](bool of_values) {
+        for_own_scores([&](float& score, int index) {
+          const u8* scales = stage() + scales_at(load<u8>(slots_of(row) + own + index));
+          const float scale = load<float>(scales + 4 * of_values);
+          score *= index <= last ? scale : 1;
+        });
+      };
+      if (is_scaled) apply_scales(false);
+      float largest = minus_infinity();
+      for_own_scores([&](float& score, int index) {
+        if (index > last) score = minus_infinity();
+        largest = fmaxf(largest, score);
+      });
       ES_UNROLL
-      for (int k = 0; k < kBatch * kTiles; ++k)
-        folded[k % kTiles].fold(parts[k / kTiles][k % kTiles]);
+      for (int step = 1; step < 4; step *= 2) {
+        largest = fmaxf(largest, float_of(shuffle_xor(bits_of(largest), step)));
+      }
+      top[half] = fmaxf(largest * factors[half], kNoScore);
+      for_own_scores([&](float& score, int) {
+        score = fast_exp2(fmaf(score, factors[half], -top[half]));
+        total[half] += score;
+      });
+      total[half] = warp_sum(total[half], 4);
+      if (is_scaled) apply_scales(true);
     }
   }
 
-  ES_DEVICE void write_output(const Softmax (&folded)[kTiles]) const {
-    const int dim = slice * kSliceDims + lane_index() / 4 * 2, group = a.queries.group;
-    if (dim >= a.head_dim) return;
+  // A float operand's columns t and t + 4 are the positions 2t and 2t + 1.
+  template <int kCount>
+  ES_DEVICE static void to_operands(const Scores& scores, Words4 (&weights)[kCount]) {
     ES_UNROLL
-    for (int k = 0; k < 2 * kTiles; ++k) {
-      const int odd = k % 2, query = query_of(k / 2) + odd, row = row_of(query);
+    for (int i = 0; i < 4 * kCount; ++i) {
+      const int r = i % 4;
+      if constexpr (kFloats) {
+        weights[i / 4].at[r] = bits_of(scores[i / 4].at[r % 2 * 2 + r / 2]);
+      } else {
+        const Floats4& x = scores[i / 2];
+        weights[i / 4].at[r] = to_halves(x.at[r % 2 * 2], x.at[r % 2 * 2 + 1]);
+      }
+    }
+  }
+
+  template <bool kMasked, int kCount>
+  ES_DEVICE void add_values(int start, const Words4 (&weights)[kCount],
+                            Floats4 (&sums)[kSliceTiles]) const {
+    for_each_step<kMasked>(start, [&](int step, const u8* slots, int lane, auto only) {
+      if constexpr (kFloats) {
+        ES_UNROLL
+        for (int n = 2 * step; n < 2 * step + 2; ++n) {
+          ES_UNROLL
+          for (int j = 0; j < kSliceTiles; ++j) {
+            const auto value = [&](int odd) {
+              return load<u32>(
+                  vector_at<kMasked>(slots, 8 * n, (lane & 3) * 2 + odd, 32 * j + (lane >> 2) * 4));
+            };
+            multiply_add<true>(sums[j], only(weights[n]), value(0), value(1));
+          }
+        }
+      } else {
+        ES_UNROLL
+        for (int j = 0; j < kSliceTiles; j += 2) {
+          const Words4 values = load_transposed(
+              vector_at<kMasked>(slots, 16 * step, lane & 15, 16 * j + (lane >> 4) * 16));
+          mma_fp16(sums[j], only(weights[step]), values.at[0], values.at[1]);
+          mma_fp16(sums[j + 1], only(weights[step]), values.at[2], values.at[3]);
+        }
+      }
+    });
+  }
+
+  // A block that has the whole context folds each segment into what it left before.
+  ES_DEVICE void leave(Softmax& softmax, int part) const {
+    const bool is_alone = grid_size().x == 1;
+    ES_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int query = query_of(half), group = a.queries.group;
       if (query >= queries) continue;
-      const Softmax& result = folded[k / 2];
-      const float inverse = fast_inverse(result.totals.at[2 * odd + 1]);
-      const int vector = (row * a.cache.kv_heads + head - row) * group + first_query + query;
-      store(a.output + vector * a.head_dim + dim,
-            Floats2{{result.sums.at[odd] * inverse, result.sums.at[odd + 2] * inverse}});
+      float* const own = a.partials.at(a.step, is_alone ? 0 : part, query / group,
+                                       head * group + query % group, pass) +
+                         lane_index() % 4 * 2;
+      const auto for_own_sums = [&](auto visit) {
+        ES_UNROLL
+        for (int j = 0; j < kSlices * kSliceTiles; ++j) {
+          visit(own + 8 * j, softmax.sums[j / kSliceTiles][j % kSliceTiles].at + 2 * half);
+        }
+      };
+      float* const totals_at = own + a.partials.pass_dims;
+      Floats2 totals = {{softmax.top[half], softmax.total[half]}};
+      if (is_alone && part > 0) {
+        totals = load<Floats2>(totals_at);
+        const Fold mix(totals.at[0], softmax.top[half]);
+        totals.at[1] = mix(totals.at[1], softmax.total[half]);
+        for_own_sums([&](const float* at, float* sums) {
+          const Floats2 earlier = load<Floats2>(at);
+          sums[0] = mix(earlier.at[0], sums[0]);
+          sums[1] = mix(earlier.at[1], sums[1]);
+        });
+      }
+      store(totals_at, totals);
+      for_own_sums([&](float* at, const float* sums) { store(at, Floats2{{sums[0], sums[1]}}); });
     }
   }
 
   const AttentionArguments& a;
   const Placement placement;
-  int head, slice, first_query, queries, query_stride;
-  int end;  // of the slots that these queries can see
+  int head, pass, tile, queries, first_row;
+  int end;  // of the slots that the block's queries can see
+  bool has_queries;
+  int stage_bytes, stage_at = 0;
+  float factors[2];
 };
 
-// Grid: (blocks that share the splits, runs of kQueries queries, KV heads x runs of 128
-// dimensions).
-template <int kBits, int kQueries>
-ES_KERNEL(kAttentionWarps* kWarp, kBits == 16 ? 2 : 1)
+// Grid: (blocks that share the context, runs of 64 queries, KV heads x passes).
+template <int kBits, int kSlices>
+ES_KERNEL(kAttentionWarps* kWarp, 2)
 void attend(const AttentionArguments a) {
-  AttentionBlock<kBits, kQueries>(a).run();
+  AttentionBlock<kBits, kSlices>(a).run();
 }
 
 }  // namespace edgespec

@@ -26,6 +26,10 @@ ES_DEVICE int warp_index() { return u32(thread_index()) / kWarp; }
 ES_DEVICE float minus_infinity() { return float_of(0xff800000); }
 ES_DEVICE float not_a_number() { return float_of(0x7fffffff); }
 
+ES_DEVICE float relative_weight(float logit, float best) {
+  return fast_exp2((logit - best) * kLog2E);
+}
+
 ES_DEVICE float sigmoid(float x) { return fast_inverse(1 + fast_exp2(-kLog2E * x)); }
 
 // As integers, magnitudes keep their order, and NaN and infinity are the largest.
@@ -69,28 +73,48 @@ ES_DEVICE u64 warp_max(u64 x) {
   return u64(high) << 32 | warp_max(u32(x >> 32) == high ? u32(x) : 0u);
 }
 
-// Over each run of kLanes lanes.
-template <int kLanes = kWarp>
-ES_DEVICE float warp_sum(float x) {
-  ES_UNROLL
-  for (int step = 1; step < kLanes; step *= 2) x += float_of(shuffle_xor(bits_of(x), step));
-  return x;
-}
-
-ES_DEVICE u64 warp_sum(u64 x) {
+// Over each run of `lanes` lanes.
+ES_DEVICE float warp_sum(float x, int lanes = kWarp) {
   ES_UNROLL
   for (int step = 1; step < kWarp; step *= 2) {
-    x += u64(shuffle_xor(u32(x >> 32), step)) << 32 | shuffle_xor(u32(x), step);
+    if (step < lanes) x += float_of(shuffle_xor(bits_of(x), step));
   }
   return x;
 }
 
+ES_DEVICE u64 warp_sum(u64 x) {
+  constexpr u32 kLimb = (1 << 22) - 1;
+  return warp_sum(u32(x) & kLimb) + (u64(warp_sum(u32(x >> 22) & kLimb)) << 22) +
+         (u64(warp_sum(u32(x >> 44))) << 44);
+}
+
+// term(0) + term(1) + ..., with a batch of loads in flight, since each takes a round trip to L2.
+template <class Term>
+ES_DEVICE float sum_in_order(int count, Term term) {
+  constexpr int kBatch = 8;
+  float sum = 0;
+  ES_NO_UNROLL
+  for (int first = 0; first < count; first += kBatch) {
+    float terms[kBatch];
+    ES_UNROLL
+    for (int k = 0; k < kBatch; ++k) terms[k] = first + k < count ? term(first + k) : 0;
+    ES_UNROLL
+    for (int k = 0; k < kBatch; ++k) sum += terms[k];
+  }
+  return sum;
+}
+
+// How many of `lanes` come before this one.
+ES_DEVICE int rank_among(u32 lanes) { return count_ones(lanes & ((1u << lane_index()) - 1)); }
+
 // Whether this block is the last of `blocks` to get here, and so may read what all of them wrote.
-ES_DEVICE bool arrives_last(u32* counter, int blocks, u32* shared_flag) {
+// It uses the first word of shared memory.
+ES_DEVICE bool arrives_last(u32* counter, int blocks) {
   sync_block();  // all of this block's results are written
-  if (thread_index() == 0) store(shared_flag, count_arrival(counter, blocks - 1));
+  if (blocks == 1) return true;
+  if (thread_index() == 0) store(shared_memory(), count_arrival(counter, blocks - 1));
   sync_block();  // the flag is written
-  return load<u32>(shared_flag) == u32(blocks - 1);
+  return load<u32>(shared_memory()) == u32(blocks - 1);
 }
 
 // sums += A B, for 16 x 16 halves, or for 16 x 8 floats. A float is the sum of two tf32 numbers

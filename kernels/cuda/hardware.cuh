@@ -25,6 +25,8 @@ ES_DEVICE void sync_block() { __syncthreads(); }
 ES_DEVICE void sync_warp() { __syncwarp(); }
 ES_DEVICE u32 shuffle_xor(u32 x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 ES_DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
+ES_DEVICE u32 warp_sum(u32 x) { return __reduce_add_sync(~0u, x); }
+ES_DEVICE u32 lanes_where(bool holds) { return __ballot_sync(~0u, holds); }
 
 // From sm_90 on, a kernel starts while the one before it still runs. Until this returns, it may
 // read only weights and the Step, and write only shared memory. Every thread must call it, or the
@@ -82,24 +84,33 @@ ES_DEVICE void copy_async(void* to, const void* from, bool is_wanted = true) {
 
 ES_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-template <int kPendingGroups>
-ES_DEVICE void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPendingGroups) : "memory");
+// Until at most `pending` groups are in flight. It must be a constant, from 0 to 4.
+ES_DEVICE void await_copies(int pending) {
+  if (pending == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
+  if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (pending == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
+  if (pending == 3) asm volatile("cp.async.wait_group 3;" ::: "memory");
+  if (pending >= 4) asm volatile("cp.async.wait_group 4;" ::: "memory");
 }
 
 // ---- Tensor cores ---------------------------------------------------------------------------
 // With g = lane / 4 and t = lane % 4, a lane holds rows g and g + 8 of A and of the sums, column g
 // of B, and columns 2t and 2t + 1 of the sums.
 
-// Lane 8r + i gives the address of row i of matrix r. Word r is word t of that matrix's row g.
-ES_DEVICE Words4 load_matrices(const void* row) {
-  Words4 x;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3])
-               : "r"(u32(__cvta_generic_to_shared(row)))
-               : "memory");
-  return x;
-}
+// Lane 8r + i gives the address of row i of matrix r. Word r is word t of that matrix's row g, or
+// of its transpose.
+#define ES_LOAD_MATRICES(name, option)                                                        \
+  ES_DEVICE Words4 name(const void* row) {                                                    \
+    Words4 x;                                                                                 \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3])                 \
+                 : "r"(u32(__cvta_generic_to_shared(row)))                                    \
+                 : "memory");                                                                 \
+    return x;                                                                                 \
+  }
+ES_LOAD_MATRICES(load_matrices, "")
+ES_LOAD_MATRICES(load_transposed, ".trans")
+#undef ES_LOAD_MATRICES
 
 #define ES_MMA(name, shape_and_types)                                                         \
   ES_DEVICE void name(Floats4& sums, Words4 a, u32 b0, u32 b1) {                              \
@@ -123,12 +134,13 @@ ES_DEVICE int held_in_register(int x) {
 ES_DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
 ES_DEVICE float float_of(u32 x) { return __uint_as_float(x); }
 ES_DEVICE int count_ones(u64 x) { return __popcll(x); }
+ES_DEVICE int lowest_one(u32 x) { return __ffs(x) - 1; }
 ES_DEVICE u32 permute_bytes(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
 
-// One instruction, which the compiler does not find where both are constants.
-ES_DEVICE u32 and_or(u32 x, u32 mask, u32 ones) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(ones));
-  return x;
+// The bits of `a` under the mask, and the others of `b`, in one instruction.
+ES_DEVICE u32 select_bits(u32 mask, u32 a, u32 b) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(a) : "r"(b), "r"(mask));
+  return a;
 }
 
 ES_DEVICE float fast_exp2(float x) {

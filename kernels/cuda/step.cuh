@@ -11,13 +11,32 @@ namespace edgespec {
 constexpr int kMaxTreeRows = 64;
 constexpr int kMaxChunkRows = 512;
 
+// Of a longer chain, only so many of the last rows keep their logits.
+constexpr int kChainLogitRows = 16;
+
+// How a step's tokens are chosen.
+struct Rule {
+  u64 seed;
+  int root;      // the row of the first choice, or -1 for none
+  int position;  // of the token that follows it
+  int is_greedy;
+  int top_k;  // 0 keeps all
+  float inverse_temperature, top_p, log_min_p;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  int is_adjusted;  // whether any penalty or bias applies
+  int biases, marks;
+  int is_masked;
+};
+
 struct Step {
   int past;  // tokens in the cache
   int rows;  // without padding
   int is_chain;
   int first_logit_row;
-  int kept_past, kept_count;    // a path of the previous step, to be moved into the cache
-  u8 kept[kMaxTreeRows];        // its rows
+  int is_coarse;              // whether the head may leave out its low nibbles
+  int kept_past, kept_count;  // a path of the previous step, to be moved into the cache
+  u8 kept[kMaxTreeRows];      // its rows
+  Rule rule;
   u64 ancestors[kMaxTreeRows];  // bit j is set if row j is this row or one of its ancestors
   int tokens[kMaxChunkRows];
 };
@@ -31,14 +50,14 @@ struct StepView {
   }
 
   ES_DEVICE int first_logit_row() const { return load<int>(&step->first_logit_row); }
-};
 
-// Where the rows of a step lie in the cache. Row i is in slot past + i, whatever its position.
-struct Placement {
-  ES_DEVICE Placement(StepView view, int capacity) : step(view.step) {
-    rows = smaller(view.rows(), capacity);
-    past = clamp(load<int>(&step->past), 0, capacity - rows);
-    is_chain = rows > kMaxTreeRows || load<int>(&step->is_chain);
+  // Row r leaves them in row r % kMaxTreeRows of the buffer.
+  ES_DEVICE bool keeps_logits(int row) const {
+    return most_rows <= kMaxTreeRows || row >= rows() - kChainLogitRows;
+  }
+
+  ES_DEVICE bool is_chain() const {
+    return most_rows == 1 || most_rows > kMaxTreeRows || load<int>(&step->is_chain);
   }
 
   // Not for a chain, which may have more rows than a mask has bits.
@@ -46,14 +65,22 @@ struct Placement {
     const u64 self = u64(1) << row;
     return (load<u64>(&step->ancestors[row]) & (self - 1)) | self;
   }
+};
 
-  ES_DEVICE int position(int row) const {
-    return past + (is_chain ? row : count_ones(ancestors(row)) - 1);
+// Where the rows of a step lie in the cache. Row i is in slot past + i, whatever its position.
+struct Placement {
+  ES_DEVICE Placement(StepView view, int capacity) : step(view), is_chain(view.is_chain()) {
+    rows = smaller(view.rows(), capacity);
+    past = clamp(load<int>(&view.step->past), 0, capacity - rows);
   }
 
-  const Step* step;
-  int past, rows;
+  ES_DEVICE int position(int row) const {
+    return past + (is_chain ? row : count_ones(step.ancestors(row)) - 1);
+  }
+
+  StepView step;
   bool is_chain;
+  int past, rows;
 };
 
 }  // namespace edgespec

@@ -6,13 +6,22 @@
 #include <cstdlib>
 
 #define ES_EMULATED
+#include "../cuda/activate_experts.cuh"
 #include "../cuda/attention.cuh"
 #include "../cuda/bandwidth.cuh"
+#include "../cuda/combine_experts.cuh"
 #include "../cuda/embed.cuh"
 #include "../cuda/experts.cuh"
+#include "../cuda/finish_attention.cuh"
+#include "../cuda/instructions.cuh"
 #include "../cuda/linear.cuh"
+#include "../cuda/move_slots.cuh"
+#include "../cuda/narrow_experts.cuh"
+#include "../cuda/predict.cuh"
+#include "../cuda/prepare.cuh"
+#include "../cuda/routing.cuh"
 #include "../cuda/sampler.cuh"
-#include "../cuda/top_k.cuh"
+#include "../cuda/survey.cuh"
 
 namespace edgespec::emulator {
 namespace {
@@ -21,104 +30,43 @@ template <class Arguments>
 Arguments arguments_of(void (*)(Arguments));
 
 template <auto kFunction>
-Kernel kernel(const char* name) {
+constexpr Kernel kernel(const char* name) {
   using Arguments = decltype(arguments_of(kFunction));
   const auto run = [](const void* bytes) { kFunction(*static_cast<const Arguments*>(bytes)); };
   return {name, run, sizeof(Arguments)};
 }
 
-#define KERNEL(...) kernel<__VA_ARGS__>(#__VA_ARGS__)
+#define KERNEL(...) kernel<__VA_ARGS__>(#__VA_ARGS__),
+#define WITH_STAGES(name, ...) \
+  KERNEL(name<__VA_ARGS__, 2>) \
+  KERNEL(name<__VA_ARGS__, 3>) \
+  KERNEL(name<__VA_ARGS__, 4>) KERNEL(name<__VA_ARGS__, 5>) KERNEL(name<__VA_ARGS__, 6>)
+#define USUAL_ROWS(...)          \
+  WITH_STAGES(__VA_ARGS__, 8, 1) \
+  WITH_STAGES(__VA_ARGS__, 16, 1) WITH_STAGES(__VA_ARGS__, 32, 2) WITH_STAGES(__VA_ARGS__, 64, 2)
+#define TUNED_ROWS(...)           \
+  WITH_STAGES(__VA_ARGS__, 8, 2)  \
+  WITH_STAGES(__VA_ARGS__, 16, 2) \
+  WITH_STAGES(__VA_ARGS__, 32, 1) WITH_STAGES(__VA_ARGS__, 24, 2) WITH_STAGES(__VA_ARGS__, 48, 2)
+#define DENSE(...) \
+  KERNEL(embed<__VA_ARGS__>) USUAL_ROWS(linear, __VA_ARGS__) USUAL_ROWS(head, __VA_ARGS__)
+#define SPARSE(...) \
+  USUAL_ROWS(multiply_experts, __VA_ARGS__) WITH_STAGES(accumulate_experts, __VA_ARGS__)
+#define EXPORTED(...) DENSE(__VA_ARGS__) TUNED_ROWS(linear, __VA_ARGS__)
 
-const Kernel kKernels[] = {
-    KERNEL(embed<4>),
-    KERNEL(embed<8>),
-    KERNEL(embed<16>),
-    KERNEL(embed<32>),
-    KERNEL(prepare_rows<4>),
-    KERNEL(prepare_rows<8>),
-    KERNEL(prepare_rows<16>),
-    KERNEL(prepare_rows<32>),
-    KERNEL(linear<4, 32, 8, 1, 4>),
-    KERNEL(linear<4, 32, 16, 1, 4>),
-    KERNEL(linear<4, 32, 32, 2, 4>),
-    KERNEL(linear<4, 32, 64, 2, 2>),
-    KERNEL(linear<4, 64, 8, 1, 4>),
-    KERNEL(linear<4, 64, 16, 1, 4>),
-    KERNEL(linear<4, 64, 32, 2, 4>),
-    KERNEL(linear<4, 64, 64, 2, 3>),
-    KERNEL(linear<4, 128, 8, 1, 4>),
-    KERNEL(linear<4, 128, 16, 1, 4>),
-    KERNEL(linear<4, 128, 32, 2, 4>),
-    KERNEL(linear<4, 128, 64, 2, 3>),
-    KERNEL(linear<8, 32, 8, 1, 3>),
-    KERNEL(linear<8, 32, 16, 1, 3>),
-    KERNEL(linear<8, 32, 32, 2, 3>),
-    KERNEL(linear<8, 32, 64, 2, 2>),
-    KERNEL(linear<8, 64, 8, 1, 3>),
-    KERNEL(linear<8, 64, 16, 1, 3>),
-    KERNEL(linear<8, 64, 32, 2, 3>),
-    KERNEL(linear<8, 64, 64, 2, 2>),
-    KERNEL(linear<8, 128, 8, 1, 3>),
-    KERNEL(linear<8, 128, 16, 1, 3>),
-    KERNEL(linear<8, 128, 32, 2, 3>),
-    KERNEL(linear<8, 128, 64, 2, 2>),
-    KERNEL(linear<16, 32, 8, 1, 3>),
-    KERNEL(linear<16, 32, 16, 1, 3>),
-    KERNEL(linear<16, 32, 32, 2, 3>),
-    KERNEL(linear<16, 32, 64, 2, 3>),
-    KERNEL(linear<32, 32, 8, 1, 3>),
-    KERNEL(linear<32, 32, 16, 1, 3>),
-    KERNEL(linear<32, 32, 32, 2, 3>),
-    KERNEL(linear<32, 32, 64, 2, 3>),
-    KERNEL(activate_experts<4>),
-    KERNEL(activate_experts<8>),
-    KERNEL(activate_experts<16>),
-    KERNEL(activate_experts<32>),
-    KERNEL(contract_experts<4, 64, 8, 1, 6>),
-    KERNEL(contract_experts<4, 64, 16, 1, 6>),
-    KERNEL(contract_experts<4, 64, 32, 2, 6>),
-    KERNEL(contract_experts<4, 64, 64, 2, 5>),
-    KERNEL(contract_experts<8, 32, 8, 1, 4>),
-    KERNEL(contract_experts<8, 32, 16, 1, 4>),
-    KERNEL(contract_experts<8, 32, 32, 2, 4>),
-    KERNEL(contract_experts<8, 32, 64, 2, 4>),
-    KERNEL(contract_experts<16, 32, 8, 1, 3>),
-    KERNEL(contract_experts<16, 32, 16, 1, 3>),
-    KERNEL(contract_experts<16, 32, 32, 2, 3>),
-    KERNEL(contract_experts<16, 32, 64, 2, 3>),
-    KERNEL(contract_experts<32, 32, 8, 1, 3>),
-    KERNEL(contract_experts<32, 32, 16, 1, 3>),
-    KERNEL(contract_experts<32, 32, 32, 2, 3>),
-    KERNEL(contract_experts<32, 32, 64, 2, 3>),
-    KERNEL(project_experts<4, 64, 8, 1, 4>),
-    KERNEL(project_experts<4, 64, 16, 1, 4>),
-    KERNEL(project_experts<4, 64, 32, 2, 4>),
-    KERNEL(project_experts<4, 64, 64, 2, 3>),
-    KERNEL(project_experts<8, 32, 8, 1, 3>),
-    KERNEL(project_experts<8, 32, 16, 1, 3>),
-    KERNEL(project_experts<8, 32, 32, 2, 3>),
-    KERNEL(project_experts<8, 32, 64, 2, 2>),
-    KERNEL(project_experts<16, 32, 8, 1, 3>),
-    KERNEL(project_experts<16, 32, 16, 1, 3>),
-    KERNEL(project_experts<16, 32, 32, 2, 3>),
-    KERNEL(project_experts<16, 32, 64, 2, 3>),
-    KERNEL(project_experts<32, 32, 8, 1, 3>),
-    KERNEL(project_experts<32, 32, 16, 1, 3>),
-    KERNEL(project_experts<32, 32, 32, 2, 3>),
-    KERNEL(project_experts<32, 32, 64, 2, 3>),
-    KERNEL(route),
-    KERNEL(write_kv<16>),
-    KERNEL(write_kv<32>),
-    KERNEL(attend<16, 8>),
-    KERNEL(attend<16, 32>),
-    KERNEL(attend<32, 8>),
-    KERNEL(attend<32, 32>),
-    KERNEL(keep_path),
-    KERNEL(copy_slots),
-    KERNEL(top_k),
-    KERNEL(sample),
-    KERNEL(read_memory),
+// clang-format off
+constexpr Kernel kKernels[] = {
+    EXPORTED(4, 64) EXPORTED(4, 128) EXPORTED(8, 32) EXPORTED(16, 32) EXPORTED(32, 32)
+    DENSE(4, 32) DENSE(8, 64) DENSE(8, 128)
+    SPARSE(4, 64) SPARSE(8, 32) SPARSE(16, 32) SPARSE(32, 32)
+    KERNEL(route) KERNEL(activate_experts) KERNEL(combine_experts)
+    KERNEL(write_kv<16>) KERNEL(attend<16, 1>) KERNEL(attend<16, 2>)
+    KERNEL(write_kv<32>) KERNEL(attend<32, 1>) KERNEL(attend<32, 2>)
+    KERNEL(finish_attention) KERNEL(keep_path) KERNEL(copy_slots)
+    KERNEL(prepare_rows) KERNEL(predict) KERNEL(survey) KERNEL(accept)
+    KERNEL(read_memory) KERNEL(try_instructions)
 };
+// clang-format on
 
 }  // namespace
 
@@ -126,9 +74,10 @@ const Kernel* find_kernel(const std::string& symbol) {
   char* demangled = abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr);
   const std::string signature = demangled ? demangled : "";
   std::free(demangled);
+  const size_t start = signature.find("::") + 2;
+  const std::string name = signature.substr(start, signature.find('(') - start);
   for (const Kernel& known : kKernels) {
-    if (signature.find(std::string("edgespec::") + known.name + "(") != std::string::npos)
-      return &known;
+    if (name == known.name) return &known;
   }
   return nullptr;
 }

@@ -37,6 +37,8 @@ inline u32 shuffle_xor(u32 x, int lanes) {
   return exchange_word(emulator::shuffle_xor_lanes, x, lanes);
 }
 inline u32 warp_max(u32 x) { return exchange_word(emulator::max_over_lanes, x, 0); }
+inline u32 warp_sum(u32 x) { return exchange_word(emulator::sum_over_lanes, x, 0); }
+inline u32 lanes_where(bool holds) { return warp_sum(u32(holds) << thread_index() % kWarp); }
 
 inline u8* shared_memory() { return reinterpret_cast<u8*>(emulator::kSharedBase); }
 
@@ -72,16 +74,18 @@ inline void copy_async(void* to, const void* from, bool is_wanted = true) {
 }
 inline void commit_copies() { emulator::commit_copy_group(); }
 
-template <int kPendingGroups>
-void await_copies(Site site = {}) {
-  emulator::finish_copies(kPendingGroups, site);
-}
+inline void await_copies(int pending, Site site = {}) { emulator::finish_copies(pending, site); }
 
-inline Words4 load_matrices(const void* row) {
+inline Words4 exchange_rows(emulator::WarpInstruction instruction, const void* row) {
   emulator::require_shared(row);
   emulator::own_operands().a = load<Words4>(row);
-  emulator::join_warp(emulator::transpose_matrices);
+  emulator::join_warp(instruction);
   return emulator::own_operands().a;
+}
+
+inline Words4 load_matrices(const void* row) { return exchange_rows(emulator::deal_rows, row); }
+inline Words4 load_transposed(const void* row) {
+  return exchange_rows(emulator::deal_columns, row);
 }
 
 inline void mma(emulator::WarpInstruction multiply, Floats4& sums, Words4 a, u32 b0, u32 b1) {
@@ -101,7 +105,8 @@ inline int held_in_register(int x) { return x; }
 inline u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 inline float float_of(u32 x) { return __builtin_bit_cast(float, x); }
 inline int count_ones(u64 x) { return __builtin_popcountll(x); }
-inline u32 and_or(u32 x, u32 mask, u32 ones) { return (x & mask) | ones; }
+inline int lowest_one(u32 x) { return __builtin_ffs(x) - 1; }
+inline u32 select_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
 
 inline u32 permute_bytes(u32 a, u32 b, u32 selector) {
   const u32 indices =

@@ -42,7 +42,24 @@ void max_over_lanes(Operands* lanes) {
   for (int i = 0; i < kWarp; ++i) lanes[i].b[1] = most;
 }
 
-void transpose_matrices(Operands* lanes) {
+void sum_over_lanes(Operands* lanes) {
+  u32 sum = 0;
+  for (int i = 0; i < kWarp; ++i) sum += lanes[i].a.at[0];
+  for (int i = 0; i < kWarp; ++i) lanes[i].b[1] = sum;
+}
+
+void deal_columns(Operands* lanes) {
+  Pack<u16, 8> rows[kWarp];
+  for (int i = 0; i < kWarp; ++i) rows[i] = __builtin_bit_cast(Pack<u16, 8>, lanes[i].a);
+  for (int i = 0; i < kWarp; ++i) {
+    for (int r = 0; r < 4; ++r) {
+      const auto* pair = rows + 8 * r + i % 4 * 2;
+      lanes[i].a.at[r] = pair[0].at[i / 4] | u32(pair[1].at[i / 4]) << 16;
+    }
+  }
+}
+
+void deal_rows(Operands* lanes) {
   Words4 rows[kWarp];
   for (int i = 0; i < kWarp; ++i) rows[i] = lanes[i].a;
   for (int i = 0; i < kWarp; ++i) {

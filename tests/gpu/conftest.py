@@ -6,6 +6,7 @@ import pytest
 
 from edgespec.backends.cuda import compiler
 from edgespec.backends.cuda.build import CudaBuilder
+from edgespec.decoding import row_costs
 from tests.support import engines, gpu, sharing
 
 _VISIBLE_DEVICES = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
@@ -14,6 +15,11 @@ _VISIBLE_DEVICES = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 @pytest.fixture(autouse=True)
 def _visible_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", _VISIBLE_DEVICES)
+
+
+@pytest.fixture(autouse=True)
+def _cold_clocks(monkeypatch):
+    monkeypatch.setattr(row_costs, "_WARM_UP_S", 0)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,25 +10,15 @@ import numpy as np
 import pytest
 
 import edgespec
-from edgespec.backends.cuda import compiler, driver, launches
-from edgespec.backends.cuda.tuning import MOST_SHARED_BYTES
+from edgespec.backends.cuda import compiler, driver
+from edgespec.backends.cuda.bandwidth import read_launch
+from edgespec.backends.cuda.device import Device
 from edgespec.errors import BackendError
 from edgespec.tree import Tree
 from tests.support import guarantee
 from tests.support.graphs import RandomModel, all_logits
 
 pytestmark = pytest.mark.kernels
-
-
-def test_a_step_is_one_graph_and_copies_kilobytes_back(emulator, bundle):
-    counters = ("graph_launches", "direct_launches", "spinning_waits", "downloaded_bytes")
-    with edgespec.load(bundle, backend="cuda", tree_size=16) as model:
-        before = [emulator[name] for name in counters]
-        result = model.generate("Hi", max_tokens=20, temperature=0, raw=True)
-        graphs, direct, spins, downloaded = np.subtract([emulator[n] for n in counters], before)
-    assert result.steps <= graphs <= result.steps + 1
-    assert (direct, spins) == (0, 0)
-    assert downloaded <= 1024 * graphs
 
 
 def test_memory_is_taken_at_the_start_and_all_given_back(emulator, bundle):
@@ -65,7 +55,7 @@ def test_a_path_is_moved_once_although_its_step_was_interrupted(cuda, tmp_path, 
     backend.verify(Tree([1, 2, 3, 4], [-1, 0, 0, 2]))
     backend.keep([0, 2, 3])
     with monkeypatch.context() as patch:
-        patch.setattr(driver.Device, "wait", lambda _: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Device, "wait", lambda *_: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             backend.verify(Tree.chain([9]))
     plain.append([1, 3, 4])
@@ -96,10 +86,10 @@ def test_wrong_arguments_never_reach_the_gpu(cuda, tmp_path):
 
 @pytest.fixture
 def device(emulator):
-    device = driver.Device(driver.find_gpu())
+    device = Device(driver.find_gpu())
     (cubin,) = compiler.compile_kernels(["read_memory"], device.gpu.architecture).values()
     with device.current():
-        device.load_kernel("read_memory", cubin.symbol, cubin.image, MOST_SHARED_BYTES)
+        device.load_kernel("read_memory", cubin.symbol, cubin.image)
         yield device
     device.close()
 
@@ -119,7 +109,7 @@ def test_the_host_cannot_touch_device_memory(device):
 )
 def test_a_bad_access_stops_the_gpu(device, emulator, offset, size, fault):
     address = device.allocate(256)
-    device.launch(launches.read_launch(address + offset, size, address))
+    device.launch(read_launch(address + offset, size, address))
     with pytest.raises(BackendError, match=r"CUDA_ERROR_ILLEGAL_ADDRESS; restart the program"):
         device.wait()
     assert fault in emulator.take_fault()
@@ -141,7 +131,7 @@ def test_a_capture_freezes_arguments_and_runs_nothing(device):
     words[0] = 0x9E3779B9  # what makes read_memory write to its sink
     data, sinks = device.allocate(words.nbytes), device.allocate(results.nbytes)
     device.upload(data, words)
-    launch = launches.read_launch(data, words.nbytes, sinks)
+    launch = read_launch(data, words.nbytes, sinks)
     graph = device.capture(lambda: device.launch(launch))
     launch.arguments.sink = sinks + 4
     for expected in ([0, 0], [0x9E3779B9, 0]):

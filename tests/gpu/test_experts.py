@@ -5,13 +5,15 @@ import pytest
 
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.cuda import tuning
-from edgespec.backends.cuda.packing import Layout
+from edgespec.backends.cuda.layout import Layout
 from edgespec.backends.plan import Plan
 from edgespec.errors import BackendError
+from edgespec.selftest.compare import compare
 from edgespec.tree import Tree
 from tests.support import experts, guarantee
 from tests.support.experts import KINDS, one_layer
-from tests.support.graphs import all_logits, random_tree, relative_error
+from tests.support.graphs import all_logits, relative_error
+from tests.support.marks import exhaustive_only
 
 pytestmark = pytest.mark.kernels
 
@@ -24,15 +26,13 @@ def test_the_layer_vector(cuda, variant, tmp_path):
     experts.assert_gives_the_layer_vector(backend, variant)
 
 
-@pytest.mark.parametrize("bits", [4, 8, 16, 32])
+@pytest.mark.parametrize("bits", [4, 8, exhaustive_only(16), 32])
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_matches_the_reference(cuda, kind, bits, tmp_path):
     model = one_layer(tmp_path, bits, kind)
-    backend = cuda(model)
-    for rows in (1, 7, 9, 17, 64):
-        tree = random_tree(np.random.default_rng(rows), rows)
-        error = relative_error(all_logits(backend, tree), model.reference([], tree))
-        assert error < TOLERANCES[bits], f"{rows} rows"
+    found = compare(cuda(model), model, (1, 7, 9, 17, 64, 150))
+    assert found.worst < TOLERANCES[bits], found.errors
+    assert found.uneven == []
 
 
 @pytest.mark.parametrize(("share", "read"), [(0, 0), (1, 11)])
@@ -46,7 +46,13 @@ def test_no_expert_and_every_expert(cuda, share, read, tmp_path):
 
 @pytest.mark.parametrize(
     ("bits", "kind", "splits"),
-    [(4, "deco", 3), (8, "top-k", 4), (16, "wide and bare", 2), (32, "deco", 1)],
+    [
+        (4, "deco", 3),
+        (8, "top-k", 4),
+        (4, "wide and bare", 2),
+        exhaustive_only(16, "wide and bare", 2),
+        (32, "deco", 1),
+    ],
 )
 def test_rows_ignore_each_other_and_unchosen_experts(
     cuda, bits, kind, splits, tmp_path, monkeypatch
@@ -73,11 +79,11 @@ def test_an_inactive_experts_weights_are_never_read(cuda, emulator, bits, kind, 
     model = one_layer(tmp_path, bits, kind)
     backend, (folder,) = cuda(model), tmp_path.glob("build-*")
     layer = Plan.read(BuildFiles.of(folder)).operators[-2].experts
-    length = layer.down.offset + Layout.of(layer.down, narrow=True).nbytes - layer.up.offset
+    length = layer.down.offset + Layout.of_down(layer).nbytes - layer.up.offset
     assert 0 <= layer.stride - length < 256
 
     def forbid(expert):
-        start = backend._memory.weights + layer.up.offset + int(expert) * layer.stride
+        start = backend.memory.weights + layer.up.offset + int(expert) * layer.stride
         emulator["forbidden_start"], emulator["forbidden_end"] = start, start + length
 
     # Rows that only pad a step still hold these tokens, and must choose nothing.

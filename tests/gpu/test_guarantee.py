@@ -6,13 +6,15 @@ import pytest
 import edgespec
 from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.cuda import tuning
+from edgespec.bundle.operators import EXPERT_GROUP_SIZES
 from edgespec.tree import Tree
 from tests.support import guarantee
 from tests.support.graphs import RandomModel, all_logits, random_tokens, random_tree
+from tests.support.marks import exhaustive_only
 
 pytestmark = pytest.mark.kernels
 
-BITS = [4, 8, 16, 32]
+BITS = [4, 8, exhaustive_only(16), 32]
 
 
 @pytest.mark.parametrize("bits", BITS)
@@ -24,7 +26,9 @@ def test_random_trees_equal_plain_decoding(cuda, bits, tmp_path):
 @pytest.mark.parametrize("bits", BITS)
 def test_rows_are_the_same_among_any_number_of_others(cuda, bits, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "count_splits", lambda layout, _: min(2, layout.chunks))
-    backend = cuda(RandomModel(tmp_path, bits, hidden=1100).add_attention().finish())
+    backend = cuda(
+        RandomModel(tmp_path, bits, EXPERT_GROUP_SIZES[bits], hidden=1100).add_attention().finish()
+    )
     random = np.random.default_rng(0)
     backend.append(random_tokens(random, 9))
     tree = random_tree(random, 64)
@@ -48,17 +52,35 @@ def test_chunks_and_rewinding_change_nothing(cuda, bits, tmp_path):
     assert len(results) == 1
 
 
-def test_sharing_a_context_among_blocks_changes_nothing(cuda, tmp_path, monkeypatch):
-    model, random = RandomModel(tmp_path, 16).add_attention().finish(), np.random.default_rng(0)
-    context, tree = random_tokens(random, 3 * ATTENTION_SPLIT - 3), random_tree(random, 20)
+@pytest.mark.parametrize("head_dim", [64, 20])
+def test_sharing_a_context_among_blocks_changes_nothing(cuda, head_dim, tmp_path, monkeypatch):
+    model, random = (
+        RandomModel(tmp_path, 16).add_attention(2, 1, head_dim).finish(),
+        np.random.default_rng(0),
+    )
+    # The tree reaches from the second segment into the third.
+    context, tree = random_tokens(random, 8 * ATTENTION_SPLIT - 3), random_tree(random, 20)
     results = set()
-    for blocks, queries in [(1, 32), (2, 8), (6, 32)]:
+    for blocks in (1, 2, 4, 9):
         monkeypatch.setattr(tuning, "attention_blocks", lambda *_, blocks=blocks: blocks)
-        monkeypatch.setattr(tuning, "attention_queries", lambda *_, queries=queries: queries)
-        backend = cuda(model)
+        backend = cuda(model, 1100)
         backend.append(context)
-        results.add(all_logits(backend, tree).tobytes())
+        path = tree.path_to(19)
+        results.add(all_logits(backend, tree)[path].tobytes())
+        results.add(guarantee.decode_plainly(backend, [tree.tokens[r] for r in path]).tobytes())
     assert len(results) == 1
+
+
+@pytest.mark.parametrize(("bits", "head_dim"), [(16, 128), exhaustive_only(32, 64)])
+def test_the_lean_loop_of_attention_gives_the_bits_of_the_general_one(
+    cuda, bits, head_dim, tmp_path
+):
+    """Plain decoding takes a split as context from its last position on; a chunk does not."""
+    backend = cuda(RandomModel(tmp_path, bits).add_attention(2, 1, head_dim).finish())
+    tokens = random_tokens(np.random.default_rng(0), 2 * ATTENTION_SPLIT + 4)
+    backend.append(tokens[:-8])
+    in_a_chunk = all_logits(backend, Tree.chain(tokens[-8:]))
+    assert guarantee.decode_plainly(backend, tokens[-8:]).tobytes() == in_a_chunk.tobytes()
 
 
 def test_the_deepest_tree_that_is_no_chain(cuda, tmp_path):
@@ -83,7 +105,7 @@ def test_a_row_that_is_not_finite_spoils_only_its_descendants(cuda, bits, poison
 
 
 @pytest.mark.usefixtures("cuda")
-@pytest.mark.parametrize("weights", ["int8", "int4", "fp16", "fp32"])
+@pytest.mark.parametrize("weights", ["int8", "int4", *map(exhaustive_only, ["fp16", "fp32"])])
 def test_racer_generates_the_tokens_of_plain_decoding(bundles, weights):
     answers = {}
     for drafter in ("none", "racer"):

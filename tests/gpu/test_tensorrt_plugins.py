@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import edgespec
-from edgespec.backends.cuda.driver import Device
+from edgespec.backends.cuda.device import Device
 from edgespec.backends.tensorrt.build import TensorRtBuilder
 from tests.support import experts, guarantee
 from tests.support.graphs import all_logits, random_tokens, random_tree

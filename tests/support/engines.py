@@ -121,7 +121,7 @@ class _Context:
         self._shapes["predictions"][0] = rows
         if not self._has_run:
             # As TensorRT may on its first run. A capture would not survive it.
-            driver._call("cuMemFree", driver._call("cuMemAlloc", 1))
+            driver.call("cuMemFree", driver.call("cuMemAlloc", 1))
 
         def describe(name):
             desc = trt.PluginTensorDesc()

@@ -9,7 +9,9 @@ from tests.support.graphs import RandomModel, all_logits, random_tokens, random_
 
 
 def two_layers(folder, bits):
-    model = RandomModel(folder, bits, 64).add_attention(qk_norm=True).add_mlp(50)
+    model = (
+        RandomModel(folder, bits, 32 if bits == 8 else 64).add_attention(qk_norm=True).add_mlp(50)
+    )
     return model.add_attention(5, 1, 16).finish()
 
 

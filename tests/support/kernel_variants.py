@@ -3,50 +3,70 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import json
 import re
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from edgespec.backends.cuda import compiler
 from edgespec.backends.cuda.bindings import bindings_major
 from edgespec.backends.cuda.build import CudaBuilder
 from edgespec.backends.cuda.driver import Gpu
-from edgespec.backends.cuda.launches import OperatorLaunches
-from edgespec.backends.cuda.operands import Operands, StepShape
-from edgespec.backends.cuda.packing import plan_without_weights
-from edgespec.backends.cuda.tuning import STEP_ROWS
+from edgespec.backends.cuda.memory import KERNELS_OF_EVERY_MODEL, Needs
+from edgespec.backends.cuda.packing import plan_of
+from edgespec.backends.cuda.tuning import OPTIONAL_STEP_ROWS, STAGES, STEP_ROWS, StepTuning, Tuning
 from edgespec.bundle.operators import EXPERT_GROUP_SIZES
 from edgespec.selftest.random_model import ExpertShape
 from edgespec.tree import Tree
 from tests.support import gpu
 from tests.support.graphs import FORMATS, RandomModel, all_logits, relative_error
 
-GPUS = [Gpu("Orin", 87, 16, 4 << 20, True), Gpu("RTX 4090", 89, 128, 72 << 20, False)]
+ORIN = Gpu("Orin", 87, 16, 16, 164 << 10, 4 << 20, integrated=True)
+RTX = Gpu("RTX 4090", 89, 128, 128, 100 << 10, 72 << 20, integrated=False)
+H100 = Gpu("H100", 90, 132, 132, 228 << 10, 50 << 20, integrated=False)
+THOR = Gpu("Thor", 110, 20, 20, 228 << 10, 32 << 20, integrated=True)
+GPUS = {each.architecture: each for each in (ORIN, RTX, H100, THOR)}
 
 
 @functools.cache
-def shared_bytes_by_kernel():
-    """The most that each is launched with."""
-    most = dict.fromkeys(["keep_path", "copy_slots", "sample", "read_memory"], 0)
+def _plans():
+    plans = []
     for bits, group_size in {*FORMATS, *EXPERT_GROUP_SIZES.items()}:
         with tempfile.TemporaryDirectory() as folder:
-            model = RandomModel(Path(folder), bits, group_size).add_attention(8, 2, 256)
+            model = RandomModel(Path(folder), bits, group_size).add_shared_direction()
+            model.add_attention(2, 2, 256).add_attention(2, 2, 32)
             if group_size == EXPERT_GROUP_SIZES[bits]:
-                model.add_experts(ExpertShape(3, 8, top_k=1))
-            plan = plan_without_weights(model.finish().graph)
-        shapes = [StepShape(g, rows, 256, plan.cache_bits) for g in GPUS for rows in STEP_ROWS]
-        every = [OperatorLaunches(op, Operands(), s) for op in plan.operators for s in shapes]
-        for launch in (launch for some in every for launch in some.launches):
-            most[launch.kernel] = max(most.get(launch.kernel, 0), launch.shared_bytes)
-    return most
+                model.add_experts(ExpertShape(3, 8, top_k=1)).add_experts(ExpertShape(512, 1))
+            plans.append(plan_of(model.finish().graph))
+    return plans
 
 
-def variants(exhaustive):
-    """All, or one of each kernel for each width of number."""
-    every = sorted(shared_bytes_by_kernel())
-    return every if exhaustive else [*{re.sub(r"(<\d+),.*", r"\1", k): k for k in every}.values()]
+@functools.cache
+def launches(of_gpu, tuned=False):
+    """By kernel, its launch with the most shared memory. `tuned` adds all that the tuner can try."""
+    default = Tuning.default(of_gpu, has_experts=False)
+    choices = itertools.product(STAGES, (1, 2)) if tuned else ()
+    sizes = (*STEP_ROWS, *OPTIONAL_STEP_ROWS)
+    others = [replace(default, steps=dict.fromkeys(sizes, StepTuning(*each))) for each in choices]
+    needs = [
+        Needs.of(plan, of_gpu, 200, [default, *others], dense)
+        for plan in _plans()
+        for dense in (False, True)
+    ]
+    every = [launch for some in needs for launch in some.launches.values()]
+    return {each.kernel: each for each in sorted(every, key=lambda each: each.shared_bytes)}
+
+
+def variants(architecture, exhaustive):
+    """All, or the one of each kernel that needs the most registers."""
+    names = [*launches(GPUS[architecture], exhaustive), *KERNELS_OF_EVERY_MODEL, "try_instructions"]
+    if exhaustive:
+        return sorted(names)
+    wanted = r"\w+$|attend<16, 2|write_kv<16|(embed|head)<8, 32(>|, 64)|linear<4, 64, 64|\w+_experts<4, 64, (64|\d>)"
+    return [*{n.partition("<")[0]: n for n in sorted(names) if re.match(wanted, n)}.values()]
 
 
 def _error_on_an_emulated_orin():

@@ -4,7 +4,6 @@ import ctypes
 from ctypes import c_float, c_int32, c_int64, c_uint8, c_uint64
 from typing import Any
 
-from edgespec.bundle.operators import MAX_EXPERTS
 from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS, TOP_K
 
 _ADDRESS, _INT = c_uint64, c_int32
@@ -16,61 +15,142 @@ def _structure(name: str, *groups: tuple[Any, str]) -> Any:
     return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
 
 
+Rule = _structure(
+    "Rule",
+    (c_uint64, "seed"),
+    (_INT, "root position is_greedy top_k"),
+    (c_float, "inverse_temperature top_p log_min_p"),
+    (c_float, "repetition_penalty presence_penalty frequency_penalty"),
+    (_INT, "is_adjusted biases marks is_masked"),
+)
 Step = _structure(
     "Step",
-    (_INT, "past rows is_chain first_logit_row kept_past kept_count"),
+    (_INT, "past rows is_chain first_logit_row is_coarse kept_past kept_count"),
     (c_uint8 * MAX_TREE_ROWS, "kept"),
+    (Rule, "rule"),
     (c_uint64 * MAX_TREE_ROWS, "ancestors"),
     (_INT * MAX_CHUNK_ROWS, "tokens"),
 )
 Prediction = _structure("Prediction", (_INT * TOP_K, "ids"), (c_float * TOP_K, "probabilities"))
+Path = _structure("Path", (_INT, "length"), (_INT * MAX_TREE_ROWS, "rows tokens"))
 StepView = _structure("StepView", (_ADDRESS, "step"), (_INT, "most_rows"))
-Matrix = _structure("Matrix", (_ADDRESS, "data"), (_INT, "tiles chunks group_size inputs width"))
-Activations = _structure("Activations", (_ADDRESS, "rows gain"), (_INT, "width"))
-KvCache = _structure("KvCache", (_ADDRESS, "data"), (_INT, "kv_heads capacity dims element_bytes"))
-Queries = _structure("Queries", (_ADDRESS, "data"), (_INT, "group"))
 
+Matrix = _structure(
+    "Matrix", (_ADDRESS, "data factors"), (_INT, "tile_bytes tiles chunks inputs width")
+)
+Records = _structure("Records", (_ADDRESS, "data"), (_INT, "chunk_inputs rows"))
+Consumer = _structure("Consumer", (Records, "records"), (_ADDRESS, "float_records gain"))
 EmbedArguments = _structure(
-    "EmbedArguments", (StepView, "step"), (Matrix, "table"), (_ADDRESS, "output")
+    "EmbedArguments",
+    (StepView, "step"),
+    (Matrix, "table"),
+    (_ADDRESS, "output"),
+    (Consumer, "consumer"),
 )
 PrepareArguments = _structure(
     "PrepareArguments",
     (StepView, "step"),
-    (Activations, "source"),
-    (_INT, "chunks block_rows"),
-    (_ADDRESS, "records"),
+    (Consumer, "consumer"),
+    (_ADDRESS, "values"),
+    (_INT, "width"),
+)
+ProductArguments = _structure(
+    "ProductArguments",
+    (Matrix, "matrix"),
+    (Records, "source"),
+    (_ADDRESS, "partial_sums counters"),
+    (_INT, "has_norm"),
+    (c_float, "epsilon"),
+    (_INT, "prefetched_chunks"),
 )
 LinearArguments = _structure(
     "LinearArguments",
     (StepView, "step"),
-    (Matrix, "matrix"),
-    (Activations, "source"),
-    (_ADDRESS, "prepared bias residual output partial_sums counters"),
-    (c_float, "epsilon"),
-    (_INT, "swiglu first_row only_asked_rows window_records prefetched_chunks"),
+    (ProductArguments, "product"),
+    (_ADDRESS, "bias residual output"),
+    (Consumer, "consumer"),
+    (_ADDRESS, "span_counters"),
+    (_INT, "swiglu"),
 )
-Union = _structure(
-    "Union", (_INT * (MAX_EXPERTS + 1), "slots_before"), (_INT * (MAX_EXPERTS + 3), "experts")
+
+HeadArguments = _structure(
+    "HeadArguments",
+    (StepView, "step"),
+    (ProductArguments, "product"),
+    (_ADDRESS, "logits peaks shortlists"),
+    (_INT, "first_row"),
+)
+CoarseVariances = _structure("CoarseVariances", (_ADDRESS, "of_groups of_tokens of_spans"))
+PredictArguments = _structure(
+    "PredictArguments",
+    (HeadArguments, "head"),
+    (CoarseVariances, "variances"),
+    (_ADDRESS, "predictions"),
+)
+ChoiceArguments = _structure(
+    "ChoiceArguments",
+    (StepView, "step"),
+    (_ADDRESS, "logits lists masks adjustments summaries"),
+    (c_uint64, "open_rows"),
+    (_INT, "vocab_size most_entries"),
+)
+AcceptArguments = _structure(
+    "AcceptArguments", (ChoiceArguments, "choice"), (_ADDRESS, "predictions candidates path")
+)
+
+ExpertLists = _structure(
+    "ExpertLists",
+    (_ADDRESS, "members first_pairs pairs tiles counts"),
+    (_INT, "experts first_row tile_rows"),
 )
 RouteArguments = _structure(
     "RouteArguments",
     (StepView, "step"),
-    (_ADDRESS, "logits gate_scales gates unions experts_read"),
-    (_INT, "experts logit_width top_k normalise_gates is_dense"),
+    (ExpertLists, "lists"),
+    (_ADDRESS, "logits gate_scales gates counter experts_read"),
+    (_INT, "logit_width top_k normalise_gates is_dense"),
     (c_float, "epsilon"),
 )
-Experts = _structure(
-    "Experts", (_ADDRESS, "list"), (c_int64, "stride"), (_INT, "count most_slots split_chunks")
+ExpertArguments = _structure(
+    "ExpertArguments",
+    (ProductArguments, "product"),
+    (ExpertLists, "lists"),
+    (c_int64, "stride"),
+    (_ADDRESS, "output"),
+    (_INT, "reads_pairs"),
 )
-ExpertArguments = _structure("ExpertArguments", (LinearArguments, "linear"), (Experts, "experts"))
 ActivateArguments = _structure(
     "ActivateArguments",
-    (StepView, "step"),
-    (Experts, "experts"),
-    (_ADDRESS, "projected means gates norm records"),
-    (_INT, "first_row block_rows width projected_width logit_width is_gated"),
+    (ExpertLists, "lists"),
+    (_ADDRESS, "projected means gates norm factors"),
+    (c_int64, "stride"),
+    (Records, "records"),
+    (_INT, "width logit_width is_gated"),
     (c_float, "epsilon"),
 )
+CombineArguments = _structure(
+    "CombineArguments",
+    (StepView, "step"),
+    (ExpertLists, "lists"),
+    (_ADDRESS, "results residual output"),
+    (Consumer, "consumer"),
+    (_INT, "width"),
+)
+AccumulateArguments = _structure(
+    "AccumulateArguments",
+    (StepView, "step"),
+    (ExpertLists, "lists"),
+    (Matrix, "matrix"),
+    (c_int64, "stride"),
+    (Records, "source"),
+    (_ADDRESS, "residual output partial_sums counters"),
+    (Consumer, "consumer"),
+    (_INT, "block_rows"),
+)
+
+KvCache = _structure("KvCache", (_ADDRESS, "data"), (_INT, "kv_heads capacity dims element_bytes"))
+Queries = _structure("Queries", (_ADDRESS, "data factors"), (_INT, "group tiles slices"))
+Partials = _structure("Partials", (_ADDRESS, "data"), (_INT, "blocks heads passes pass_dims"))
 WriteKvArguments = _structure(
     "WriteKvArguments",
     (StepView, "step"),
@@ -85,8 +165,16 @@ AttentionArguments = _structure(
     (StepView, "step"),
     (KvCache, "cache"),
     (Queries, "queries"),
-    (_ADDRESS, "output partial_sums counters"),
-    (_INT, "head_dim"),
+    (Partials, "partials"),
+    (_INT, "tree_slots warp_rows"),
+)
+FinishArguments = _structure(
+    "FinishArguments",
+    (StepView, "step"),
+    (Partials, "partials"),
+    (_ADDRESS, "output"),
+    (Consumer, "consumer"),
+    (_INT, "capacity head_dim"),
 )
 KeepArguments = _structure("KeepArguments", (_ADDRESS, "step caches"))
 CopySlotsArguments = _structure(
@@ -94,21 +182,10 @@ CopySlotsArguments = _structure(
     (_ADDRESS, "caches packed"),
     (_INT, "head_bytes first_slot slots restores"),
 )
-TopKArguments = _structure(
-    "TopKArguments",
-    (StepView, "step"),
-    (_ADDRESS, "logits predictions shortlists counters"),
-    (_INT, "vocab_size first_row"),
-)
-SamplerArguments = _structure(
-    "SamplerArguments",
-    (_ADDRESS, "logits penalised scores candidates token"),
-    (c_uint64, "seed"),
-    (_INT, "position vocab_size penalised_count top_k"),
-    (c_float, "inverse_temperature"),
-    (_INT, "is_greedy"),
-    (c_float, "top_p log_min_p repetition_penalty"),
-)
+
 ReadArguments = _structure(
     "ReadArguments", (_ADDRESS, "data"), (c_uint64, "count"), (_ADDRESS, "sink")
+)
+InstructionArguments = _structure(
+    "InstructionArguments", (_ADDRESS, "a b c of_fp16 of_tf32 rows columns of_halves")
 )

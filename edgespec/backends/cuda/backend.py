@@ -1,70 +1,25 @@
-"""A step on the GPU: write its Step, replay one CUDA graph, and read the predictions."""
+"""A step on the GPU: write its Step, replay one CUDA graph, wait once, and read what it chose."""
 
 import ctypes
-import functools
-import time
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.base import Backend
-from edgespec.backends.cuda import arguments, launches, tuning
-from edgespec.backends.cuda.driver import Device
-from edgespec.backends.cuda.launches import LOGIT_ROWS, OperatorLaunches
-from edgespec.backends.cuda.memory import ModelMemory, Needs, output_width, weight_offsets
-from edgespec.backends.cuda.operands import EXPERTS_READ_AT, Operands, StepShape
+from edgespec.backends.cuda import arguments, bandwidth, kv_cache
+from edgespec.backends.cuda.chooser import Chooser
+from edgespec.backends.cuda.device import Device
+from edgespec.backends.cuda.layout import FLOAT_BYTES, Layout
+from edgespec.backends.cuda.memory import PREDICTIONS_AT, RESULT_BYTES, ModelMemory
+from edgespec.backends.cuda.operands import EXPERTS_READ_AT, StepShape, output_width
+from edgespec.backends.cuda.tuning import Tuning
+from edgespec.backends.cuda.walker import Walker
 from edgespec.backends.cursor import Cursor
 from edgespec.backends.plan import Plan
-from edgespec.native import binding
-from edgespec.native.binding import ABSENT
-from edgespec.sampling import Sampling
-from edgespec.tree import MAX_CHUNK_ROWS, TOP_K, Predictions
-
-
-class Walker(ABC):
-    """Puts a model's operators on the device's stream. This is all that TensorRT replaces."""
-
-    name: str
-    #: Whether `enqueue` must run once before it can be captured.
-    needs_warm_up = False
-
-    @abstractmethod
-    def enqueue(self, rows: int, dense_experts: bool) -> None:
-        """`rows` is one of STEP_ROWS."""
-
-
-class PlanWalker(Walker):
-    name = "cuda"
-
-    def __init__(self, device: Device, plan: Plan, needs: Needs, memory: ModelMemory) -> None:
-        self._device, self._plan, self._capacity = device, plan, needs.capacity
-        buffers = {number: device.allocate(size) for number, size in needs.buffer_bytes.items()}
-        caches = iter(memory.caches)
-        self._operators = [
-            (
-                op,
-                Operands(
-                    step=memory.step,
-                    scratch=memory.scratch,
-                    input=0 if op.kind == binding.EMBED else buffers[op.input],
-                    residual=0 if op.residual == ABSENT else buffers[op.residual],
-                    cache=next(caches) if op.kind == binding.TREE_ATTENTION else 0,
-                    output=memory.logits if op.kind == binding.HEAD else buffers[op.output],
-                    predictions=memory.predictions,
-                    **{name: memory.weights + at for name, at in weight_offsets(op).items()},
-                ),
-            )
-            for op in plan.operators
-        ]
-
-    def enqueue(self, rows: int, dense_experts: bool) -> None:
-        gpu, cache_bits = self._device.gpu, self._plan.cache_bits
-        shape = StepShape(gpu, rows, self._capacity, cache_bits, dense_experts)
-        for op, operands in self._operators:
-            for launch in OperatorLaunches(op, operands, shape).launches:
-                self._device.launch(launch)
+from edgespec.sampling import Rule
+from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS, TOP_K, Predictions, Tree
 
 
 class GpuBackend(Backend):
@@ -79,56 +34,71 @@ class GpuBackend(Backend):
         walker: Walker,
         context: int,
         dense_experts: bool,
+        tuning: Tuning,
     ) -> None:
         """Needs the device to be current."""
         self.name, self.isa, self.context = walker.name, device.gpu.architecture, context
-        self.gpu_name = device.gpu.name
+        self.gpu_name, self.experts = device.gpu.name, plan.experts
         self.vocab_size = output_width(plan.operators[-1])
-        self.experts = plan.experts
-        self.prefill_rows = tuning.prefill_rows(device.gpu, bool(self.experts))
-        self._device, self._memory = device, memory
+        self.device, self.plan, self.memory, self.walker = device, plan, memory, walker
+        self.shape = StepShape.of(device.gpu, memory.capacity, plan.cache_bits, dense_experts)
+        self._has_planes = Layout.of_weight(plan.operators[-1]).has_planes
         self._cursor = Cursor(context, self.vocab_size)
         self._in_flight = False
+        self._chosen: dict[int, int] = {}
 
         self._step_bytes = device.allocate_pinned(ctypes.sizeof(arguments.Step))
         self._step = arguments.Step.from_buffer(self._step_bytes.data)
-        results = device.allocate_pinned(MAX_CHUNK_ROWS * ctypes.sizeof(arguments.Prediction))
-        self._results = results.view(np.int32).reshape(MAX_CHUNK_ROWS, 2 * TOP_K)
+        self._step.rule.root = -1
+        self._result_bytes = device.allocate_pinned(RESULT_BYTES)
+        self._path = arguments.Path.from_buffer(self._result_bytes.data)
+        self._results = (
+            self._result_bytes[PREDICTIONS_AT:].view(np.int32).reshape(MAX_CHUNK_ROWS, -1)
+        )
         self._experts_total, self._experts_before = device.allocate_pinned(4).view(np.uint32), 0
-        self._choice = device.allocate_pinned(4 * (1 + self.vocab_size)).view(np.int32)
-        self._choice_address = device.allocate(self._choice.nbytes)
+        self._keep = kv_cache.keep_launch(memory.step, memory.cache_table, plan.attentions)
+        addresses = {
+            name: getattr(memory, name) for name in ("step", "logits", "predictions", "path")
+        }
+        self._chooser = Chooser(device, self.vocab_size, context, memory.scratch, **addresses)
 
-        self._plan = plan
-        self._keep = keep = launches.keep_launch(memory.step, memory.cache_table, plan.attentions)
+        self._graphs: dict[StepShape, Any] = {}
+        self.retune(tuning)
+        for rows in tuning.steps:
+            self._graph(self.shape(tuning, rows))
 
-        def enqueue(rows: int) -> None:
-            device.upload(memory.step, self._step_bytes[: arguments.Step.tokens.offset + 4 * rows])
-            device.launch(keep)
-            walker.enqueue(rows, dense_experts)
-            if self.experts:
-                device.download(self._experts_total, memory.scratch + EXPERTS_READ_AT)
-            device.download(self._results[:rows], memory.predictions)
+    def retune(self, tuning: Tuning) -> None:
+        """To one that it was opened for. A graph is captured at its first use, and then kept."""
+        self.tuning, self.prefill_rows = tuning, tuning.prefill_rows
 
-        self._graphs = {}
-        for rows in tuning.STEP_ROWS:
-            if walker.needs_warm_up:
-                enqueue(rows)
-                device.wait()
-            self._graphs[rows] = device.capture(functools.partial(enqueue, rows))
+    def prefill(
+        self, tokens: Sequence[int], first_logit_row: int, rule: Rule | None = None
+    ) -> Predictions:
+        self._last_step = first_logit_row, self._run(tokens, None, first_logit_row, rule)
+        return self._last_step[1]
+
+    def verify(self, tree: Tree, rule: Rule | None = None) -> Predictions:
+        self._last_step = 0, self._run(tree.tokens, tree.parents, 0, rule)
+        return self._last_step[1]
+
+    def chosen(self, row: int) -> int | None:
+        return self._chosen.get(row)
 
     def logits(self, row: int) -> NDArray[np.float32]:
         logits = np.empty(self.vocab_size, np.float32)
-        with self._device.current():
-            self._device.download(logits, self._logits_address(row))
-            self._device.wait()
+        with self.device.current():
+            self._cursor.check_has_logits(row)
+            at = FLOAT_BYTES * self.vocab_size * (row % MAX_TREE_ROWS)
+            self.device.download(logits, self.memory.logits + at)
+            self.device.wait()
         return logits
 
     def experts_read(self) -> int:
-        with self._device.current():
+        with self.device.current():
             return (int(self._experts_total[0]) - self._experts_before) % 2**32
 
     def keep(self, path: Sequence[int]) -> None:
-        with self._device.current():
+        with self.device.current():
             past = self._cursor.length
             self._cursor.keep(path)
             # Nothing reads the cache before the next step, so that step's graph moves the rows.
@@ -140,60 +110,86 @@ class GpuBackend(Backend):
         self._cursor.rewind(length)
 
     def split_bytes(self) -> int:
-        return launches.packed_split_bytes(self._plan)
+        return kv_cache.packed_split_bytes(self.plan)
 
     def save_split(self, split: int, to: NDArray[np.uint8]) -> None:
-        with self._device.current():
+        with self.device.current():
             self._cursor.check_reaches(split)
             self._copy_split(split, to, restores=False)
 
     def restore_split(self, length: int, saved: NDArray[np.uint8]) -> None:
-        with self._device.current():
+        with self.device.current():
             self._copy_split(self._cursor.restore(length), saved, restores=True)
 
     def close(self) -> None:
-        self._device.close()
+        self.device.close()
 
     def read_bandwidth(self) -> float:
-        device, memory = self._device, self._memory
-        launch = launches.read_launch(memory.weights, memory.weight_bytes, self._choice_address)
+        return bandwidth.read_bandwidth(self.device, self.memory.weights, self.memory.weight_bytes)
 
-        def seconds(repeats: int) -> float:
-            start = time.perf_counter()
-            for _ in range(repeats):
+    def _graph(self, shape: StepShape) -> Any:
+        device, memory, rows = self.device, self.memory, shape.rows
+
+        def enqueue() -> None:
+            device.upload(memory.step, self._step_bytes[: arguments.Step.tokens.offset + 4 * rows])
+            device.launch(self._keep)
+            self.walker.enqueue(shape)
+            for launch in self._chooser.launches(rows, shape.tuning.overlaps):
                 device.launch(launch)
-            device.wait()
-            return time.perf_counter() - start
+            if self.experts:
+                device.download(self._experts_total, memory.scratch + EXPERTS_READ_AT)
+            size = PREDICTIONS_AT + rows * ctypes.sizeof(arguments.Prediction)
+            device.download(self._result_bytes[:size], memory.path)
 
-        with device.current():
-            seconds(1)
-            # Enough repeats that the wait itself does not count.
-            repeats = min(max(round(0.05 / seconds(1)), 1), 200)
-            return memory.weight_bytes * repeats / min(seconds(repeats) for _ in range(3))
+        if shape not in self._graphs:
+            if self.walker.needs_warm_up:
+                enqueue()
+                device.wait()
+            self._graphs[shape] = device.capture(enqueue)
+        return self._graphs[shape]
 
     def _run(
-        self, tokens: Sequence[int], parents: Sequence[int] | None, first_logit_row: int
+        self,
+        tokens: Sequence[int],
+        parents: Sequence[int] | None,
+        first_logit_row: int,
+        rule: Rule | None = None,
     ) -> Predictions:
-        rows, step = len(tokens), self._step
-        with self._device.current():
+        device, rows, step, path = self.device, len(tokens), self._step, self._path
+        with device.current():
             if self._in_flight:
                 self._finish_step()
+            self._chosen = {}
             ancestors = self._cursor.begin(tokens, parents, first_logit_row)
+            rule = rule if first_logit_row < rows else None
             step.past, step.rows, step.first_logit_row = self._cursor.length, rows, first_logit_row
             step.tokens[:rows] = tokens
             step.is_chain = ancestors is None
             if ancestors is not None:
                 step.ancestors[:rows] = ancestors
+            step.is_coarse = bool(
+                self._has_planes and parents and rule and rule.needs_only_the_best
+            )
+            if step.is_coarse:
+                self._cursor.drop_logits()
+            step.rule = self._chooser.describe(rule, root=0 if parents else rows - 1)
             self._experts_before = int(self._experts_total[0])
-            graph = next(graph for size, graph in self._graphs.items() if size >= rows)
-            self._device.replay(graph)
+            shape = self.shape(self.tuning, self.tuning.graph_for(rows))
+            device.replay(self._graph(shape))
             self._in_flight = True
+            if rule and rule.masks:
+                tree = Tree(list(tokens), list(parents)) if parents else Tree.chain([tokens[-1]])
+                self._chooser.choose_under_masks(rule, tree, shape.rows, shape.tuning.overlaps)
+                device.download(self._result_bytes[:PREDICTIONS_AT], self.memory.path)
             self._finish_step()
-        results = self._results[first_logit_row:rows]
-        return Predictions(results[:, :TOP_K].copy(), results[:, TOP_K:].view(np.float32).copy())
+            self._chosen = dict(zip(path.rows[: path.length], path.tokens, strict=False))
+            results = self._results[first_logit_row:rows]
+            return Predictions(
+                results[:, :TOP_K].copy(), results[:, TOP_K:].view(np.float32).copy()
+            )
 
     def _copy_split(self, split: int, host: NDArray[np.uint8], *, restores: bool) -> None:
-        device, memory = self._device, self._memory
+        device, memory = self.device, self.memory
         if host.nbytes != self.split_bytes() or not host.flags.c_contiguous:
             raise ValueError("expected a contiguous array of a split's size")
         if self._in_flight:
@@ -205,38 +201,12 @@ class GpuBackend(Backend):
         if restores:
             device.upload(memory.packed_split, host)
         table, packed = memory.cache_table, memory.packed_split
-        device.launch(launches.copy_split_launch(table, packed, self._plan, split, restores))
+        device.launch(kv_cache.copy_split_launch(table, packed, self.plan, split, restores))
         if not restores:
             device.download(host, packed)
         self._finish_step()
 
     def _finish_step(self) -> None:
         """Ctrl-C can come between a replay and its wait, and a path must be moved only once."""
-        self._device.wait()
+        self.device.wait(self.tuning.spin_s)
         self._step.kept_count, self._in_flight = 0, False
-
-    def _sample(
-        self, row: int, sampling: Sampling, position: int, penalised: NDArray[np.int32]
-    ) -> int:
-        device, count = self._device, penalised.size
-        with device.current():
-            launch = launches.sample_launch(
-                sampling,
-                position,
-                self.vocab_size,
-                self._logits_address(row),
-                self._memory.scratch,
-                self._choice_address,
-                count,
-            )
-            if count:
-                self._choice[1 : 1 + count] = penalised
-                device.upload(self._choice_address, self._choice[: 1 + count])
-            device.launch(launch)
-            device.download(self._choice[:1], self._choice_address)
-            device.wait()
-            return int(self._choice[0])
-
-    def _logits_address(self, row: int) -> int:
-        self._cursor.check_has_logits(row)
-        return self._memory.logits + 4 * self.vocab_size * (row % LOGIT_ROWS)

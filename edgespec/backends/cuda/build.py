@@ -1,26 +1,30 @@
 """Building a bundle for the GPU, and opening the build."""
 
 import contextlib
-import hashlib
-import inspect
+import copy
+import logging
 from pathlib import Path
 
 from edgespec.backends.build_files import BuildFiles
-from edgespec.backends.builder import MEMORY_REMEDY, Builder, Tolerance
-from edgespec.backends.cuda import compiler, driver
-from edgespec.backends.cuda.backend import GpuBackend, PlanWalker, Walker
+from edgespec.backends.builder import MEMORY_REMEDY, Builder, Tolerance, code_digest
+from edgespec.backends.cuda import compiler, driver, tuning_file
+from edgespec.backends.cuda.allocation import DROP_CACHES
+from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.bindings import CUDA_12_REMEDY
-from edgespec.backends.cuda.driver import Device
-from edgespec.backends.cuda.memory import ModelMemory, Needs
-from edgespec.backends.cuda.packing import GpuPacker, plan_without_weights
-from edgespec.backends.cuda.tuning import MOST_SHARED_BYTES
+from edgespec.backends.cuda.device import Device
+from edgespec.backends.cuda.memory import ModelMemory, Needs, kernels_of
+from edgespec.backends.cuda.packing import GpuPacker, plan_of
+from edgespec.backends.cuda.tuning import Tuning
+from edgespec.backends.cuda.tuning_file import Tuned
+from edgespec.backends.cuda.walker import PlanWalker, Walker
 from edgespec.backends.plan import PACKED_FILE, Plan, make_plan
 from edgespec.bundle.operators import Graph
 from edgespec.bundle.tensors import WeightFile
-from edgespec.device.host import require_memory
+from edgespec.device.host import drop_page_cache, require_memory, total_memory
 from edgespec.errors import BackendError, TooLittleMemoryError
 from edgespec.files import format_bytes
-from edgespec.native.binding import OperatorRecord
+
+logger = logging.getLogger(__name__)
 
 _KERNELS_FILE = "kernels.json"
 # Kernels, graphs, and allocations rounded up to whole pages.
@@ -29,17 +33,39 @@ _WORKING_BYTES = 128 << 20
 
 class CudaBuilder(Builder):
     name = "cuda"
+    weights_target = "weights-gpu"
+    tuned: Tuned | None = None
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.gpu = driver.find_gpu()
-        self.target = f"{self.name}-{self.gpu.architecture}"
+        self.gpu = gpu = driver.find_gpu()
+        self.cache_bytes = gpu.l2_bytes
+        self.target = f"{self.name}-{gpu.architecture}"
         self.key = {
-            "GPU": f"{self.gpu.name}, {self.gpu.multiprocessors} multiprocessors",
+            "GPU": gpu.description,
             "CUDA driver": driver.driver_version(),
-            "kernel source": _digest(*compiler.kernel_sources().values()),
-            "launch code": digest_of_package(__file__),
+            "kernel source": compiler.source_digest(),
+            "code": code_digest(),
+            "splitting": str(gpu.module_multiprocessors),
         }
+
+    def beside(self, builds: Path) -> "CudaBuilder":
+        return self.with_tuning(tuning_file.read(builds, self.gpu))
+
+    def tuned_for(self, graph: Graph, every_build: Path) -> "CudaBuilder":
+        return self.with_tuning(tuning_file.find_for_sizes(every_build, self.gpu, plan_of(graph)))
+
+    def with_tuning(self, tuned: Tuned | None) -> "CudaBuilder":
+        twin = copy.copy(self)
+        splitting = tuned.split_multiprocessors if tuned else self.gpu.module_multiprocessors
+        twin.tuned, twin.key = tuned, self.key | {"splitting": str(splitting)}
+        twin.tuning_label = tuned.label if tuned else ""
+        return twin
+
+    def tunings_for(self, plan: Plan) -> list[Tuning]:
+        """Those that the backend has memory for. It starts with the first."""
+        default = Tuning.default(self.gpu, bool(plan.experts))
+        return [self.tuned.over(default) if self.tuned else default]
 
     def require_tools(self) -> None:
         """The bindings take the newest NVRTC that is installed, whatever their own version."""
@@ -55,34 +81,52 @@ class CudaBuilder(Builder):
         return Tolerance(0.001) if weights == "fp32" else Tolerance(0.003, 0.4)
 
     def require_memory(self, graph: Graph, weight_bytes: int, context: int) -> None:
-        needs = Needs.of(plan_without_weights(graph), self.gpu, context)
-        with contextlib.closing(Device(self.gpu)) as device, device.current():
+        plan = plan_of(graph)
+        needs = Needs.of(plan, self.gpu, context, self.tunings_for(plan), self.dense_experts)
+        with contextlib.closing(self._device()) as device, device.current():
             _require_memory(device, weight_bytes + needs.total_bytes, context)
 
-    def write(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
-        self.require_tools()
-        kernels = Needs.of(plan_without_weights(graph), self.gpu, context=1).kernels
-        cubins = compiler.compile_kernels(kernels, self.gpu.architecture)
-        (folder / _KERNELS_FILE).write_text(compiler.cubins_to_json(cubins))
-        with (folder / PACKED_FILE).open("wb") as file:
-            plan = make_plan(graph, GpuPacker(weights, file))
+    def write(self, graph: Graph, folder: Path) -> None:
+        plan = plan_of(graph)
         plan.write(folder)
         self._write_walker(plan, folder)
+        kernels = kernels_of(plan, self.gpu, [Tuning.default(self.gpu, bool(plan.experts))])
+        cubins = compiler.compile_kernels(kernels, self.gpu.architecture)
+        (folder / _KERNELS_FILE).write_text(compiler.cubins_to_json(cubins))
+
+    def pack(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
+        with (folder / PACKED_FILE).open("wb") as file:
+            make_plan(graph, GpuPacker(weights, file))
+
+    def forget_pages(self, weights: WeightFile) -> None:
+        if self.gpu.integrated:
+            drop_page_cache(weights.path)
 
     def open(self, files: BuildFiles, context: int) -> GpuBackend:
         plan, cubins = Plan.read(files), compiler.cubins_from_json(files.read(_KERNELS_FILE))
-        needs, device = Needs.of(plan, self.gpu, context), Device(self.gpu)
+        tunings, cubins = self.tunings_for(plan), cubins | (self.tuned.cubins if self.tuned else {})
+        needs, device = (
+            Needs.of(plan, self.gpu, context, tunings, self.dense_experts),
+            self._device(),
+        )
         try:
             with device.current():
                 _require_memory(device, files.size(PACKED_FILE) + needs.total_bytes, context)
                 for kernel, cubin in cubins.items():
-                    device.load_kernel(kernel, cubin.symbol, cubin.image, MOST_SHARED_BYTES)
+                    device.load_kernel(kernel, cubin.symbol, cubin.image)
                 memory = ModelMemory(device, plan, needs, files)
                 walker = self._open_walker(device, plan, needs, memory, files)
-                return GpuBackend(device, plan, memory, walker, context, self.dense_experts)
+                backend = GpuBackend(
+                    device, plan, memory, walker, context, self.dense_experts, tunings[0]
+                )
         except BaseException:
             device.close()
             raise
+        backend.is_tuned = bool(self.tuned and self.tuned.tuning)
+        return backend
+
+    def _device(self) -> Device:
+        return Device(self.gpu)
 
     def _write_walker(self, plan: Plan, folder: Path) -> None:
         """The plan is all that PlanWalker needs."""
@@ -93,22 +137,21 @@ class CudaBuilder(Builder):
         return PlanWalker(device, plan, needs, memory)
 
 
-def digest_of_package(module_file: str) -> str:
-    """Layouts and launches are decided in Python, so a build is stale when that code changes."""
-    own = sorted(Path(module_file).parent.glob("*.py"))
-    shared = [Path(inspect.getfile(part)) for part in (Plan, OperatorRecord)]
-    return _digest(*(path.read_bytes() for path in own + shared))
-
-
-def _digest(*contents: bytes) -> str:
-    return hashlib.sha256(b"\0".join(contents)).hexdigest()
-
-
 def _require_memory(device: Device, size: int, context: int) -> None:
     needed, purpose = size + _WORKING_BYTES, f"The weights and a context of {context} tokens"
     # On a Jetson, CUDA counts the page cache as used.
     if device.gpu.integrated:
-        require_memory(needed, purpose, MEMORY_REMEDY)
+        try:
+            require_memory(needed, purpose, MEMORY_REMEDY)
+        except TooLittleMemoryError as error:
+            if not device.gpu.is_thor or needed > total_memory():
+                raise
+            logger.warning(
+                "%s. Thor does not count what its GPU has freed, so this is tried anyway; `%s` "
+                "returns that memory.",
+                str(error).partition(";")[0],
+                DROP_CACHES,
+            )
     elif needed > (free := device.free_memory()):
         raise TooLittleMemoryError(
             f"{purpose} need {format_bytes(needed)} of GPU memory, but only {format_bytes(free)} "

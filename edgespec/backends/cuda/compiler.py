@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -14,20 +15,25 @@ from edgespec.errors import BackendError, first_line
 from edgespec.native.binding import library_path
 
 _HEADERS = {
-    "activate_experts": "experts.cuh",
+    "accept": "sampler.cuh",
+    "accumulate_experts": "narrow_experts.cuh",
+    "activate_experts": "activate_experts.cuh",
     "attend": "attention.cuh",
-    "contract_experts": "experts.cuh",
-    "copy_slots": "kv_cache.cuh",
+    "combine_experts": "combine_experts.cuh",
+    "copy_slots": "move_slots.cuh",
     "embed": "embed.cuh",
-    "keep_path": "kv_cache.cuh",
+    "finish_attention": "finish_attention.cuh",
+    "head": "head.cuh",
+    "keep_path": "move_slots.cuh",
     "linear": "linear.cuh",
-    "prepare_rows": "activations.cuh",
-    "project_experts": "experts.cuh",
+    "multiply_experts": "experts.cuh",
+    "predict": "predict.cuh",
+    "prepare_rows": "prepare.cuh",
     "read_memory": "bandwidth.cuh",
     "route": "routing.cuh",
-    "sample": "sampler.cuh",
-    "top_k": "top_k.cuh",
-    "write_kv": "kv_cache.cuh",
+    "survey": "survey.cuh",
+    "try_instructions": "instructions.cuh",
+    "write_kv": "write_kv.cuh",
 }
 # Each compilation takes about 200 MB.
 _MOST_THREADS = 6
@@ -50,6 +56,10 @@ def kernel_sources() -> dict[str, bytes]:
     return sources
 
 
+def source_digest() -> str:
+    return hashlib.sha256(b"\0".join(kernel_sources().values())).hexdigest()
+
+
 def nvrtc_version() -> str:
     try:
         _, major, minor = import_bindings("nvrtc").nvrtcVersion()
@@ -66,7 +76,7 @@ def nvrtc_version() -> str:
 
 
 def compile_kernels(kernels: Iterable[str], architecture: str) -> dict[str, Cubin]:
-    """A kernel's name is as in C++, such as `embed<8>`."""
+    """A kernel's name is as in C++, such as `embed<8, 32>`."""
     nvrtc_version()
     names = sorted(set(kernels))
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:

@@ -1,143 +1,154 @@
 """The launches of SparseExperts. kernels/cuda/experts.cuh explains them."""
 
-import ctypes
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
 
 from edgespec.backends.cuda import arguments, tuning
-from edgespec.backends.cuda.driver import Launch
-from edgespec.backends.cuda.linear_launches import (
-    linear_launches,
-    matrix_at,
-    prepare_rows,
-    room_to_merge,
-)
-from edgespec.backends.cuda.operands import (
-    EXPERTS_READ_AT,
-    FLOAT_BYTES,
-    Operands,
-    Scratch,
-    StepShape,
-)
-from edgespec.backends.cuda.packing import TILE_OUTPUTS, Layout, divide_up
-from edgespec.native.binding import OperatorRecord
+from edgespec.backends.cuda.device import Launch
+from edgespec.backends.cuda.launcher import Launcher, matrix_at
+from edgespec.backends.cuda.layout import FLOAT_BYTES, SPAN, Layout, divide_up
+from edgespec.backends.cuda.linear_launches import linear_launch
+from edgespec.backends.cuda.operands import EXPERTS_READ_AT
+from edgespec.bundle.operators import MAX_EXPERTS
 from edgespec.tree import MAX_TREE_ROWS
 
-_ROUTE_THREADS = 512
-_UNION_BYTES = ctypes.sizeof(arguments.Union)
+_ROUTE_SHARED_BYTES = 16 + 8 * 16 + 4 * 32 * 32
+_PAIR_BYTES, _TILE_BYTES = 8, 16
 
 
-class ExpertLaunches:
-    def __init__(
-        self, op: OperatorRecord, at: Operands, shape: StepShape, scratch: Scratch
-    ) -> None:
-        self._op, self._at, self._shape, self._scratch = op, at, shape, scratch
-        self._step, e = arguments.StepView(at.step, shape.rows), op.experts
-        self._up, self._down = Layout.of(e.up), Layout.of(e.down, narrow=True)
-        self._rows, self._batches = (
-            min(shape.rows, MAX_TREE_ROWS),
-            divide_up(shape.rows, MAX_TREE_ROWS),
-        )
-        is_bounded = e.top_k and not shape.dense_experts
-        self._slots = min(e.count, self._rows * e.top_k) if is_bounded else e.count
-        self._logits = scratch.take(shape.rows * op.weight.outputs * FLOAT_BYTES)
-        self._gates = scratch.take(shape.rows * e.count * FLOAT_BYTES)
-        self._unions = scratch.take(self._batches * _UNION_BYTES)
-        self._projected_width = self._up.tiles * TILE_OUTPUTS
-        self._projected = scratch.take(
-            self._rows * self._slots * self._projected_width * FLOAT_BYTES
-        )
+def expert_launches(here: Launcher) -> Iterator[Launch]:
+    yield from here.prepare_rows()
+    yield from _Experts(here).launches()
 
-    def __iter__(self) -> Iterator[Launch]:
-        op, at, gpu, scratch = self._op, self._at, self._shape.gpu, self._scratch
-        up, down = self._up, self._down
-        yield from self._route()
-        project = tuning.linear_variant(up, self._rows, "project_experts")
-        contract = tuning.linear_variant(down, self._rows, "contract_experts")
-        source = arguments.Activations(at.input, at.norm, up.inputs)
-        prepared = yield from prepare_rows(self._step, source, up, project, scratch)
-        records = scratch.take(
-            self._slots * down.chunks * contract.rows * contract.row_record_bytes
-        )
 
-        up_columns = divide_up(self._slots * up.tiles, tuning.BLOCK_TILES)
-        up_grid = (1, up_columns, tuning.project_splits(up, op.experts, gpu))
-        split_chunks, down_splits = tuning.contract_splits(down, op.experts, gpu)
-        down_grid = (1, divide_up(down.tiles, tuning.BLOCK_TILES), down_splits)
-        projecting = arguments.LinearArguments(
-            step=self._step,
-            matrix=matrix_at(at.up, up),
-            source=source,
-            prepared=prepared,
-            output=self._projected,
-            epsilon=op.epsilon,
-            window_records=tuning.WINDOW_RECORDS,
-            **room_to_merge(up_grid, project, scratch),
-        )
-        projecting.matrix.width = self._slots * self._projected_width
-        contracting = arguments.LinearArguments(
-            step=self._step,
-            matrix=matrix_at(at.down, down),
-            prepared=records,
-            residual=at.residual,
-            **room_to_merge(down_grid, contract, scratch),
-        )
+class _Experts:
+    def __init__(self, here: Launcher) -> None:
+        self._here, op, shape, take = here, here.op, here.shape, here.scratch.take
+        e = self._experts = op.experts
+        self._up, self._down = Layout.of(e.up), Layout.of_down(e)
+        # Results for every row and expert of a whole chunk would take too much memory.
+        is_batched = shape.dense_experts and not self._down.narrow
+        self._rows = rows = min(shape.rows, MAX_TREE_ROWS) if is_batched else shape.rows
+        self._pairs = pairs = rows * (e.count if shape.dense_experts else e.top_k or e.count)
 
-        for batch in range(self._batches):
-            first_row = projecting.first_row = contracting.first_row = batch * MAX_TREE_ROWS
-            contracting.output = at.output + first_row * down.width * FLOAT_BYTES
-            union, e = self._unions + batch * _UNION_BYTES, op.experts
-            experts = arguments.Experts(union, e.stride, e.count, self._slots, split_chunks)
-            yield _product(project, up_grid, projecting, experts)
-            yield self._activate(experts, first_row, records, contract.rows)
-            yield _product(contract, down_grid, contracting, experts)
+        usual_rows = divide_up(rows * tuning.usual_experts(e), e.count)
+        wanted_rows = rows if shape.dense_experts else min(rows, 2 * usual_rows)
+        self._tile_rows = here.variant("multiply_experts", self._up, wanted_rows).rows
+        most_tiles = e.count * divide_up(rows, self._tile_rows)
+        self._tiles = min(pairs, most_tiles, e.count + pairs // self._tile_rows)
 
-    def _route(self) -> Iterator[Launch]:
-        op, at, shape = self._op, self._at, self._shape
-        router = replace(at, residual=0, output=self._logits)
-        yield from linear_launches(op, router, shape, self._scratch, shape.rows)
+        self._logits = take(shape.rows * op.weight.outputs * FLOAT_BYTES)
+        self._gates = take(shape.rows * e.count * FLOAT_BYTES)
+        words = divide_up(rows, 32) * e.count
+        sizes = 4 * words, 4 * words, pairs * _PAIR_BYTES, self._tiles * _TILE_BYTES, 8
+        self._lists = arguments.ExpertLists(*map(take, sizes), e.count, 0, self._tile_rows)
+        self._projected = take(pairs * self._up.outputs * FLOAT_BYTES)
+        records = take(pairs * self._down.chunks * self._down.row_record_bytes)
+        self._activated = arguments.Records(records, self._down.chunk_inputs, pairs)
+
+    def launches(self) -> Iterator[Launch]:
+        here, at, rows = self._here, self._here.at, self._here.shape.rows
+        assert here.link.intake
+        yield linear_launch(here, here.link.intake.router_records(rows), output=self._logits)
+        first_batch = [
+            self._route(),
+            self._multiply(at.up, self._up, self._projected, reads_pairs=False),
+            self._activate(),
+            *([self._accumulate()] if self._down.narrow else self._multiply_and_combine()),
+        ]
+        for first_row in range(0, rows, self._rows):
+            for launch in first_batch:
+                record = type(launch.arguments).from_buffer_copy(launch.arguments)
+                record.lists.first_row = first_row
+                yield here.launch(
+                    launch.kernel, launch.grid, launch.threads, launch.shared_bytes, record
+                )
+
+    def _route(self) -> Launch:
+        here, op = self._here, self._here.op
         route = arguments.RouteArguments(
-            step=self._step,
+            step=here.step,
+            lists=self._lists,
             logits=self._logits,
-            gate_scales=at.gate_scales,
+            gate_scales=here.at.gate_scales,
             gates=self._gates,
-            unions=self._unions,
-            experts_read=at.scratch + EXPERTS_READ_AT,
-            experts=op.experts.count,
+            counter=here.scratch.counters(1),
+            experts_read=here.at.scratch + EXPERTS_READ_AT,
             logit_width=op.weight.outputs,
             top_k=op.experts.top_k,
             normalise_gates=op.experts.normalise_gates,
-            is_dense=shape.dense_experts,
+            is_dense=here.shape.dense_experts,
             epsilon=op.epsilon,
         )
-        yield Launch("route", (self._batches, 1, 1), _ROUTE_THREADS, 4 * _ROUTE_THREADS, route)
+        grid = (divide_up(self._rows, 32), 1, 1)
+        return here.launch("route", grid, MAX_EXPERTS, _ROUTE_SHARED_BYTES, route)
 
-    def _activate(self, experts: Any, first_row: int, records: int, block_rows: int) -> Launch:
-        op, width = self._op, self._down.inputs
-        has_mean = op.weight.outputs > experts.count
+    def _multiply(self, matrix: int, layout: Layout, output: int, *, reads_pairs: bool) -> Launch:
+        here, e = self._here, self._experts
+        variant = here.variant("multiply_experts", layout, self._tile_rows)
+        splits = tuning.expert_splits(layout, e, here.shape.split_multiprocessors)
+        grid = (self._tiles, layout.spans, splits)
+        source = self._activated if reads_pairs else here.records()
+        has_norm = bool(here.at.norm) and not reads_pairs
+        product = here.product(matrix, layout, source, grid, variant.rows, has_norm)
+        # Which expert a block reads is known only once the previous kernel has ended.
+        product.prefetched_chunks = 0
+        record = arguments.ExpertArguments(product, self._lists, e.stride, output, reads_pairs)
+        return here.launch_product(variant, grid, record)
+
+    def _activate(self) -> Launch:
+        here, op, down = self._here, self._here.op, self._down
+        has_mean = op.weight.outputs > op.experts.count
         activate = arguments.ActivateArguments(
-            step=self._step,
-            experts=experts,
+            lists=self._lists,
             projected=self._projected,
-            means=self._logits + experts.count * FLOAT_BYTES if has_mean else 0,
+            means=self._logits + op.experts.count * FLOAT_BYTES if has_mean else 0,
             gates=self._gates,
-            norm=self._at.activation_norm,
-            records=records,
-            first_row=first_row,
-            block_rows=block_rows,
-            width=width,
-            projected_width=self._projected_width,
+            norm=here.at.activation_norm,
+            factors=matrix_at(here.at.down, down).factors if down.narrow else 0,
+            stride=op.experts.stride,
+            records=self._activated,
+            width=down.inputs,
             logit_width=op.weight.outputs,
-            is_gated=self._up.outputs > width,
+            is_gated=self._up.outputs > down.inputs,
             epsilon=op.epsilon,
         )
-        grid = (divide_up(self._slots * divide_up(width, 256), 4), self._rows, 1)
-        return Launch(f"activate_experts<{self._down.bits}>", grid, 128, 0, activate)
+        warps = self._pairs * divide_up(down.inputs, 256)
+        blocks = min(divide_up(warps, 4), 16 * here.shape.gpu.multiprocessors)
+        return here.launch("activate_experts", (blocks, 1, 1), 128, 0, activate)
 
+    def _multiply_and_combine(self) -> list[Launch]:
+        here, at, width = self._here, self._here.at, self._down.width
+        results = here.scratch.take(self._pairs * width * FLOAT_BYTES)
+        combine = arguments.CombineArguments(
+            here.step, self._lists, results, at.residual, at.output, here.consumer(), width
+        )
+        grid, shared = (divide_up(width, 256), self._rows, 1), 4 * (1 + self._experts.count)
+        return [
+            self._multiply(at.down, self._down, results, reads_pairs=True),
+            here.launch("combine_experts", grid, 256, shared, combine),
+        ]
 
-def _product(
-    variant: tuning.LinearVariant, grid: tuple[int, int, int], linear: Any, experts: Any
-) -> Launch:
-    both = arguments.ExpertArguments(linear, experts)
-    return Launch(variant.kernel, grid, variant.threads, variant.shared_bytes, both)
+    def _accumulate(self) -> Launch:
+        here, at, shape, down = self._here, self._here.at, self._here.shape, self._down
+        block_rows = min(max(shape.rows, 8), MAX_TREE_ROWS)
+        ranges = tuning.expert_ranges(down, self._experts, shape.split_multiprocessors)
+        grid = (divide_up(shape.rows, block_rows), down.spans, ranges)
+        accumulate = arguments.AccumulateArguments(
+            step=here.step,
+            lists=self._lists,
+            matrix=matrix_at(at.down, down),
+            stride=self._experts.stride,
+            source=self._activated,
+            residual=at.residual,
+            output=at.output,
+            partial_sums=here.scratch.take(ranges * shape.rows * down.width * FLOAT_BYTES),
+            counters=here.scratch.counters(grid[0] * grid[1]),
+            consumer=here.consumer(),
+            block_rows=block_rows,
+        )
+        stage_bytes = tuning.BLOCK_TILES * down.record_bytes + block_rows * down.row_record_bytes
+        list_bytes = divide_up(self._experts.count, ranges) * _TILE_BYTES
+        others = 16 + block_rows * (SPAN + 4) * FLOAT_BYTES + list_bytes
+        stages, shared = tuning.fit_ring(shape.gpu, shape.tuning.stages, stage_bytes, others)
+        kernel = f"accumulate_experts<{down.bits}, {down.group_size}, {stages}>"
+        return here.launch(kernel, grid, 256, shared, accumulate)

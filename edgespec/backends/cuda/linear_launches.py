@@ -1,76 +1,68 @@
-"""The launches of a matrix product."""
+"""The launches of Embed, Linear and Head."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from edgespec.backends.cuda import arguments, tuning
-from edgespec.backends.cuda.driver import Launch
-from edgespec.backends.cuda.operands import FLOAT_BYTES, Operands, Scratch, StepShape
-from edgespec.backends.cuda.packing import TILE_OUTPUTS, Layout, divide_up
-from edgespec.backends.cuda.tuning import LinearVariant
-from edgespec.native import binding
-from edgespec.native.binding import OperatorRecord
+from edgespec.backends.cuda.device import Launch
+from edgespec.backends.cuda.launcher import Launcher, matrix_at
+from edgespec.backends.cuda.layout import SPAN, TILE_OUTPUTS, Layout, divide_up
+
+# Each takes 80 bytes for every span of the vocabulary.
+_HEAD_ROWS_AT_A_TIME = 256
+_PEAK_BYTES, _SHORTLIST_BYTES = 16, 64
+_PREDICT_WARPS = 8
+_PREDICT_SHARED_BYTES = _PREDICT_WARPS * (2 * _SHORTLIST_BYTES + 8 + 4 * (TILE_OUTPUTS + SPAN))
 
 
-def matrix_at(address: int, layout: Layout) -> Any:
-    return arguments.Matrix(
-        address, layout.tiles, layout.chunks, layout.group_size, layout.inputs, layout.width
+def embed_launches(here: Launcher) -> Iterator[Launch]:
+    layout, at = Layout.of_weight(here.op), here.at
+    grid = (divide_up(layout.inputs, 256), here.shape.rows, 1)
+    table = matrix_at(at.weight, layout)
+    embed = arguments.EmbedArguments(here.step, table, at.output, here.consumer())
+    yield here.launch(f"embed<{layout.bits}, {layout.group_size}>", grid, 256, 0, embed)
+
+
+def linear_launches(here: Launcher) -> Iterator[Launch]:
+    at = here.at
+    yield from here.prepare_rows()
+    yield linear_launch(
+        here, here.records(), residual=at.residual, output=at.output, consumer=here.consumer()
     )
 
 
-def prepare_rows(
-    step: Any, source: Any, layout: Layout, variant: LinearVariant, scratch: Scratch
-) -> Generator[Launch, None, int]:
-    """Returns the address of the records, or 0 if the product converts its rows itself."""
-    if not variant.needs_prepared_rows:
-        return 0
-    rows = step.most_rows
-    records = scratch.take((rows + -rows % variant.rows) * layout.chunks * variant.row_record_bytes)
-    grid = (divide_up(layout.chunks * layout.chunk_inputs, 8 * 128), rows, 1)
-    prepare = arguments.PrepareArguments(step, source, layout.chunks, variant.rows, records)
-    yield Launch(f"prepare_rows<{layout.bits}>", grid, 128, 0, prepare)
-    return records
+def linear_launch(here: Launcher, source: Any, **results: Any) -> Launch:
+    """With the operator's own matrix, which for SparseExperts is the router."""
+    layout, shape, at = Layout.of_weight(here.op), here.shape, here.at
+    variant = here.variant("linear", layout, shape.rows)
+    row_blocks = divide_up(shape.rows, variant.rows)
+    grid = (row_blocks, layout.spans, tuning.count_splits(layout, shape.split_multiprocessors))
+    linear = arguments.LinearArguments(
+        step=here.step,
+        product=here.product(at.weight, layout, source, grid, variant.rows, bool(at.norm)),
+        bias=at.bias,
+        span_counters=here.scratch.counters(row_blocks * divide_up(layout.width, SPAN)),
+        swiglu=layout.swiglu,
+        **results,
+    )
+    return here.launch_product(variant, grid, linear)
 
 
-def room_to_merge(
-    grid: tuple[int, int, int], variant: LinearVariant, scratch: Scratch
-) -> dict[str, int]:
-    """Two fields of LinearArguments."""
-    row_blocks, columns, splits = grid
-    merged = row_blocks * columns * (splits > 1)
-    floats = (tuning.BLOCK_TILES * TILE_OUTPUTS + 1) * variant.rows
-    partial_sums = scratch.take(merged * splits * floats * FLOAT_BYTES)
-    return {"partial_sums": partial_sums, "counters": scratch.counters(merged)}
-
-
-def linear_launches(
-    op: OperatorRecord, at: Operands, shape: StepShape, scratch: Scratch, rows_at_a_time: int
-) -> Iterator[Launch]:
-    gpu, step = shape.gpu, arguments.StepView(at.step, shape.rows)
-    layout = Layout.of(op.weight, op.swiglu)
-    variant = tuning.linear_variant(layout, shape.rows)
-    source = arguments.Activations(at.input, at.norm, layout.inputs)
-    prepared = yield from prepare_rows(step, source, layout, variant, scratch)
-
-    row_blocks = divide_up(min(shape.rows, rows_at_a_time), variant.rows)
-    columns, splits = divide_up(layout.tiles, tuning.BLOCK_TILES), tuning.count_splits(layout, gpu)
-    grid = (row_blocks, columns, splits)
-    room = room_to_merge(grid, variant, scratch)
-    for first_row in range(0, shape.rows, row_blocks * variant.rows):
-        linear = arguments.LinearArguments(
-            step=step,
-            matrix=matrix_at(at.weight, layout),
-            source=source,
-            prepared=prepared,
-            bias=at.bias,
-            residual=at.residual,
-            output=at.output,
-            epsilon=op.epsilon,
-            swiglu=op.swiglu,
-            first_row=first_row,
-            only_asked_rows=op.kind == binding.HEAD,
-            window_records=tuning.WINDOW_RECORDS,
-            prefetched_chunks=tuning.prefetched_chunks(layout, row_blocks * columns * splits, gpu),
-            **room,
-        )
-        yield Launch(variant.kernel, grid, variant.threads, variant.shared_bytes, linear)
+def head_launches(here: Launcher) -> Iterator[Launch]:
+    layout, shape, at = Layout.of_weight(here.op), here.shape, here.at
+    yield from here.prepare_rows()
+    variant, rows = here.variant("head", layout, shape.rows), min(shape.rows, _HEAD_ROWS_AT_A_TIME)
+    # `predict` repeats a token's sum with one warp, so that sum must not be split.
+    splits = 1 if layout.has_planes else tuning.count_splits(layout, shape.split_multiprocessors)
+    grid = (divide_up(rows, variant.rows), layout.spans, splits)
+    product = here.product(at.weight, layout, here.records(), grid, variant.rows, has_norm=True)
+    peaks = here.scratch.take(rows * layout.spans * _PEAK_BYTES)
+    shortlists = here.scratch.take((grid[0] > 1) * rows * layout.spans * _SHORTLIST_BYTES)
+    vectors = layout.vector_addresses(at.weight)
+    variances = arguments.CoarseVariances(**{k: v for k, v in vectors.items() if k != "factors"})
+    for first_row in range(0, shape.rows, rows):
+        head = arguments.HeadArguments(here.step, product, at.output, peaks, shortlists, first_row)
+        yield here.launch_product(variant, grid, head)
+        predict = arguments.PredictArguments(head, variances, at.predictions)
+        threads = 32 * _PREDICT_WARPS
+        yield here.launch("predict", (rows, 1, 1), threads, _PREDICT_SHARED_BYTES, predict)

@@ -3,68 +3,19 @@
 import functools
 import io
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.backends.cuda.layout import SPAN, TILE_OUTPUTS, Layout, divide_up
 from edgespec.backends.plan import Packer, Plan, make_plan
 from edgespec.bundle.operators import Graph
-from edgespec.bundle.tensors import Matrix, Tensor, WeightFile
+from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile
 from edgespec.native.binding import MatrixRecord
 
-TILE_OUTPUTS = 16
 _WEIGHTS_AT_A_TIME = 1 << 20
-
-
-def divide_up(count: int, by: int) -> int:
-    return -(-count // by)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The sizes of a packed matrix."""
-
-    bits: int
-    group_size: int
-    outputs: int
-    inputs: int
-    swiglu: bool = False
-    #: Whether it is an expert's `down`, whose chunks are shorter.
-    narrow: bool = False
-
-    @staticmethod
-    def of(matrix: Matrix | MatrixRecord, swiglu: object = False, narrow: bool = False) -> "Layout":
-        sizes = matrix.bits, matrix.group_size, matrix.outputs, matrix.inputs
-        return Layout(*sizes, bool(swiglu), narrow)
-
-    @property
-    def width(self) -> int:
-        """Of the result."""
-        return self.outputs // 2 if self.swiglu else self.outputs
-
-    @property
-    def tiles(self) -> int:
-        return divide_up(self.outputs, TILE_OUTPUTS)
-
-    @property
-    def chunk_inputs(self) -> int:
-        return min(64 if self.narrow else 128, 1024 // self.bits)
-
-    @property
-    def chunks(self) -> int:
-        return divide_up(self.inputs, self.chunk_inputs)
-
-    @property
-    def record_bytes(self) -> int:
-        header = {4: 4, 8: 2}.get(self.bits, 0) * (self.chunk_inputs // self.group_size)
-        return TILE_OUTPUTS * (self.chunk_inputs * self.bits // 8 + header)
-
-    @property
-    def nbytes(self) -> int:
-        return self.tiles * self.chunks * self.record_bytes
 
 
 class GpuPacker(Packer):
@@ -74,41 +25,126 @@ class GpuPacker(Packer):
     def matrix(self, matrix: Matrix, swiglu: bool) -> MatrixRecord:
         return self._pack(matrix, Layout.of(matrix, swiglu))
 
-    def expert(self, up: Matrix, down: Matrix) -> tuple[MatrixRecord, MatrixRecord]:
-        return self.matrix(up, False), self._pack(down, Layout.of(down, narrow=True))
+    def table(self, matrix: Matrix) -> MatrixRecord:
+        return self._pack(matrix, Layout.of_table(matrix))
+
+    def expert(self, up: Matrix, down: Matrix, top_k: int) -> tuple[MatrixRecord, MatrixRecord]:
+        return self.matrix(up, False), self._pack(down, Layout.of(down, narrow=not top_k))
 
     def _pack(self, matrix: Matrix, layout: Layout) -> MatrixRecord:
-        offset = self._place((matrix, layout), _records(matrix, self._weights, layout))
+        pieces = (_planes if layout.has_planes else _records)(matrix, self._weights, layout)
+        offset = self._place((matrix, layout), pieces)
         return MatrixRecord(offset, matrix.bits, matrix.group_size, matrix.outputs, matrix.inputs)
 
     def bias(self, bias: Tensor, swiglu: bool) -> int:
         return self.vector(bias)
 
 
-class _SkippingPacker(GpuPacker):
+class _MeasuringPacker(GpuPacker):
+    _end = 0
+
     def vector(self, vector: Tensor) -> int:
-        return 0
+        return self._place((vector, vector), ())
 
     def _place(self, key: Hashable, pieces: Iterable[NDArray[Any]]) -> int:
-        return 0
+        assert isinstance(key, tuple)
+        if key not in self._offsets:
+            self._offsets[key] = self._end + -self._end % self.alignment
+            self._end = self._offsets[key] + key[1].nbytes
+        return self._offsets[key]
 
 
-def plan_without_weights(graph: Graph) -> Plan:
-    """For sizes and launches. Every weight is at offset 0."""
-    return make_plan(graph, _SkippingPacker(WeightFile(Path()), io.BytesIO()))
+def plan_of(graph: Graph) -> Plan:
+    """The plan that packing gives, without reading a weight."""
+    return make_plan(graph, _MeasuringPacker(WeightFile(Path()), io.BytesIO()))
 
 
-def _records(matrix: Matrix, weights: WeightFile, layout: Layout) -> Iterator[NDArray[np.uint8]]:
-    at_a_time = divide_up(_WEIGHTS_AT_A_TIME, TILE_OUTPUTS * matrix.inputs)
-    for first in range(0, layout.tiles, at_a_time):
-        tiles = range(first, min(first + at_a_time, layout.tiles))
-        read = functools.partial(_read_tiles, weights, layout, tiles)
-        parts = [_values(read(matrix.values, 8 if matrix.bits == 4 else 1), layout.bits)]
-        if matrix.scales is not None:
-            groups = [read(t, matrix.group_size) for t in matrix.tensors[1:]]
-            parts.append(_headers(groups))
-        flat = [np.ascontiguousarray(p).reshape(len(tiles), layout.chunks, -1) for p in parts]
-        yield np.concatenate([part.view(np.uint8) for part in flat], axis=-1)
+def _runs_of_tiles(layout: Layout) -> list[range]:
+    at_a_time = divide_up(_WEIGHTS_AT_A_TIME, TILE_OUTPUTS * layout.inputs)
+    tiles = range(layout.tiles)
+    return [tiles[first : first + at_a_time] for first in tiles[::at_a_time]]
+
+
+def _records(matrix: Matrix, weights: WeightFile, layout: Layout) -> Iterator[NDArray[Any]]:
+    def read_groups(tiles: range) -> list[NDArray[Any]]:
+        tensors = matrix.tensors[1:]
+        return [_read_tiles(weights, layout, tiles, t, matrix.group_size) for t in tensors]
+
+    is_int4, factors = layout.bits == 4, []
+    if is_int4 and layout.narrow:
+        shared = _int4_exponents(*read_groups(range(layout.tiles))).max(keepdims=True)
+    for tiles in _runs_of_tiles(layout):
+        values = _read_tiles(weights, layout, tiles, matrix.values, 8 if is_int4 else 1)
+        parts, groups = [_values(values, layout.bits)], read_groups(tiles)
+        if is_int4:
+            k = shared if layout.narrow else _int4_exponents(*groups)
+            nibble = np.repeat([24, 20], TILE_OUTPUTS // 2)[:, None]
+            groups = [_times_power(groups[0], nibble - k), _times_power(groups[1], -k)]
+            factors.append(np.ldexp(np.float32(1), k).ravel())
+        yield _side_by_side([*parts, _headers(groups)] if groups else parts)
+    yield from factors[:1] if layout.narrow else factors
+
+
+def _int4_exponents(scales: NDArray[Any], offsets: NDArray[Any]) -> NDArray[np.int32]:
+    return _exponents(np.maximum(_largest(scales), _largest(offsets) * np.float32(2**-23))) + 8
+
+
+def _largest(groups: NDArray[Any]) -> Floats:
+    """Of each output's finite magnitudes, as [tiles, 1, 16, 1]."""
+    finite = np.nan_to_num(np.abs(groups.astype(np.float32)), posinf=0)
+    largest: Floats = finite.max(axis=(1, 3), keepdims=True)
+    return largest
+
+
+def _exponents(magnitudes: Floats) -> NDArray[np.int32]:
+    """Each is below 2 to its exponent."""
+    exponents: NDArray[np.int32] = np.frexp(np.maximum(magnitudes, np.float32(2**-48)))[1]
+    return exponents
+
+
+def _times_power(halves: NDArray[Any], exponents: NDArray[Any]) -> NDArray[np.float16]:
+    scaled: NDArray[np.float16] = np.ldexp(halves.astype(np.float32), exponents).astype(np.float16)
+    return scaled
+
+
+def _side_by_side(parts: list[NDArray[Any]], axes: int = 2) -> NDArray[np.uint8]:
+    """Their bytes, joined within each entry of their first axes."""
+    flat = [np.ascontiguousarray(part).reshape(*part.shape[:axes], -1) for part in parts]
+    return np.concatenate([part.view(np.uint8) for part in flat], axis=-1)
+
+
+def _planes(matrix: Matrix, weights: WeightFile, layout: Layout) -> Iterator[NDArray[Any]]:
+    """kernels/cuda/table.cuh describes the layout, and predict.cuh the variances."""
+    assert matrix.scales
+    factors, of_tokens, of_groups = [], [], np.zeros((layout.chunks, 4))
+    for tiles in _runs_of_tiles(layout):
+        values = _read_tiles(weights, layout, tiles, matrix.values, 1).view(np.uint8) ^ 0x80
+        scales = _read_tiles(weights, layout, tiles, matrix.scales, 32)
+        k = _exponents(_largest(scales)) - 8
+        factors.append(np.ldexp(np.float32(1), k).ravel())
+        headers = _times_power(scales, -k).reshape(len(tiles), -1, 2, 8, 2, 2).swapaxes(2, 4)
+        high = _side_by_side([_nibble_words(values >> 4), headers])
+        yield _side_by_side([high, _nibble_words(values & 15)], axes=1)
+
+        left_out = (values & 15).reshape(*scales.shape, 32) - np.float32(7.5)
+        squares = np.nan_to_num(scales.astype(np.float32), posinf=0, neginf=0) ** 2
+        variances = np.einsum("...i,...i", left_out, left_out) / 32 * squares
+        of_tokens.append(variances.sum(axis=(1, 3)).ravel())
+        of_groups += variances.sum(axis=(0, 2))
+    tokens = np.pad(np.concatenate(of_tokens), (0, -layout.tiles * TILE_OUTPUTS % SPAN))
+    yield from factors
+    yield (of_groups / (of_groups.sum() or 1)).astype(np.float32)
+    yield tokens
+    yield tokens.reshape(-1, SPAN).max(axis=1)
+
+
+def _nibble_words(nibbles: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    # [tile, chunk, row, 64 inputs, group, k / 2, k % 2, t, element]
+    # to [tile, chunk, 64 inputs, row, t, group, element, k / 2, k % 2]
+    split = nibbles.reshape(*nibbles.shape[:3], 2, 2, 2, 2, 4, 2)
+    split = split.transpose(0, 1, 3, 2, 7, 4, 8, 5, 6)
+    words: NDArray[np.uint8] = split[..., 0] | split[..., 1] << 4
+    return words
 
 
 def _read_tiles(

@@ -1,131 +1,150 @@
-"""How work is cut into blocks. Only splits can change a result, and they ignore the rows."""
+"""How work is cut into blocks. Only splits can change a result, and they ignore the rows.
+
+The defaults are reasoned, not measured. `edgespec tune` measures the alternatives.
+"""
 
 from dataclasses import dataclass, replace
 
 from edgespec.backends.cuda.driver import Gpu
-from edgespec.backends.cuda.packing import Layout, divide_up
+from edgespec.backends.cuda.layout import SPAN, TILE_OUTPUTS, Layout, divide_up
 from edgespec.native.binding import ExpertsRecord
 from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS
 
 #: Each has a CUDA graph. The last is for prefill, where blocks past the real rows end at once.
 STEP_ROWS = (1, 8, 16, 32, 64, MAX_CHUNK_ROWS)
-#: Fits every supported GPU; the RTX 4090 has the least.
-MOST_SHARED_BYTES = 99 << 10
+#: These get one only where tuning shows that it pays.
+OPTIONAL_STEP_ROWS = (24, 48)
+STAGES = range(2, 7)
 
-BLOCK_TILES = 8
-WINDOW_RECORDS = 64
-_MOST_ROWS_CONVERTED_IN_PLACE = 16
+BLOCK_TILES = SPAN // TILE_OUTPUTS
+_RING_AT = 384
+_ROWS_WITH_A_CHOICE_OF_TILES = (8, 16, 32)
 _SPLIT_OVERHEAD_CHUNKS = 1.0
 _MERGE_CHUNKS = 2.0
-_MOST_MERGED_BLOCKS = 2048
+_MOST_MERGED_BLOCKS = 1024
+_MOST_EXPERT_RANGES = 8
 
 
 @dataclass(frozen=True)
-class LinearVariant:
-    """The template arguments of `linear`, or of its two forms for experts."""
+class StepTuning:
+    """The choices for one graph. None of them moves a bit."""
 
-    bits: int
-    group_size: int
-    rows: int
-    warp_tiles: int
+    #: Of a product's ring, as far as two blocks fit a multiprocessor.
     stages: int
-    name: str = "linear"
+    warp_tiles: int
+    #: Whether a kernel converts its results for the next operator, which saves a launch.
+    hands_over: bool = True
+    #: How much of L2 a product may fill while the previous kernel ends.
+    prefetch_share: float = 0.125
+    #: Of attention, per multiprocessor.
+    attention_blocks: int = 2
+    overlaps: bool = True
 
-    @property
-    def kernel(self) -> str:
-        sizes = self.bits, self.group_size, self.rows, self.warp_tiles, self.stages
-        return f"{self.name}<{', '.join(map(str, sizes))}>"
-
-    @property
-    def _record(self) -> Layout:
-        return Layout(self.bits, self.group_size, 1, 1, narrow=self.name == "contract_experts")
-
-    @property
-    def threads(self) -> int:
-        return BLOCK_TILES // self.warp_tiles * 32
-
-    @property
-    def needs_prepared_rows(self) -> bool:
-        return self._record.narrow or self.rows > _MOST_ROWS_CONVERTED_IN_PLACE
-
-    @property
-    def row_record_bytes(self) -> int:
-        return self._record.chunk_inputs * (4 if self.bits == 32 else 2) + 16
-
-    @property
-    def shared_bytes(self) -> int:
-        tile_bytes = self._record.record_bytes
-        records = self.stages * self.rows if self.needs_prepared_rows else WINDOW_RECORDS
-        return 384 + self.stages * BLOCK_TILES * tile_bytes + records * self.row_record_bytes
+    @staticmethod
+    def default(rows: int) -> "StepTuning":
+        return StepTuning(stages=4, warp_tiles=default_warp_tiles(rows))
 
 
-def linear_variant(layout: Layout, rows: int, name: str = "linear") -> LinearVariant:
-    bits, block_rows = layout.bits, min(max(rows, 8), 64)
-    group_size = layout.group_size if bits <= 8 else 32
-    stages = ({4: 6, 8: 4} if layout.narrow else {4: 4}).get(bits, 3)
-    variant = LinearVariant(bits, group_size, block_rows, 1 if rows <= 16 else 2, stages, name)
-    while variant.shared_bytes > 80 << 10 and variant.stages > 2:
-        variant = replace(variant, stages=variant.stages - 1)
-    return variant
+@dataclass(frozen=True)
+class Tuning:
+    #: By the rows of each graph.
+    steps: dict[int, StepTuning]
+    prefill_rows: int
+    #: How long the host polls a step before it sleeps.
+    spin_s: float
+    #: Products are split as if for so many. This alone moves bits.
+    split_multiprocessors: int
+
+    @staticmethod
+    def default(gpu: Gpu, has_experts: bool) -> "Tuning":
+        # Every block reads all rows of a chunk, so they should stay in L2. With experts, it
+        # matters more that each is read for many rows.
+        is_roomy = has_experts or gpu.l2_bytes > 8 << 20
+        steps = {rows: StepTuning.default(rows) for rows in STEP_ROWS}
+        chunk = MAX_CHUNK_ROWS if is_roomy else MAX_CHUNK_ROWS // 2
+        return Tuning(steps, chunk, 0.0, gpu.module_multiprocessors)
+
+    def graph_for(self, rows: int) -> int:
+        return min(size for size in self.steps if size >= rows)
+
+    def with_step(self, rows: int, step: StepTuning) -> "Tuning":
+        return replace(self, steps=dict(sorted((self.steps | {rows: step}).items())))
 
 
-def count_splits(layout: Layout, gpu: Gpu) -> int:
+def default_warp_tiles(rows: int) -> int:
+    return 1 if rows <= 16 else 2
+
+
+def fit_ring(gpu: Gpu, stages: int, stage_bytes: int, other_bytes: int) -> tuple[int, int]:
+    """The stages, and the block's shared memory: for two blocks per SM, or else for one."""
+    for blocks in (2, 1):
+        fitting = min(stages, (gpu.block_shared_bytes(blocks) - other_bytes) // stage_bytes)
+        if fitting >= STAGES.start:
+            break
+    return fitting, other_bytes + fitting * stage_bytes
+
+
+@dataclass(frozen=True)
+class ProductVariant:
+    """One instance of `linear`, `head` or `multiply_experts`."""
+
+    kernel: str
+    rows: int
+    threads: int
+    shared_bytes: int
+
+    @staticmethod
+    def of(name: str, layout: Layout, rows: int, gpu: Gpu, step: StepTuning) -> "ProductVariant":
+        """Only `linear` has every variant, since it takes most of a step."""
+        rows, warp_tiles = min(max(rows, 8), MAX_TREE_ROWS), step.warp_tiles
+        if name != "linear":
+            rows = 1 << (rows - 1).bit_length()
+        if name != "linear" or rows not in _ROWS_WITH_A_CHOICE_OF_TILES:
+            warp_tiles = default_warp_tiles(rows)
+        stage_bytes = BLOCK_TILES * layout.record_bytes + rows * layout.row_record_bytes
+        stages, shared_bytes = fit_ring(gpu, step.stages, stage_bytes, _RING_AT)
+        kernel = f"{name}<{layout.bits}, {layout.group_size}, {rows}, {warp_tiles}, {stages}>"
+        return ProductVariant(kernel, rows, BLOCK_TILES // warp_tiles * 32, shared_bytes)
+
+
+def count_splits(layout: Layout, multiprocessors: int) -> int:
     """The split of the inputs at which the busiest multiprocessor has the least to do."""
-    columns = divide_up(layout.tiles, BLOCK_TILES)
 
     def cost(splits: int) -> float:
-        blocks_per_multiprocessor = divide_up(columns * splits, gpu.multiprocessors)
+        blocks_per_multiprocessor = divide_up(layout.spans * splits, multiprocessors)
         per_block = divide_up(layout.chunks, splits) + _SPLIT_OVERHEAD_CHUNKS
         return max(blocks_per_multiprocessor, 2) * per_block + _MERGE_CHUNKS * (splits > 1)
 
-    most = min(layout.chunks, divide_up(4 * gpu.multiprocessors, columns), 16)
+    most = min(layout.chunks, divide_up(4 * multiprocessors, layout.spans), 16)
     return min(range(1, most + 1), key=cost)
 
 
-def project_splits(up: Layout, experts: ExpertsRecord, gpu: Gpu) -> int:
-    """For one row's experts, as far as the partial sums of all experts stay small."""
-    of_one_row = replace(up, outputs=_usual_experts(experts) * up.outputs)
-    most_columns = divide_up(experts.count * up.tiles, BLOCK_TILES)
-    return min(count_splits(of_one_row, gpu), max(1, _MOST_MERGED_BLOCKS // most_columns))
-
-
-def contract_splits(down: Layout, experts: ExpertsRecord, gpu: Gpu) -> tuple[int, int]:
-    """The chunks of an expert in a split, and the number of splits.
-
-    Dividing each expert is even for any union. Only narrow experts are also divided into ranges.
-    """
-    wanted = count_splits(replace(down, inputs=_usual_experts(experts) * down.inputs), gpu)
-    split_chunks = divide_up(down.chunks, wanted)
-    runs = divide_up(down.chunks, split_chunks)
-    return split_chunks, runs * min(wanted // runs, experts.count)
-
-
-def _usual_experts(experts: ExpertsRecord) -> int:
-    """DECO is trained to choose a fifth."""
+def usual_experts(experts: ExpertsRecord) -> int:
+    """Of one row. DECO is trained to choose a fifth."""
     return int(experts.top_k or divide_up(experts.count, 5))
 
 
-def prefetched_chunks(layout: Layout, blocks: int, gpu: Gpu) -> int:
-    """Of each block, into L2 while the previous kernel ends."""
-    if not gpu.overlaps_kernels:
+def expert_splits(layout: Layout, experts: ExpertsRecord, multiprocessors: int) -> int:
+    """For one row's experts, as far as the partial sums of a whole chunk stay small."""
+    of_one_row = replace(layout, outputs=usual_experts(experts) * layout.spans * SPAN)
+    most_tiles = experts.count + (experts.top_k or experts.count) * MAX_CHUNK_ROWS // MAX_TREE_ROWS
+    affordable = max(1, _MOST_MERGED_BLOCKS // (int(most_tiles) * layout.spans))
+    return min(count_splits(of_one_row, multiprocessors), affordable)
+
+
+def expert_ranges(down: Layout, experts: ExpertsRecord, multiprocessors: int) -> int:
+    """How many blocks share the narrow experts of one span of outputs."""
+    of_one_row = replace(down, inputs=usual_experts(experts) * down.inputs)
+    return min(count_splits(of_one_row, multiprocessors), int(experts.count), _MOST_EXPERT_RANGES)
+
+
+def prefetched_chunks(layout: Layout, blocks: int, gpu: Gpu, step: StepTuning) -> int:
+    """Of each block."""
+    if not (gpu.overlaps_kernels and step.overlaps):
         return 0
-    return gpu.l2_bytes // 8 // (blocks * BLOCK_TILES * layout.record_bytes)
+    return int(gpu.l2_bytes * step.prefetch_share) // (blocks * BLOCK_TILES * layout.record_bytes)
 
 
-def attention_queries(queries: int) -> int:
-    """Per block, where each KV head has `queries`."""
-    return 8 if queries <= 8 else 32
-
-
-def attention_blocks(tiles: int, splits: int, gpu: Gpu) -> int:
-    """How many blocks share the splits of one run of queries."""
-    if tiles >= gpu.multiprocessors:
-        return 1
-    return min(splits, divide_up(2 * gpu.multiprocessors, tiles))
-
-
-def prefill_rows(gpu: Gpu, has_experts: bool) -> int:
-    """Every block reads all rows of a chunk, so they should stay in L2. Experts take one batch."""
-    if has_experts:
-        return MAX_TREE_ROWS
-    return MAX_CHUNK_ROWS if gpu.l2_bytes > 8 << 20 else MAX_CHUNK_ROWS // 2
+def attention_blocks(tiles: int, splits: int, gpu: Gpu, step: StepTuning) -> int:
+    """How many blocks share the context of one run of queries."""
+    return min(max(step.attention_blocks * gpu.multiprocessors // tiles, 1), splits)

@@ -9,17 +9,17 @@ import time
 from pathlib import Path
 
 from edgespec.backends.build_files import BuildFiles
-from edgespec.backends.cuda.backend import Walker
-from edgespec.backends.cuda.build import CudaBuilder, digest_of_package
-from edgespec.backends.cuda.driver import Device
+from edgespec.backends.cuda.build import CudaBuilder
+from edgespec.backends.cuda.device import Device
 from edgespec.backends.cuda.memory import ModelMemory, Needs
+from edgespec.backends.cuda.walker import Walker
 from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import builder_process
 from edgespec.backends.tensorrt.builder_process import FAILURE, PROGRESS
-from edgespec.backends.tensorrt.library import OTHER_BACKEND, import_tensorrt
+from edgespec.backends.tensorrt.library import MOST_REASON_LENGTH, OTHER_BACKEND, import_tensorrt
 from edgespec.bundle.operators import Graph
 from edgespec.device.host import require_memory
-from edgespec.errors import BackendError
+from edgespec.errors import BackendError, InterruptedBuildError
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +32,11 @@ _PROGRESS_INTERVAL_S = 5.0
 
 class TensorRtBuilder(CudaBuilder):
     name = "tensorrt"
+    remembers_failures = True
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
         self.key["TensorRT version"] = import_tensorrt().__version__
-        self.key["plugin code"] = digest_of_package(__file__)
 
     def require_memory(self, graph: Graph, weight_bytes: int, context: int) -> None:
         require_memory(
@@ -57,7 +57,7 @@ class TensorRtBuilder(CudaBuilder):
         # Importing the plugins needs TensorRT.
         from edgespec.backends.tensorrt.walker import EngineWalker
 
-        return EngineWalker(device, plan, needs, memory, files.read(ENGINE_FILE))
+        return EngineWalker(device, plan, memory, files.read(ENGINE_FILE))
 
 
 def build_engine(graph: Path, engine: Path) -> None:
@@ -90,7 +90,9 @@ def build_engine(graph: Path, engine: Path) -> None:
             child.kill()
             raise
     if child.returncode:
-        raise _build_failure(child.returncode, (failure or last_line)[:300].rstrip("."))
+        raise _build_failure(
+            child.returncode, (failure or last_line)[:MOST_REASON_LENGTH].rstrip(".")
+        )
 
 
 def _build_failure(status: int, reason: str) -> BackendError:
@@ -99,6 +101,8 @@ def _build_failure(status: int, reason: str) -> BackendError:
             f"TensorRT's builder was killed, most likely for lack of memory; close other "
             f"programs, or {OTHER_BACKEND}."
         )
+    if -status in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        return InterruptedBuildError("TensorRT's builder was stopped; start it again.")
     if status < 0:
         problem = f"crashed with {signal.strsignal(-status)}"
     else:

@@ -10,7 +10,7 @@ from typing import Any
 
 from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.tensorrt import tensors
-from edgespec.backends.tensorrt.library import import_tensorrt, take_error, tensorrt_logger
+from edgespec.backends.tensorrt.library import create, import_tensorrt, take_error, tensorrt_logger
 from edgespec.tree import MAX_CHUNK_ROWS
 
 PROGRESS, FAILURE = "progress: ", "failure: "
@@ -24,7 +24,9 @@ def _build(graph: Path) -> bytes:
     import edgespec.backends.tensorrt.plugins  # noqa: F401
 
     trt, logger = import_tensorrt(), tensorrt_logger()
-    builder = trt.Builder(logger)
+    builder = create(trt.Builder)
+    if builder is None:
+        raise _RefusedError(take_error())
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(str(graph)):
@@ -73,7 +75,9 @@ def main(graph: str, output: str) -> int:
     try:
         Path(output).write_bytes(_build(Path(graph)))
     except Exception as error:
-        print(FAILURE + " ".join(str(error).split()), flush=True)
+        # Any other call that fails has logged its reason too.
+        logged = "" if isinstance(error, _RefusedError) else f" ({take_error()})"
+        print(FAILURE + " ".join(f"{error}{logged}".split()), flush=True)
         return 1
     return 0
 

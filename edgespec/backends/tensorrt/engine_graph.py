@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from edgespec.backends.cuda.memory import weight_offsets
+from edgespec.backends.cuda.operands import weight_offsets
 from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import tensors
 from edgespec.backends.tensorrt.tensors import NAMESPACE, Slot

@@ -13,6 +13,8 @@ logger = logging.getLogger(__name__)
 
 OTHER_BACKEND = "pass --backend cuda, which runs the same kernels without TensorRT"
 
+MOST_REASON_LENGTH = 600
+
 _OLDEST, _FIRST_UNKNOWN = (10, 3), (12, 0)
 
 
@@ -28,6 +30,9 @@ def import_tensorrt() -> Any:
         version = tuple(int(part) for part in trt.__version__.split(".")[:2])
     # A bare folder of that name imports too, and has no version.
     except (ImportError, OSError, AttributeError) as error:
+        # JetPack 6's TensorRT links to it, but no package of TensorRT's asks for it.
+        if "libnvdla_compiler" in str(error):
+            remedy = "run `sudo apt install nvidia-l4t-dla-compiler`"
         raise BackendError(f"TensorRT does not load ({first_line(error)}); {remedy}.") from error
     if not _OLDEST <= version < _FIRST_UNKNOWN:
         raise BackendError(
@@ -55,9 +60,17 @@ def tensorrt_logger() -> Any:
     return Logger()
 
 
+def create(kind: Any) -> Any:
+    """A Builder or a Runtime, or None. The bindings raise TypeError instead, without the reason."""
+    try:
+        return kind(tensorrt_logger())
+    except TypeError:
+        return None
+
+
 def take_error() -> str:
-    """TensorRT's calls only return None or False. The reason is the first error that it logged."""
+    """TensorRT's calls only return None or False. The reason is in the errors that it logged."""
     errors = tensorrt_logger().errors
-    reason = " ".join(errors[0].split())[:300].rstrip(".") if errors else "it gave no reason"
+    distinct = dict.fromkeys(" ".join(error.split()).rstrip(".") for error in errors)
     errors.clear()
-    return reason
+    return ", then ".join(distinct)[:MOST_REASON_LENGTH] or "it gave no reason"

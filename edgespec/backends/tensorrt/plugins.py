@@ -6,13 +6,14 @@
 import contextlib
 import ctypes
 import threading
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from edgespec.backends.cuda.driver import Device
+from edgespec.backends.cuda.device import Device
+from edgespec.backends.cuda.handover import Link
 from edgespec.backends.cuda.launches import OperatorLaunches
 from edgespec.backends.cuda.operands import Operands, StepShape
 from edgespec.backends.tensorrt import tensors
@@ -34,7 +35,9 @@ class Execution:
     device: Device
     #: The addresses that were bound to the engine.
     bound: Set[int]
-    dense_experts: bool
+    #: In the order in which they must run, since each may leave records for the next.
+    operators: Sequence[tuple[OperatorRecord, Link]]
+    shape: StepShape
     enqueued: int = 0
     #: TensorRT prints what a plugin raises, and goes on.
     error: BaseException | None = None
@@ -45,13 +48,13 @@ _one_execution = threading.Lock()
 
 
 @contextlib.contextmanager
-def launching_on(device: Device, bound: Set[int], dense_experts: bool) -> Iterator[Execution]:
+def launching_on(execution: Execution) -> Iterator[None]:
     """Outside this, plugins launch nothing: a builder may run them on made-up inputs."""
     global _execution
     with _one_execution:
-        _execution = execution = Execution(device, bound, dense_experts)
+        _execution = execution
         try:
-            yield execution
+            yield
         finally:
             _execution = None
     if execution.error:
@@ -149,12 +152,14 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
                         f"TensorRT gave {self.plugin_name} a copy of its {name}; {OTHER_BACKEND}, "
                         "and report a bug."
                     )
-            at = Operands(**addresses)
-            gpu, capacity = execution.device.gpu, lengths.get("cache", 0)
-            shape = StepShape(
-                gpu, lengths["input"], capacity, self._cache_bits, execution.dense_experts
-            )
-            for launch in OperatorLaunches(self._op, at, shape).launches:
+            shape, (expected, link) = execution.shape, execution.operators[execution.enqueued]
+            sizes = lengths["input"], lengths.get("cache", shape.capacity)
+            if bytes(expected) != bytes(self._op) or sizes != (shape.rows, shape.capacity):
+                raise BackendError(
+                    f"TensorRT ran {self.plugin_name} out of turn, or with another shape; "
+                    f"{OTHER_BACKEND}, and report a bug."
+                )
+            for launch in OperatorLaunches(self._op, Operands(**addresses), link, shape).launches:
                 execution.device.launch(launch, stream)
             execution.enqueued += 1
         except BaseException as error:

@@ -14,13 +14,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgespec.backends.cuda import arguments
-from edgespec.backends.cuda.launches import LOGIT_ROWS
-from edgespec.backends.cuda.memory import output_width, weight_offsets
-from edgespec.backends.cuda.operands import COUNTER_BYTES
-from edgespec.backends.cuda.packing import Layout
+from edgespec.backends.cuda.layout import Layout
+from edgespec.backends.cuda.operands import COUNTER_BYTES, output_width, weight_offsets
 from edgespec.native import binding
 from edgespec.native.binding import ABSENT, OperatorRecord
-from edgespec.tree import TOP_K
+from edgespec.tree import MAX_TREE_ROWS, TOP_K
 
 NAMESPACE, PLUGIN_VERSION = "edgespec", "1"
 PLUGIN_NAMES = {
@@ -58,7 +56,7 @@ class Slot:
 
 def input_slots(op: OperatorRecord) -> dict[str, Slot]:
     """In order, by the names of `Operands`. The first has a row for each row of the step."""
-    layout, width = Layout.of(op.weight, op.swiglu), output_width(op)
+    layout, width = Layout.of_weight(op), output_width(op)
     if op.kind == binding.EMBED:
         # Only its length is used. The tokens are in the step.
         slots = {"input": Slot((ROWS,))}
@@ -75,10 +73,10 @@ def input_slots(op: OperatorRecord) -> dict[str, Slot]:
     e = op.experts
     lengths |= {"gate_scales": e.count, "activation_norm": e.down.inputs}
     # Of experts, only the first is declared.
-    matrices = {"weight": layout, "up": Layout.of(e.up), "down": Layout.of(e.down, narrow=True)}
+    matrices = {"weight": layout, "up": Layout.of(e.up), "down": Layout.of_down(e)}
     for name in weight_offsets(op):
         if matrix := matrices.get(name):
-            slots[name] = Slot((matrix.tiles, matrix.chunks * matrix.record_bytes // 4))
+            slots[name] = Slot((matrix.tiles, matrix.tile_bytes // 4))
         else:
             slots[name] = Slot((lengths.get(name, op.head_dim),), is_float=True)
     return slots
@@ -87,7 +85,7 @@ def input_slots(op: OperatorRecord) -> dict[str, Slot]:
 def output_slots(op: OperatorRecord) -> dict[str, Slot]:
     if op.kind != binding.HEAD:
         return {"output": Slot((ROWS, output_width(op)), is_float=True)}
-    logits = Slot((LOGIT_ROWS, output_width(op)), is_float=True)
+    logits = Slot((MAX_TREE_ROWS, output_width(op)), is_float=True)
     return {"output": logits, "predictions": Slot((ROWS, 2 * TOP_K))}
 
 

@@ -2,19 +2,13 @@
 
 from typing import Any
 
-from edgespec.backends.build_files import DamagedBuildError
-from edgespec.backends.cuda.backend import Walker
-from edgespec.backends.cuda.driver import Device
-from edgespec.backends.cuda.memory import ModelMemory, Needs, weight_offsets
-from edgespec.backends.cuda.tuning import STEP_ROWS
+from edgespec.backends.cuda.device import Device
+from edgespec.backends.cuda.memory import ModelMemory
+from edgespec.backends.cuda.operands import StepShape, weight_offsets
+from edgespec.backends.cuda.walker import Walker
 from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import plugins, tensors
-from edgespec.backends.tensorrt.library import (
-    OTHER_BACKEND,
-    import_tensorrt,
-    take_error,
-    tensorrt_logger,
-)
+from edgespec.backends.tensorrt.library import OTHER_BACKEND, create, import_tensorrt, take_error
 from edgespec.errors import BackendError
 
 
@@ -25,56 +19,59 @@ class EngineWalker(Walker):
     # The first run after a change of shape may allocate and synchronise.
     needs_warm_up = True
 
-    def __init__(
-        self, device: Device, plan: Plan, needs: Needs, memory: ModelMemory, serialised: bytes
-    ) -> None:
-        trt = import_tensorrt()
-        self._device, self._operators = device, len(plan.operators)
-        # Each must be destroyed before those made earlier, and while the device is current.
-        objects: list[Any] = [trt.Runtime(tensorrt_logger())]
-        self._contexts: dict[int, Any] = {}
-        contexts = self._contexts
+    def __init__(self, device: Device, plan: Plan, memory: ModelMemory, serialised: bytes) -> None:
+        self._device, self._capacity = device, memory.capacity
+        self._operators = list(zip(plan.operators, memory.links, strict=True))
+        # Each must be destroyed before those made earlier, and while the device is current. So
+        # only this list holds them, and no variable that a traceback could keep.
+        self._objects = objects = [create(import_tensorrt().Runtime)]
+        self._contexts: dict[int, int] = {}
 
         def release() -> None:
-            contexts.clear()
             while objects:
                 objects.pop()
 
         device.on_close(release)
-        engine = objects[0].deserialize_cuda_engine(serialised)
-        if engine is None:
-            raise DamagedBuildError(f"TensorRT cannot load its engine: {take_error()}")
-        objects.append(engine)
-        activation_bytes = max(engine.device_memory_size_v2, 1)
-        activations = device.allocate(activation_bytes)
+        _require(objects[0] is not None, "start")
+        objects.append(objects[0].deserialize_cuda_engine(serialised))
+        _require(objects[1] is not None, "load its engine")
+        size = max(objects[1].device_memory_size_v2, 1)
+        self._activations = device.allocate(size), size
 
-        caches = {tensors.cache_name(layer): at for layer, at in enumerate(memory.caches)}
+        self._caches = {tensors.cache_name(layer): at for layer, at in enumerate(memory.caches)}
         offsets = {offset for op in plan.operators for offset in weight_offsets(op).values()}
-        addresses = {
+        self._addresses = {
             tensors.ROWS: memory.step,
             "step": memory.step,
             "scratch": memory.scratch,
             "logits": memory.logits,
             "predictions": memory.predictions,
-            **caches,
+            **self._caches,
             **{tensors.weight_name(offset): memory.weights + offset for offset in offsets},
         }
-        self._bound = set(addresses.values())
-        for rows in STEP_ROWS:
-            strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-            context = contexts[rows] = engine.create_execution_context(strategy)
-            _require(context is not None, "create a context")
-            lengths = {tensors.ROWS: rows} | dict.fromkeys(caches, needs.capacity)
-            for name, length in lengths.items():
-                _require(context.set_input_shape(name, (length,)), f"give {name} {length} entries")
-            for name, address in addresses.items():
-                _require(context.set_tensor_address(name, address), f"bind {name}")
-            context.set_device_memory(activations, activation_bytes)
 
-    def enqueue(self, rows: int, dense_experts: bool) -> None:
-        with plugins.launching_on(self._device, self._bound, dense_experts) as execution:
-            has_run = self._contexts[rows].execute_async_v3(int(self._device.stream))
-        _require(has_run and execution.enqueued == self._operators, "run every operator once")
+    def enqueue(self, shape: StepShape) -> None:
+        if shape.rows not in self._contexts:
+            self._contexts[shape.rows] = self._add_context(shape.rows)
+        bound, index = set(self._addresses.values()), self._contexts[shape.rows]
+        execution = plugins.Execution(self._device, bound, self._operators, shape)
+        with plugins.launching_on(execution):
+            has_run = self._objects[index].execute_async_v3(int(self._device.stream))
+        _require(has_run and execution.enqueued == len(self._operators), "run every operator once")
+
+    def _add_context(self, rows: int) -> int:
+        objects: list[Any] = self._objects
+        strategy = import_tensorrt().ExecutionContextAllocationStrategy.USER_MANAGED
+        objects.append(objects[1].create_execution_context(strategy))
+        _require(objects[-1] is not None, "create a context")
+        for name, length in (
+            {tensors.ROWS: rows} | dict.fromkeys(self._caches, self._capacity)
+        ).items():
+            _require(objects[-1].set_input_shape(name, (length,)), f"give {name} {length} entries")
+        for name, address in self._addresses.items():
+            _require(objects[-1].set_tensor_address(name, address), f"bind {name}")
+        objects[-1].set_device_memory(*self._activations)
+        return len(objects) - 1
 
 
 def _require(holds: bool, action: str) -> None:

@@ -1,0 +1,74 @@
+"""The launches of TreeAttention. kernels/cuda/attention.cuh and softmax.cuh explain them."""
+
+from collections.abc import Iterator
+
+from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.cuda import arguments, tuning
+from edgespec.backends.cuda.device import Launch
+from edgespec.backends.cuda.kv_cache import kv_cache
+from edgespec.backends.cuda.launcher import Launcher
+from edgespec.backends.cuda.layout import FLOAT_BYTES, divide_up
+from edgespec.tree import MAX_TREE_ROWS
+
+_SLICE_BYTES = 128
+_TILE_QUERIES, _WARPS = 16, 4
+_SEGMENT_SPLITS = 4
+
+
+def attention_launches(here: Launcher) -> Iterator[Launch]:
+    op, at, shape, scratch = here.op, here.at, here.shape, here.scratch
+    cache = kv_cache(op, at.cache, shape.capacity, shape.cache_bits)
+    group, slices = (
+        op.heads // op.kv_heads,
+        divide_up(cache.dims * cache.element_bytes, _SLICE_BYTES),
+    )
+    tiles = divide_up(shape.rows * group, _TILE_QUERIES)
+    count = op.kv_heads * tiles * _TILE_QUERIES
+    operands, factors = (
+        scratch.take(count * slices * _SLICE_BYTES),
+        scratch.take(count * FLOAT_BYTES),
+    )
+    queries = arguments.Queries(operands, factors, group, tiles, slices)
+    write = arguments.WriteKvArguments(
+        step=here.step,
+        cache=cache,
+        queries=queries,
+        input=at.input,
+        frequencies=at.frequencies,
+        query_norm=at.query_norm,
+        key_norm=at.key_norm,
+        head_dim=op.head_dim,
+        epsilon=op.epsilon,
+        scale=op.scale,
+    )
+    grid = (divide_up(op.heads + 2 * op.kv_heads, 4), shape.rows, 1)
+    yield here.launch(f"write_kv<{shape.cache_bits}>", grid, 128, 0, write)
+
+    pass_slices = 2 - slices % 2
+    passes, pass_dims = slices // pass_slices, pass_slices * _SLICE_BYTES // cache.element_bytes
+    runs, splits = divide_up(tiles, _WARPS), shape.capacity // ATTENTION_SPLIT
+    blocks = tuning.attention_blocks(runs * op.kv_heads * passes, splits, shape.gpu, shape.tuning)
+    # Blocks leave single splits only while there are fewer segments than blocks.
+    single_splits = min(_SEGMENT_SPLITS * (blocks - 1), splits)
+    parts = max(single_splits, divide_up(splits, _SEGMENT_SPLITS)) if blocks > 1 else 1
+    floats = parts * shape.rows * op.heads * passes * (pass_dims + 8)
+    partials = arguments.Partials(
+        scratch.take(floats * FLOAT_BYTES), blocks, op.heads, passes, pass_dims
+    )
+    may_branch = 1 < shape.rows <= MAX_TREE_ROWS
+    tree_slots = 16 * divide_up(shape.rows, 16) if may_branch else 0
+    warp_rows = divide_up(_TILE_QUERIES - 1, group) + 1 if may_branch else 1
+    stage_bytes = (ATTENTION_SPLIT + tree_slots) * (_SLICE_BYTES + 8)
+    yield here.launch(
+        f"attend<{shape.cache_bits}, {pass_slices}>",
+        (blocks, runs, op.kv_heads * passes),
+        32 * _WARPS,
+        2 * stage_bytes + _WARPS * warp_rows * ATTENTION_SPLIT,
+        arguments.AttentionArguments(here.step, cache, queries, partials, tree_slots, warp_rows),
+    )
+
+    finish = arguments.FinishArguments(
+        here.step, partials, at.output, here.consumer(), shape.capacity, op.head_dim
+    )
+    grid = (divide_up(op.heads * op.head_dim, 256), shape.rows, 1)
+    yield here.launch("finish_attention", grid, 128, 0, finish)

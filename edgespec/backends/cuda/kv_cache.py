@@ -1,0 +1,50 @@
+"""The KV cache's sizes, and the launches that move its slots."""
+
+import math
+from typing import Any
+
+from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.cuda import arguments
+from edgespec.backends.cuda.device import Launch
+from edgespec.backends.plan import Plan
+from edgespec.native.binding import OperatorRecord
+
+
+def kv_cache(op: OperatorRecord, address: int, capacity: int, bits: int) -> Any:
+    dims = op.head_dim + -op.head_dim % 32
+    return arguments.KvCache(address, op.kv_heads, capacity, dims, bits // 8)
+
+
+def kv_cache_bytes(op: OperatorRecord, capacity: int, bits: int) -> int:
+    cache = kv_cache(op, 0, capacity, bits)
+    return int(cache.kv_heads * capacity * (2 * cache.dims * cache.element_bytes + 8))
+
+
+def keep_launch(step: int, caches: int, attentions: list[OperatorRecord]) -> Launch:
+    """It follows the copy of the Step, which later kernels read before they wait."""
+    grid = _heads_and_layers(attentions)
+    return Launch("keep_path", grid, 160, 0, arguments.KeepArguments(step, caches), overlaps=False)
+
+
+def copy_split_launch(caches: int, packed: int, plan: Plan, split: int, restores: bool) -> Launch:
+    first_slot = split * ATTENTION_SPLIT
+    record = arguments.CopySlotsArguments(
+        caches, packed, _head_split_bytes(plan), first_slot, ATTENTION_SPLIT, restores
+    )
+    return Launch("copy_slots", _heads_and_layers(plan.attentions), 256, 0, record, overlaps=False)
+
+
+def packed_split_bytes(plan: Plan) -> int:
+    return math.prod(_heads_and_layers(plan.attentions)) * _head_split_bytes(plan)
+
+
+def _head_split_bytes(plan: Plan) -> int:
+    sizes = (
+        kv_cache_bytes(op, ATTENTION_SPLIT, plan.cache_bits) // op.kv_heads
+        for op in plan.attentions
+    )
+    return int(max(sizes, default=0))
+
+
+def _heads_and_layers(attentions: list[OperatorRecord]) -> tuple[int, int, int]:
+    return max((op.kv_heads for op in attentions), default=1), max(len(attentions), 1), 1

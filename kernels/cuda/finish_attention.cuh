@@ -1,0 +1,75 @@
+// Folds what `attend` left, and divides by the weights' sum.
+#pragma once
+
+#include "activations.cuh"
+#include "softmax.cuh"
+
+namespace edgespec {
+
+constexpr int kFinishThreads = 128;
+
+struct FinishArguments {
+  StepView step;
+  Partials partials;
+  float* output;
+  Consumer consumer;
+  int capacity, head_dim;
+};
+
+// Two dimensions of a query's softmax.
+struct PairOfSums {
+  ES_DEVICE void fold(const PairOfSums& next) {
+    const Fold mix(totals.at[0], next.totals.at[0]);
+    totals.at[1] = mix(totals.at[1], next.totals.at[1]);
+    sums = {{mix(sums.at[0], next.sums.at[0]), mix(sums.at[1], next.sums.at[1])}};
+  }
+
+  Floats2 totals = {{kNoScore, 0}}, sums = {};
+};
+
+// A thread takes two columns. Grid: (runs of 256 columns, rows).
+ES_KERNEL(kFinishThreads, 1)
+void finish_attention(const FinishArguments a) {
+  const Placement placement(a.step, a.capacity);
+  const Partials& partials = a.partials;
+  const int row = block_index().y, width = partials.heads * a.head_dim;
+  const int column = 2 * (block_index().x * kFinishThreads + thread_index());
+  if (row >= placement.rows) return await_previous_kernel();
+  const int turn_splits = partials.turn_splits(placement);
+  const int parts = partials.blocks == 1 ? 1 : placement.position(row) / kSplit / turn_splits + 1;
+  await_previous_kernel();
+
+  if (column < width) {
+    const int head = column / a.head_dim, dim = column % a.head_dim;
+    const int pass = dim / partials.pass_dims, at = dim % partials.pass_dims;
+    // Loads are issued a batch at a time, since each takes a round trip to L2.
+    constexpr int kBatch = 2 * kSegmentSplits;
+    PairOfSums whole, segment;
+    ES_NO_UNROLL
+    for (int first = 0; first < parts; first += kBatch) {
+      PairOfSums batch[kBatch];
+      ES_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        const float* record = partials.at(a.step, first + k, row, head, pass);
+        if (first + k < parts) {
+          batch[k] = {load<Floats2>(record + partials.pass_dims), load<Floats2>(record + at)};
+        }
+      }
+      ES_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        if (first + k >= parts) break;
+        segment.fold(batch[k]);
+        if (turn_splits > 1 || (k + 1) % kSegmentSplits == 0 || first + k + 1 == parts) {
+          whole.fold(segment);
+          segment = {};
+        }
+      }
+    }
+    const float inverse = fast_inverse(whole.totals.at[1]);
+    store(a.output + row * width + column,
+          Floats2{{whole.sums.at[0] * inverse, whole.sums.at[1] * inverse}});
+  }
+  hand_over_columns<2 * kFinishThreads>(a.consumer, a.output, width, row);
+}
+
+}  // namespace edgespec

@@ -1,0 +1,54 @@
+// How attention adds up.
+//
+// The context is cut into splits of 128 positions, counted from zero. Each has a softmax of its
+// own. Four splits are folded in order into a segment, and the segments are folded in order. A
+// block of `attend` may do any first part of that, and `finish_attention` does the rest: so the
+// bits do not depend on how the blocks shared the context.
+#pragma once
+
+#include "step.cuh"
+
+namespace edgespec {
+
+constexpr int kSplit = 128;
+constexpr int kSegmentSplits = 4;
+// The largest score of no position. Minus infinity would make the fold of two such NaN.
+constexpr float kNoScore = -3e38f;
+
+// Folds two softmaxes. One that saw no position changes nothing: the shares are exactly 1 and 0.
+struct Fold {
+  // Replaces the earlier one's largest score by that of both.
+  ES_DEVICE Fold(float& top, float next_top) {
+    const float both = fmaxf(top, next_top);
+    earlier_share = fast_exp2(top - both);
+    later_share = fast_exp2(next_top - both);
+    top = both;
+  }
+
+  ES_DEVICE float operator()(float earlier, float later) const {
+    return fmaf(earlier, earlier_share, later * later_share);
+  }
+
+  float earlier_share, later_share;
+};
+
+// What `attend` leaves, as [part][row][head][pass] records. A record has `pass_dims` weighted sums,
+// and then, once for each of four lanes, the largest score and the sum of the weights.
+struct Partials {
+  float* data;
+  int blocks;  // that share the context; a single one folds it all into one part
+  int heads, passes, pass_dims;
+
+  // The splits of a block's turn. Whole segments leave fewer parts, but may not fill the blocks.
+  ES_DEVICE int turn_splits(const Placement& placement) const {
+    const int segments = divide_up(placement.past + placement.rows, kSegmentSplits * kSplit);
+    return segments >= blocks ? kSegmentSplits : 1;
+  }
+
+  ES_DEVICE float* at(const StepView& step, int part, int row, int head, int pass) const {
+    const u64 vector = (u64(part) * step.most_rows + row) * heads + head;
+    return data + (vector * passes + pass) * (pass_dims + 8);
+  }
+};
+
+}  // namespace edgespec
