@@ -17,6 +17,7 @@ from edgespec.cli.selftest import selftest
 from edgespec.cli.serve import serve
 from edgespec.cli.service import service
 from edgespec.cli.stats import stats
+from edgespec.cli.tune import tune
 from edgespec.cli.warm import warm
 from edgespec.errors import OptionError
 
@@ -29,7 +30,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (export, build, run, serve, kit, bench, warm, datastore, doctor, selftest, stats):
+for command in (
+    *(export, build, tune, run, serve, kit),
+    *(bench, warm, datastore, doctor, selftest, stats),
+):
     app.command()(command)
 app.add_typer(service, name="service")
 

@@ -10,7 +10,7 @@ from edgespec.cli.flags import BackendFlag, ThreadsFlag, WeightsFlag, check_weig
 from edgespec.cli.output import emit, note
 from edgespec.errors import BackendError, OptionError
 from edgespec.opening import resolve_threads
-from edgespec.selftest.report import run_selftest
+from edgespec.selftest.report import run_selftest, working_builder
 from edgespec.selftest.shapes import SHAPES
 
 
@@ -36,7 +36,7 @@ def selftest(
         raise OptionError(f"There is no shape {shape!r}; choose from {', '.join(SHAPES)}.")
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
         raise OptionError(f"The report cannot be written to {output}; choose another --output.")
-    builder = choose_builder(backend, resolve_threads(threads))
+    builder = working_builder(choose_builder(backend, resolve_threads(threads)))
     shape = shape or ("qwen3-8b" if builder.name in ("cuda", "tensorrt") else "smollm2-135m")
     note(f"Testing {builder.target} on the sizes of {shape}.")
     report = run_selftest(builder, shape, weights, lambda check: note(_check_line(check)))
@@ -73,13 +73,21 @@ def _timing_table(report: dict[str, Any]) -> str:
     lines = [
         f"{report['shape']} with random {report['weights']} weights, "
         f"at {timing['context']} tokens of context",
-        "rows        ms   cost",
-        *(f"{s['rows']:4} {s['milliseconds']:9.3f} {s['cost']:6.2f}" for s in timing["steps"]),
-        f"Prefill: {timing['prefill_tokens_per_s']:.0f} tokens/s",
+        "rows        ms   cost  greedy ms",
+        *(
+            f"{s['rows']:4} {s['milliseconds']:9.3f} {s['cost']:6.2f} {s['greedy_milliseconds']:10.3f}"
+            for s in timing["steps"]
+        ),
+        f"Prefill: {timing['prefill_tokens_per_s']:.0f} tokens/s, or "
+        f"{timing['drafter_prefill_tokens_per_s']:.0f} with the default drafter",
     ]
     if timing["bandwidth_share"]:
         lines.append(
             f"One row reads its weights at {timing['bandwidth_share']:.0%} of the measured "
             f"{timing['bandwidth_bytes_per_s'] / 1e9:.0f} GB/s"
         )
+    if timing["tuned"]:
+        lines.append("These figures are tuned, by `edgespec tune` on a bundle of these sizes")
+    elif report["backend"].startswith(("cuda", "tensorrt")):
+        lines.append("These figures are not tuned; run `edgespec tune` on a bundle of these sizes")
     return "\n".join(lines)

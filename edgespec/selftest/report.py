@@ -11,7 +11,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from edgespec.backends.builder import Builder
+from edgespec.backends.builder import Builder, with_fallback
 from edgespec.device.host import device_name
 from edgespec.errors import BackendError, EdgespecError, TooLittleMemoryError
 from edgespec.files import cache_home
@@ -20,6 +20,18 @@ from edgespec.selftest.checks import Check, Outcome, all_checks
 from edgespec.selftest.shapes import SHAPES
 
 FORMAT_VERSION = 1
+
+
+def working_builder(builder: Builder) -> Builder:
+    """Its fallback if it cannot open even a tiny model, as `run` would then take."""
+
+    def attempt(one: Builder) -> Builder:
+        if one.fallback:
+            with _scratch_folder() as folder:
+                SHAPES["tiny"].model(folder, 8).open(one, 1).close()
+        return one
+
+    return with_fallback(builder, attempt)
 
 
 def run_selftest(

@@ -8,8 +8,8 @@ from edgespec.selftest.random_model import ExpertShape, RandomModel
 
 # As `edgespec export` writes them, but for `gate_and_up_group_size`.
 GROUP_SIZES = EXPERT_GROUP_SIZES
-# More layers than this repeat these weights: they are already many times any GPU's L2.
-_DISTINCT_LAYERS = 4
+# Later layers repeat the weights of the first ones, once those are many times the device's cache.
+_LEAST_DISTINCT_LAYERS, _CACHE_MULTIPLE = 4, 4
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,19 @@ class Shape:
     def qkv_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
-    def model(self, folder: Path, bits: int) -> RandomModel:
+    def model(self, folder: Path, bits: int, cache_bytes: int = 0) -> RandomModel:
         """With a tied table, which stays int8 in an int4 model."""
         model = RandomModel(
             folder, bits, GROUP_SIZES[bits], self.hidden, self.vocab_size, max(bits, 8)
         )
         if self.experts and not self.experts.top_k:
             model.add_shared_direction()
-        start, distinct = len(model.operators), min(self.layers, _DISTINCT_LAYERS)
-        for _ in range(distinct):
+        start, distinct = len(model.operators), 0
+        enough = model.writer.path.stat().st_size + _CACHE_MULTIPLE * cache_bytes
+        while distinct < self.layers and (
+            distinct < _LEAST_DISTINCT_LAYERS or model.writer.path.stat().st_size < enough
+        ):
+            distinct += 1
             model.add_attention(self.heads, self.kv_heads, self.head_dim, qk_norm=True)
             if self.experts:
                 model.add_experts(self.experts)

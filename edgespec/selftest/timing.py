@@ -1,24 +1,29 @@
 """What steps of 1 to 64 rows cost, beside the speed at which the device can only read."""
 
 import contextlib
+import functools
 import statistics
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from edgespec.backends.base import Backend
 from edgespec.backends.builder import Builder
+from edgespec.backends.cache import builds_folder
 from edgespec.bundle.operators import Graph, Head, Linear, SparseExperts
 from edgespec.bundle.tensors import WEIGHT_BITS, Matrix
-from edgespec.decoding.row_costs import bushy_tree, time_step
+from edgespec.decoding.row_costs import bushy_tree, time_step, warm_up
+from edgespec.sampling import GREEDY
 from edgespec.selftest.shapes import Shape
 from edgespec.tree import MAX_CHUNK_ROWS, Tree
 
 CONTEXT = 256
 ROWS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
 
-# A Jetson's clocks take a while to rise.
-_WARM_UP_S = 1.0
+Key = TypeVar("Key")
+
 _BUDGET_S = 5.0
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 100
 
@@ -27,6 +32,8 @@ _LEAST_ROUNDS, _MOST_ROUNDS = 3, 100
 class StepTime:
     rows: int
     milliseconds: float
+    #: On a GPU, a greedy step reads only half of an int8 head.
+    greedy_milliseconds: float
     #: Over the time of one row.
     cost: float
     expert_share: float | None
@@ -37,12 +44,16 @@ class Timing:
     """Times are medians on the host's clock, so they include the launch and the wait."""
 
     context: int
+    #: Whether the launches are those that `edgespec tune` chose for a model of these sizes.
+    tuned: bool
     weight_bytes_per_step: int
     bandwidth_bytes_per_s: float | None
     #: A one-row step's weights per second, over the bandwidth.
     bandwidth_share: float | None
     steps: list[StepTime]
     prefill_tokens_per_s: float
+    #: With the head on every row.
+    drafter_prefill_tokens_per_s: float
 
 
 def weight_bytes_per_step(graph: Graph, expert_share: float) -> int:
@@ -57,25 +68,44 @@ def weight_bytes_per_step(graph: Graph, expert_share: float) -> int:
 
 
 def measure(builder: Builder, shape: Shape, weights: str, folder: Path) -> Timing:
-    model = shape.model(folder, WEIGHT_BITS[weights])
+    model = shape.model(folder, WEIGHT_BITS[weights], builder.cache_bytes)
+    builder = builder.tuned_for(model.graph, builds_folder())
     with contextlib.closing(model.open(builder, 2 * MAX_CHUNK_ROWS)) as backend:
         prompt = model.random.integers(model.vocab_size, size=MAX_CHUNK_ROWS).tolist()
         backend.append(prompt[:CONTEXT])
         trees = {rows: Tree(prompt[-rows:], bushy_tree(rows).parents) for rows in ROWS}
-        seconds = _time_steps(backend, trees)
+        warm_up(backend, trees[1])
+        steps = {
+            (rows, is_greedy): functools.partial(time_step, backend, tree, rule)
+            for rows, tree in trees.items()
+            for is_greedy, rule in [(False, None), (True, GREEDY)][: 1 + backend.on_gpu]
+        }
+        seconds = take_turns(steps, _BUDGET_S)
         shares = {rows: _expert_share(backend, tree) for rows, tree in trees.items()}
         bandwidth = backend.read_bandwidth()
-        prefill = statistics.median(_time_prefill(backend, prompt) for _ in range(_LEAST_ROUNDS))
-    step_bytes = weight_bytes_per_step(model.graph, shares[1] or 0)
+        prefills = {
+            head: functools.partial(time_prefill, backend, prompt, head) for head in (False, True)
+        }
+        prefill = take_turns(prefills, 0)
+    step_bytes, one_row = weight_bytes_per_step(model.graph, shares[1] or 0), seconds[1, False]
     return Timing(
         context=CONTEXT,
+        tuned=backend.is_tuned,
         weight_bytes_per_step=step_bytes,
         bandwidth_bytes_per_s=bandwidth,
-        bandwidth_share=bandwidth and step_bytes / seconds[1] / bandwidth,
+        bandwidth_share=bandwidth and step_bytes / one_row / bandwidth,
         steps=[
-            StepTime(rows, 1e3 * s, s / seconds[1], shares[rows]) for rows, s in seconds.items()
+            StepTime(
+                rows,
+                1e3 * seconds[rows, False],
+                1e3 * seconds[rows, backend.on_gpu],
+                seconds[rows, False] / one_row,
+                shares[rows],
+            )
+            for rows in ROWS
         ],
-        prefill_tokens_per_s=len(prompt) / prefill,
+        prefill_tokens_per_s=len(prompt) / prefill[False],
+        drafter_prefill_tokens_per_s=len(prompt) / prefill[True],
     )
 
 
@@ -86,23 +116,24 @@ def _expert_share(backend: Backend, tree: Tree) -> float | None:
     return backend.experts_read() / backend.experts
 
 
-def _time_steps(backend: Backend, trees: dict[int, Tree]) -> dict[int, float]:
-    warm = time.perf_counter() + _WARM_UP_S
-    while time.perf_counter() < warm:
-        backend.verify(trees[1])
-    times: dict[int, list[float]] = {rows: [] for rows in ROWS}
-    end = time.perf_counter() + _BUDGET_S
-    # The sizes take turns, so that a change of clocks or load reaches all alike.
+def take_turns(timers: Mapping[Key, Callable[[], float]], budget_s: float) -> dict[Key, float]:
+    """Each one's median. Taking turns lets a change of clocks or load reach all alike."""
+    times: dict[Key, list[float]] = {key: [] for key in timers}
+    end = time.perf_counter() + budget_s
     for done in range(_MOST_ROUNDS):
         if done >= _LEAST_ROUNDS and time.perf_counter() > end:
             break
-        for rows, tree in trees.items():
-            times[rows].append(time_step(backend, tree))
-    return {rows: statistics.median(some) for rows, some in times.items()}
+        for key, timer in timers.items():
+            times[key].append(timer())
+    return {key: statistics.median(some) for key, some in times.items()}
 
 
-def _time_prefill(backend: Backend, prompt: list[int]) -> float:
+def time_prefill(backend: Backend, prompt: list[int], with_head: bool) -> float:
+    """The default drafter has the head predict after every row."""
     backend.rewind(0)
     start = time.perf_counter()
-    backend.append(prompt)
+    for first in range(0, len(prompt), backend.prefill_rows):
+        chunk = prompt[first : first + backend.prefill_rows]
+        backend.prefill(chunk, 0 if with_head else len(chunk))
+        backend.keep(range(len(chunk)))
     return time.perf_counter() - start

@@ -48,5 +48,5 @@ def backend_problem(asked: str, model: Model) -> str | None:
     if asked != "cpu" and not model.on_gpu and has_nvidia_card():
         return "This machine's GPU is not used; `edgespec doctor` says why."
     if asked == "auto" and model.backend == "cuda":
-        return "TensorRT does not load, so the cuda backend runs; `edgespec doctor` says why."
+        return "TensorRT failed, so the cuda backend runs; the log of this start says why."
     return None

@@ -1,0 +1,71 @@
+"""Tuning a bundle, and storing the result beside its builds."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from edgespec.backends.cache import builds_folder, open_backend
+from edgespec.backends.cuda import compiler, tuning_file
+from edgespec.backends.cuda.backend import GpuBackend
+from edgespec.backends.cuda.build import CudaBuilder
+from edgespec.backends.cuda.memory import kernels_of
+from edgespec.backends.cuda.tuning import Tuning
+from edgespec.backends.plan import Plan
+from edgespec.bundle.reader import Bundle
+from edgespec.tuner.candidates import contests, most_demanding
+from edgespec.tuner.search import Gain, Search
+
+SECONDS = 90
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    default: Tuning
+    tuned: Tuning
+    gains: list[Gain]
+
+
+class TunerBuilder(CudaBuilder):
+    """Opens the cuda backend with memory for every candidate. TensorRT makes the same launches."""
+
+    def __init__(self, *, splits: bool) -> None:
+        super().__init__(threads=1)
+        self._splits = splits
+
+    def beside(self, builds: Path) -> CudaBuilder:
+        """An earlier tuning's splitting stays, since changing it would move bits."""
+        earlier = tuning_file.read(builds, self.gpu, warns=False)
+        return self.with_tuning(earlier and replace(earlier, tuning=None))
+
+    def tunings_for(self, plan: Plan) -> list[Tuning]:
+        (start,) = super().tunings_for(plan)
+        return [start, *most_demanding(start, self.gpu.module_multiprocessors, splits=self._splits)]
+
+    def search(
+        self, backend: GpuBackend, text: list[int], seconds: float, progress: Progress
+    ) -> Outcome:
+        default, search = backend.tuning, Search(backend, text)
+        every = list(contests(self.gpu.module_multiprocessors, splits=self._splits))
+        tuned = search.run(every, seconds, progress)
+        return Outcome(default, tuned, search.gains(default, tuned))
+
+
+def tune_bundle(
+    bundle: Bundle, context: int, progress: Progress, seconds: float = SECONDS, splits: bool = False
+) -> Outcome:
+    builder = TunerBuilder(splits=splits)
+    builder.require_tools()
+    with contextlib.closing(open_backend(builder, bundle, context=context)) as backend:
+        assert isinstance(backend, GpuBackend)
+        outcome = builder.search(backend, bundle.manifest.known_answer.prompt, seconds, progress)
+    gpu, plan = builder.gpu, backend.plan
+    extra = kernels_of(plan, gpu, [outcome.tuned]) - kernels_of(plan, gpu, [outcome.default])
+    cubins = compiler.compile_kernels(extra, gpu.architecture)
+    tuning_file.write(builds_folder(bundle.id), gpu, plan, outcome.tuned, cubins)
+    return outcome
+
+
+def forget_tuning(bundle: Bundle) -> None:
+    (builds_folder(bundle.id) / tuning_file.FILE).unlink(missing_ok=True)
