@@ -42,7 +42,7 @@ class Installer:
         import_extra("edgespec.server.running", "serve", "The service")
         import_extra("llguidance", "serve", "The service")
         config = config or (layout.config if layout.config.exists() else template("edgespec.toml"))
-        settings, config_text = service_settings(config), read_text(config)
+        settings, config_text = service_settings(config), read_text(config).encode()
         with self._alone(), self._scratch_cache() as cache:
             bundle, before = Bundle(source, recheck=True), layout.installed()
             previous = before.previous if before.bundle == bundle.id else before.bundle
@@ -141,10 +141,10 @@ class Installer:
                 systemd.restart()
                 raise
 
-    def _switch(self, unit: str, config: str, cache: Path, bundle: str, was_active: bool) -> None:
+    def _switch(self, unit: str, config: bytes, cache: Path, bundle: str, was_active: bool) -> None:
         layout, systemd = self._layout, self._systemd
         assert systemd is not None
-        earlier = [p.read_text() if p.exists() else None for p in (layout.unit, layout.config)]
+        earlier = [p.read_bytes() if p.exists() else None for p in (layout.unit, layout.config)]
         # systemd hands the folder to the service's user.
         shutil.rmtree(layout.caches / bundle, ignore_errors=True)
         cache.rename(layout.caches / bundle)
@@ -160,20 +160,20 @@ class Installer:
                 layout.unit.unlink(missing_ok=True)
             else:
                 logger.warning("The service did not start, so the earlier one is put back.")
-                self._write(earlier[0], config if earlier[1] is None else earlier[1])
+                self._write(earlier[0].decode(), config if earlier[1] is None else earlier[1])
             with contextlib.suppress(SetupError):
                 (systemd.restart if was_active else systemd.reload)()
             raise
 
-    def _write(self, unit: str, config: str) -> None:
+    def _write(self, unit: str, config: bytes) -> None:
         layout = self._layout
-        _write_text(layout.sysusers, template("sysusers.conf").read_text())
-        _write_text(layout.tmpfiles, template("tmpfiles.conf").read_text())
-        if not layout.config.exists() or layout.config.read_bytes() != config.encode():
-            _write_text(layout.config, config, mode=0o640)
+        _write_file(layout.sysusers, template("sysusers.conf").read_bytes())
+        _write_file(layout.tmpfiles, template("tmpfiles.conf").read_bytes())
+        if not layout.config.exists() or layout.config.read_bytes() != config:
+            _write_file(layout.config, config, mode=0o640)
         if self._systemd:
             self._systemd.create_user(layout)
-        _write_text(layout.unit, unit)
+        _write_file(layout.unit, unit.encode())
         if not layout.enabled.is_symlink():
             layout.enabled.parent.mkdir(exist_ok=True)
             layout.enabled.symlink_to(f"../{UNIT_NAME}")
@@ -195,11 +195,11 @@ def service_settings(config: Path) -> Settings:
     return settings
 
 
-def _write_text(path: Path, text: str, mode: int = 0o644) -> None:
+def _write_file(path: Path, data: bytes, mode: int = 0o644) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing_file(path, _REMEDY) as file:
         os.fchmod(file.fileno(), mode)
-        file.write(text.encode())
+        file.write(data)
 
 
 def _remove_others(folder: Path, *names: str | None) -> None:

@@ -135,6 +135,19 @@ def test_a_failed_upgrade_leaves_the_old_one_serving(
     assert systemd.stops == (fault == "start")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])
+def test_a_configuration_saved_on_windows_is_put_back_as_it_was(machine, bundles, encoding):
+    layout, systemd, service = machine
+    service.install(bundles["int8"])
+    layout.config.write_bytes("# Grüße\r\nport = 9000\r\n".encode(encoding))
+    before, systemd.refused = files_of(layout.root), Bundle(bundles["int4"]).id
+    with pytest.raises(SetupError, match="did not start"):
+        service.install(bundles["int4"])
+    assert files_of(layout.root) == before
+    service.install(bundles["fp16"])
+    assert installer.service_settings(layout.config).port == 9000
+
+
 def test_a_first_install_that_does_not_start_leaves_no_unit(machine, bundle):
     layout, systemd, service = machine
     systemd.refused = Bundle(bundle).id
