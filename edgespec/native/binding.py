@@ -149,8 +149,6 @@ def _library() -> ctypes.CDLL:
     library.es_last_error.restype = library.es_cpu_isa.restype = c_char_p
     for destroy in (library.es_cpu_destroy, library.es_racer_destroy, library.es_adaptive_destroy):
         destroy.argtypes, destroy.restype = [_POINTER], None
-    library.es_cactus_probability.argtypes = [c_double, c_double]
-    library.es_cactus_probability.restype = c_double
     return library
 
 
@@ -193,11 +191,6 @@ def sample(
         byref(token),
     )
     return token.value
-
-
-def cactus_probability(p: float, delta: float) -> float:
-    """What Cactus raises the drafted tokens' total probability to."""
-    return float(_library().es_cactus_probability(p, delta))
 
 
 class CpuModel:

@@ -141,7 +141,3 @@ int es_sample(const float* logits, int32_t vocab_size, const EsSampling* samplin
                               cactus);
   });
 }
-
-double es_cactus_probability(double p, double delta) {
-  return edgespec::raise_probability(p, delta);
-}

@@ -110,9 +110,6 @@ typedef struct {
   int32_t count;
 } EsCactus;
 
-// What a total probability of `p` is raised to.
-ES_API double es_cactus_probability(double p, double delta);
-
 // Chooses the token at `position`. `penalised` holds distinct ids. `cactus` may be null.
 ES_API int es_sample(const float* logits, int32_t vocab_size, const EsSampling* sampling,
                      int32_t position, const int32_t* penalised, int32_t penalised_count,

@@ -1,7 +1,11 @@
 """Cactus: its formula, its bound, and whose words it can use."""
 
+import math
+
 import numpy as np
 import pytest
+import scipy.optimize
+import scipy.special
 import scipy.stats
 
 import edgespec
@@ -21,22 +25,45 @@ def counts(drafted, delta, draws=20_000, **options):
     return np.bincount(tokens, minlength=len(P))
 
 
+def accepts(p, position, delta=0.0):
+    """Whether a drafted token of probability `p` wins: if `p`, once raised, exceeds the noise."""
+    # Logits have 32 bits, but the temperature has 64.
+    odds = math.log(p / (1 - p))
+    record = binding.SamplingRecord(**vars(Sampling(temperature=1 / max(abs(odds), 1e-300))))
+    logits = np.float32([math.copysign(1, odds), 0])
+    return binding.sample(logits, record, position, np.empty(0, np.int32), [0], delta) == 0
+
+
+def noise_at(position):
+    return scipy.optimize.bisect(lambda p: accepts(p, position) - 0.5, 1e-9, 1 - 1e-9, xtol=1e-16)
+
+
 @pytest.mark.parametrize(
     ("delta", "p", "h"),
     [(0.1, 0.05, 0.1475), (0.1, 0.35, 0.5633), (0.1, 0.8, 0.9538), (1, 0.35, 0.9923), (1, 0.5, 1)],
 )
 def test_the_closed_form_unless_it_overspends(delta, p, h):
-    assert binding.cactus_probability(p, delta) == pytest.approx(h, abs=1e-4)
+    """Of the positions whose noise is within 1e-4 of `h`, some accept and some do not."""
+    low, high = h - 1e-4, min(h + 1e-4, 1 - 1e-12)
+    close = (n for n in range(500_000) if accepts(low, n) != accepts(high, n))
+    outcomes = (accepts(p, position, delta) for position in close)
+    first = next(outcomes)
+    assert first if h == 1 else (not first) in outcomes
 
 
 def test_the_divergence_never_exceeds_delta():
+    """A token needs a probability of `h` to win, and `delta` falls just short of paying for it."""
     random = np.random.default_rng(0)
-    for p, delta in zip(
-        random.beta(0.2, 0.2, 5000), 10 ** random.uniform(-6, 2, 5000), strict=True
-    ):
-        h = binding.cactus_probability(p, delta)
-        assert p <= h <= 1
-        assert scipy.stats.entropy([h, 1 - h], [p, 1 - p]) <= delta + 1e-12
+    for position in range(100):
+        h = noise_at(position)
+        shares = random.beta(0.2, 0.2, 50).clip(1e-9, 1 - 1e-4)
+        needs = scipy.special.rel_entr(h, h * shares) + scipy.special.rel_entr(
+            1 - h, 1 - h * shares
+        )
+        for share, needed in zip(shares, needs, strict=True):
+            assert not accepts(h * share, position, max(0, needed - 1e-12))
+            # No delta lowers a probability.
+            assert accepts(1 - (1 - h) * share, position, 10 ** random.uniform(-6, 2))
 
 
 @pytest.mark.parametrize(("drafted", "h"), [([1], 0.5633), ([0, 2], 0.5633), ([0], 0.1475)])
