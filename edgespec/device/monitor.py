@@ -67,12 +67,12 @@ class Watch:
 
 
 class Monitor:
-    def __init__(self, gpu_name: str | None = None, sensors: Sensors | None = None) -> None:
+    def __init__(self, gpu_name: str | None = None) -> None:
         """A desktop GPU's power counts only if the model runs on it."""
         self._root = system_root()
         self.board = read_board(self._root)
         desktop_gpu = open_nvml(gpu_name) if gpu_name and not self.board else None
-        self._sensors = sensors or desktop_gpu or SysfsSensors(self._root)
+        self._sensors: Sensors = desktop_gpu or SysfsSensors(self._root)
         self._lock = threading.RLock()
         self._watches: list[Watch] = []
         self._is_sampling = False

@@ -109,8 +109,9 @@ def test_energy_reaches_the_records_stats_and_bench(orin, bundle, monkeypatch, t
 
 
 @pytest.mark.parametrize(("celsius", "pause"), [(70, 0), (77.5, 0.1), (80, 0.9), (99, 0.9)])
-def test_the_pause_grows_towards_the_limit(celsius, pause):
-    monitor = Monitor(sensors=types.SimpleNamespace(read=lambda: Reading(celsius={"tj": celsius})))
+def test_the_pause_grows_towards_the_limit(orin, celsius, pause):
+    boards.write(orin, {boards.ZONE: round(1000 * celsius)})
+    monitor = Monitor()
     assert Pacer(monitor, 80).pause_after(0.1) == pytest.approx(pause)
     assert Pacer(monitor, None).pause_after(0.1) == 0
 
