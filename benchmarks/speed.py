@@ -1,7 +1,7 @@
 """The speed and memory of the cpu backend. Whatever is compared takes turns within one run."""
 
 import argparse
-import contextlib
+import dataclasses
 import functools
 import os
 import statistics
@@ -9,16 +9,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
-from unittest import mock
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 import edgespec
 from benchmarks.pooled import decode_speed, decode_tokens, tokens_per_step
 from benchmarks.questions import NEW_TOKENS, WARM_UP, add_questions_flag, read_questions
+from edgespec.backends.base import Backend
 from edgespec.backends.cache import open_backend
 from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.backends.cpu.build import CpuBuilder, cache_bytes_per_token
@@ -26,8 +26,10 @@ from edgespec.bundle.reader import Bundle
 from edgespec.decoding.row_costs import bushy_tree
 from edgespec.device.host import device_name
 from edgespec.drafters.select import DEFAULT_DRAFTER
-from edgespec.native import binding
+from edgespec.opening import open_target
 from edgespec.text.tokenizer import Tokenizer
+from edgespec.tree import Predictions
+from edgespec.workshop import DrafterFiles, Workshop
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -68,44 +70,56 @@ def streaming_bandwidth(backend: CpuBackend) -> float:
     return backend.weight_bytes / min(map(statistics.median, take_turns(jobs, 5).values()))
 
 
-@contextlib.contextmanager
-def timing_the_model() -> Iterator[list[float]]:
-    """Collects the time in verify and keep. All else in a step is drafting and Python."""
-    seconds: list[float] = []
-    library = binding._library()
+class TimedBackend:
+    """Adds up a backend's time in verify and keep. All else in a step is drafting and Python."""
 
-    def timed(function: Any, applies: Callable[..., bool]) -> Any:
-        def call(*arguments: Any) -> Any:
-            start = time.perf_counter()
-            function(*arguments)
-            if applies(*arguments):
-                seconds.append(time.perf_counter() - start)
+    def __init__(self, backend: Backend) -> None:
+        self.seconds = 0.0
+        self._backend = backend
+        self._has_tree = False
 
-        return call
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
 
-    # A prefill has no parents, and keeps its rows as they lie.
-    step = timed(library.es_cpu_step, lambda handle, tokens, parents, *_: parents is not None)
-    keep = timed(library.es_cpu_keep, lambda handle, path, count: path[count - 1] != count - 1)
-    with mock.patch.multiple(library, es_cpu_step=step, es_cpu_keep=keep):
-        yield seconds
+    def prefill(self, *arguments: Any, **options: Any) -> Predictions:
+        self._has_tree = False
+        return self._backend.prefill(*arguments, **options)
+
+    def verify(self, *arguments: Any, **options: Any) -> Predictions:
+        self._has_tree, start = True, time.perf_counter()
+        predictions = self._backend.verify(*arguments, **options)
+        self.seconds += time.perf_counter() - start
+        return predictions
+
+    def keep(self, path: Sequence[int]) -> None:
+        start = time.perf_counter()
+        self._backend.keep(path)
+        if self._has_tree:
+            self.seconds += time.perf_counter() - start
+
+
+def load_timed(bundle: Path, threads: int, drafter: str) -> tuple[edgespec.Model, TimedBackend]:
+    target = open_target(bundle, "cpu", threads)
+    timed = TimedBackend(target.backend)
+    workshop = Workshop(dataclasses.replace(target, backend=cast(Backend, timed)), DrafterFiles())
+    model = workshop.model(drafter, None, record=False)
+    # Loading may have measured the cost of rows.
+    timed.seconds = 0.0
+    return model, timed
 
 
 def report_decoding(bundle: Path, backend: CpuBackend, questions: list[str]) -> None:
-    load = functools.partial(
-        edgespec.load, bundle, backend="cpu", threads=backend.threads, record=False
-    )
-    with load(drafter="none") as model:
+    with load_timed(bundle, backend.threads, "none")[0] as model:
         model.generate(WARM_UP, max_tokens=32)
-    models = {name: load(drafter=name) for name in ("none", DEFAULT_DRAFTER)}
+    models, timers = {}, {}
+    for name in ("none", DEFAULT_DRAFTER):
+        models[name], timers[name] = load_timed(bundle, backend.threads, name)
     results: dict[str, list[edgespec.Result]] = {name: [] for name in models}
-    native_s = dict.fromkeys(models, 0.0)
     bandwidths = []
     for index, question in enumerate(questions):
         for name in sorted(models, reverse=bool(index % 2)):
-            with timing_the_model() as seconds:
-                result = models[name].generate(question, max_tokens=NEW_TOKENS, temperature=0)
+            result = models[name].generate(question, max_tokens=NEW_TOKENS, temperature=0)
             results[name].append(result)
-            native_s[name] += sum(seconds)
         bandwidths.append(streaming_bandwidth(backend))
 
     speeds = {}
@@ -116,7 +130,7 @@ def report_decoding(bundle: Path, backend: CpuBackend, questions: list[str]) -> 
         print(
             f"drafter {name}: decode {speeds[name]:.1f} tokens/s, "
             f"{tokens_per_step(answers):.2f} per step, "
-            f"drafting and Python {1 - native_s[name] / total_s:.1%} of a step, "
+            f"drafting and Python {1 - timers[name].seconds / total_s:.1%} of a step, "
             f"prefill {computed / sum(r.ttft_s or 0 for r in answers):.0f} tokens/s"
         )
     same = sum(a.token_ids == b.token_ids for a, b in zip(*results.values(), strict=True))

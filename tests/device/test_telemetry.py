@@ -9,7 +9,6 @@ import pynvml
 import pytest
 
 import edgespec
-from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.device import nvml
 from edgespec.device.board import read_board
 from edgespec.device.monitor import Monitor, Watch
@@ -17,6 +16,7 @@ from edgespec.device.pacing import Pacer
 from edgespec.device.sensors import Reading, SysfsSensors
 from tests.support import boards
 from tests.support.commands import edgespec as command
+from tests.support.wrapping import before_each_cpu_step
 
 
 @pytest.fixture
@@ -84,8 +84,10 @@ def test_energy_reaches_the_records_stats_and_bench(orin, bundle, monkeypatch, t
     from edgespec.cli.app import run_command
 
     boards.write(orin, {boards.BRAKE: 1})
-    model, run = edgespec.load(bundle, drafter="none"), CpuBackend._run
-    monkeypatch.setattr(CpuBackend, "_run", lambda *a: time.sleep(0.05) or run(*a))
+    # Sleeping only from here on spares the build's check and the measuring of rows.
+    edgespec.load(bundle).close()
+    before_each_cpu_step(lambda: time.sleep(0.05), monkeypatch.setattr)
+    model = edgespec.load(bundle, drafter="none")
     result = model.generate("Hi", max_tokens=21)
     seconds = result.ttft_s + 20 / result.decode_tokens_per_s
     assert result.joules_per_token == pytest.approx(6.831 * seconds / 21)

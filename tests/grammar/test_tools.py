@@ -9,12 +9,12 @@ import jsonschema
 import pytest
 
 import edgespec
-from edgespec.decoding.loop import Decoder
 from edgespec.text.reply import Reply
 from edgespec.text.tools import OWN_FORMAT, ToolCall
 from tests.support.schemas import BEEP, COMMAND, MOVE
-from tests.support.scripts import choosing_from
+from tests.support.scripts import ScriptedBackend
 from tests.support.templates import export_family
+from tests.support.wrapping import wrap_loaded_models
 
 TOOLS = [MOVE, BEEP]
 _MOVE, _BEEP = '{"name": "move", "arguments": {"metres": 2}}', '{"name": "beep", "arguments": {}}'
@@ -42,7 +42,12 @@ def model_of(tmp_path_factory):
 
 @pytest.fixture
 def say(monkeypatch):
-    return lambda text: monkeypatch.setattr(Decoder, "_choose", choosing_from(lambda: text))
+    def in_models_loaded_later(text):
+        wrap_loaded_models(
+            lambda target: ScriptedBackend(target, lambda: text), monkeypatch.setattr
+        )
+
+    return in_models_loaded_later
 
 
 def prompt_of(model):

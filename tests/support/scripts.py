@@ -2,28 +2,45 @@
 
 import numpy as np
 
-from edgespec.decoding.loop import Decoder
-
-_choose = Decoder._choose
+from tests.support.wrapping import Wrapper
 
 
-def choosing_from(script):
-    """Takes the place of Decoder._choose. `script()` gives the text, or None."""
+class ScriptedBackend(Wrapper):
+    """`script()` gives the text, or None. An answer is whatever follows the last prefill."""
 
-    def choose(decoder, row, answer, drafted=()):
-        text, tokenizer, grammar = script(), answer._stream._tokenizer, answer.constraint
-        said = tokenizer.spell(answer.history[answer.prompt_tokens :])
-        if text is None or not text.startswith(said) or (grammar and grammar.forced):
-            return _choose(decoder, row, answer, drafted)
-        allowed = grammar.allowed() if grammar else np.ones(decoder.backend.vocab_size, bool)
-        pieces = {int(token): tokenizer.spell([token]) for token in np.flatnonzero(allowed)}
+    def __init__(self, target, script):
+        super().__init__(target.backend)
+        self._tokenizer, self._end_ids = target.tokenizer, target.manifest.end_ids
+        self._script, self._kept, self._tree = script, [], None
+
+    def prefill(self, *arguments, **options):
+        self._kept, self._tree = [], None
+        return self.inner.prefill(*arguments, **options)
+
+    def verify(self, tree, *arguments, **options):
+        self._tree = tree
+        return self.inner.verify(tree, *arguments, **options)
+
+    def keep(self, path):
+        self._kept += [self._tree.tokens[row] for row in path] if self._tree else []
+        self.inner.keep(path)
+
+    def choose(
+        self, row, sampling, position, penalised, drafted=(), cactus_delta=0.0, changed_logits=None
+    ):
+        own = self.inner.choose(
+            row, sampling, position, penalised, drafted, cactus_delta, changed_logits
+        )
+        text, tree, spell = self._script(), self._tree, self._tokenizer.spell
+        if text is None:
+            return own
+        said = spell(self._kept + [tree.tokens[r] for r in tree.path_to(row)] if tree else [])
+        if not text.startswith(said):
+            return own
+        # A grammar gives minus infinity to what it forbids.
+        logits = self.logits(row) if changed_logits is None else changed_logits
+        pieces = {token: spell([token]) for token in np.flatnonzero(logits > -np.inf).tolist()}
         rest = text[len(said) :]
         fitting = [t for t, piece in pieces.items() if piece and rest.startswith(piece)]
-        fitting = fitting or [t for t in answer._end_ids if t in pieces and not rest]
-        if not fitting:
-            return _choose(decoder, row, answer, drafted)
-        token = max(fitting, key=lambda t: len(pieces[t]))
-        answer.add(token)
-        return token
-
-    return choose
+        fitting = fitting or [t for t in self._end_ids if t in pieces and not rest]
+        return max(fitting, key=lambda t: len(pieces[t]), default=own)

@@ -7,17 +7,15 @@ import os
 import time
 from pathlib import Path
 
-from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.cli.main import main
-from edgespec.decoding.loop import Decoder
 from edgespec.errors import BackendError
-from tests.support.scripts import choosing_from
+from tests.support.scripts import ScriptedBackend
+from tests.support.wrapping import before_each_cpu_step, wrap_loaded_models
 
 CONTROL = Path(os.environ["CONTROL"])
-run = CpuBackend._run
 
 
-def obeying(*arguments):
+def obey():
     with CONTROL.with_name("steps").open("a") as steps:
         steps.write(".")
     while (order := CONTROL.read_text()) == "hold":
@@ -29,7 +27,6 @@ def obeying(*arguments):
         raise RuntimeError("with a visitor's secret")
     if order == "fail":
         raise BackendError("CUDA failed with CUDA_ERROR_ILLEGAL_ADDRESS; restart the program.")
-    return run(*arguments)
 
 
 def script():
@@ -37,5 +34,6 @@ def script():
     return order.removeprefix("say ") if order.startswith("say ") else None
 
 
-CpuBackend._run, Decoder._choose = obeying, choosing_from(script)
+before_each_cpu_step(obey)
+wrap_loaded_models(lambda target: ScriptedBackend(target, script))
 main()
