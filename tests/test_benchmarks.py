@@ -1,9 +1,12 @@
 """The benchmarks run and report. No speed is asserted."""
 
+import contextlib
 import json
 import re
 import sys
 
+import numpy as np
+import psutil
 import pytest
 
 from benchmarks import (
@@ -13,6 +16,7 @@ from benchmarks import (
     experts,
     fit_drafter,
     gpu_estimate,
+    llama_cpp,
     quantisation,
     questions,
     random_deco,
@@ -23,7 +27,9 @@ from benchmarks import (
 from edgespec.bundle.reader import Bundle
 from edgespec_export.config import read_config
 from edgespec_export.families.deco_torch import build_deco
+from tests.support import llama_server
 from tests.support.checkpoints import TEXT
+from tests.support.server import Server, wait_for
 from tests.support.targets import REPOSITORY
 
 
@@ -62,9 +68,82 @@ def test_service(bundle, monkeypatch, capsys):
     assert len(output.splitlines()) == 5
 
 
-def test_soak(bundle, monkeypatch, capsys):
-    output = output_of(soak, [bundle, "--requests=200"], monkeypatch, capsys)
-    assert sum(map(int, re.findall(r"(\d+) right", output))) == 200
+def test_soak(bundle, exhaustive, monkeypatch, capsys):
+    requests = 200 if exhaustive else 60
+    if not exhaustive:
+        monkeypatch.setattr(soak, "_CASES", 12)
+    output = output_of(soak, [bundle, f"--requests={requests}"], monkeypatch, capsys)
+    lines = re.findall(r"^(.+): (\d+) (right|broken off)$", output, re.MULTILINE)
+    assert sum(int(count) for _, count, _ in lines) == requests
+    assert {kind: outcome for kind, _, outcome in lines} == {
+        **dict.fromkeys(["whole", "streamed", "bad"], "right"),
+        **dict.fromkeys(["left mid-stream", "left at once"], "broken off"),
+    }
+    assert "left in the queue: 0" in output
+
+
+def test_a_soak_fails_if_the_queue_does_not_empty(bundle, tmp_path, monkeypatch, capsys):
+    with Server(tmp_path, bundle) as server:
+        running = contextlib.nullcontext((server.url, psutil.Process(server.process.pid)))
+        for name, value in {
+            "running_server": lambda _: running,
+            "_CASES": 1,
+            "_PATIENCE_S": 0,
+        }.items():
+            monkeypatch.setattr(soak, name, value)
+        server.order("hold")
+        with server.ask_and_wait(), server.ask_and_wait():
+            wait_for(lambda: (health := server.health())["waiting"] == health["busy"] == 1)
+            with pytest.raises(SystemExit, match="did not empty"):
+                output_of(soak, [bundle, "--requests=0"], monkeypatch, capsys)
+    assert "left in the queue: 2" in capsys.readouterr().out
+
+
+@pytest.fixture
+def llama_arguments(bundle, tmp_path, monkeypatch):
+    program = tmp_path / "llama-server"
+    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{llama_server.__file__}" "$@"\n')
+    program.chmod(0o755)
+    (tmp_path / "q.jsonl").write_text(json.dumps({"turns": [TEXT[:300]], "category": "qa"}))
+    for name, value in {
+        "_CONTEXT": 700,
+        "_LONG_PROMPT": 400,
+        "_PROMPT": 100,
+        "NEW_TOKENS": 8,
+    }.items():
+        monkeypatch.setattr(llama_cpp, name, value)
+    flags = ["--server", program, "--spec-bench", tmp_path / "q.jsonl", "--threads=1"]
+    return [bundle, tmp_path / "model.gguf", "-o", tmp_path / "out", *flags]
+
+
+def test_llama_cpp(llama_arguments, tmp_path, monkeypatch, capsys):
+    (tmp_path / "model.gguf").touch()
+    output = output_of(llama_cpp, llama_arguments, monkeypatch, capsys)
+    lines = re.findall(r"(.+): edgespec (\S+), llama.cpp (\S+), ratio (\S+)", output)
+    ours, theirs, ratios = ([float(line[n]) for line in lines] for n in (1, 2, 3))
+    assert [line[0].partition(",")[0] for line in lines] == [
+        "prefill of 100 tokens",
+        "plain decoding after 400 tokens",
+        "peak memory",
+        "plain decoding",
+        "best decoding",
+    ]
+    assert ratios == pytest.approx(np.divide(ours, theirs), rel=0.01, abs=0.01)
+    assert theirs[:2] == list(llama_server.TIMINGS.values())
+    assert 1 < theirs[2] < ours[2]
+
+    methods = json.loads((tmp_path / "out/summary.json").read_text())["methods"]
+    plain, drafted, *servers = (m["overall"]["decode_tokens_per_s"] for m in methods.values())
+    expected = [plain, drafted, servers[0], max(servers)]
+    assert ours[3:] + theirs[3:] == pytest.approx(expected, abs=0.06)
+    starts = (tmp_path / "model.gguf").read_text().splitlines()
+    assert ["--spec-type" in flags for flags in starts] == [False, False, True]
+    assert all(" -t 1 -c 700 " in flags for flags in starts)
+
+
+def test_a_llama_server_that_does_not_start(llama_arguments, monkeypatch, capsys):
+    with pytest.raises(SystemExit, match=r"run it by hand.*model\.gguf"):
+        output_of(llama_cpp, [*llama_arguments, "--only=decoding"], monkeypatch, capsys)
 
 
 def test_acceptance(bundle, monkeypatch, capsys):
