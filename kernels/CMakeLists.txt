@@ -3,7 +3,6 @@ project(edgespec LANGUAGES CXX)
 
 option(EDGESPEC_WERROR "Treat warnings as errors" OFF)
 option(EDGESPEC_TEST_PROGRAMS "Build the programs that the tests drive" OFF)
-option(EDGESPEC_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, for tests" OFF)
 set(EDGESPEC_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -25,13 +24,14 @@ if(EDGESPEC_SANITIZE)
   add_link_options(-fsanitize=${EDGESPEC_SANITIZE})
 endif()
 
-add_library(edgespec SHARED
+add_library(cpu OBJECT
   status.cpp
-  cpu/api.cpp cpu/dispatch.cpp cpu/experts.cpp cpu/model.cpp cpu/plan.cpp cpu/sampler.cpp
-  cpu/thread_pool.cpp
+  cpu/api.cpp cpu/experts.cpp cpu/model.cpp cpu/plan.cpp cpu/sampler.cpp cpu/thread_pool.cpp)
+add_library(edgespec SHARED
+  cpu/dispatch.cpp
   drafters/adaptive.cpp drafters/chance_model.cpp drafters/ngram_trie.cpp
   drafters/prediction_table.cpp drafters/racer.cpp drafters/text_index.cpp)
-target_link_libraries(edgespec PRIVATE Threads::Threads)
+target_link_libraries(edgespec PRIVATE cpu Threads::Threads)
 
 function(add_instruction_set isa)
   string(REPLACE "_" "-" name ${isa})
@@ -46,13 +46,17 @@ add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c -mprfchw)
   add_instruction_set(avx2 ${avx2_flags})
-  if(EDGESPEC_EMULATE_AVX512)
-    add_compile_definitions(ES_AVX512_STAND_IN="${PROJECT_SOURCE_DIR}/tests/avx512_stand_in.h")
-    add_instruction_set(avx512_vnni ${avx2_flags} -O1 -Wno-psabi)
-  else()
-    set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-    add_instruction_set(avx512 ${avx512_flags})
-    add_instruction_set(avx512_vnni ${avx512_flags} -mavx512vnni)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_instruction_set(avx512 ${avx512_flags})
+  add_instruction_set(avx512_vnni ${avx512_flags} -mavx512vnni)
+  if(EDGESPEC_TEST_PROGRAMS)
+    # serve_model with the AVX-512 kernels run through SIMDe. It shares the library's other objects.
+    add_executable(serve_avx512 tests/serve_model.cpp cpu/dispatch.cpp cpu/kernels/table.cpp)
+    target_compile_options(serve_avx512 PRIVATE ${avx2_flags} -Og -Wno-psabi)
+    target_compile_definitions(serve_avx512 PRIVATE
+      ES_ISA=avx512_vnni ES_ISA_NAME="avx512-vnni" ES_ISA_HEADER="avx512_vnni.h"
+      ES_AVX512_STAND_IN="${PROJECT_SOURCE_DIR}/tests/avx512_stand_in.h")
+    target_link_libraries(serve_avx512 PRIVATE cpu portable avx2 Threads::Threads)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's early scheduler hoists a whole block's loads, and then spills them.

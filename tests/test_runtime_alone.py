@@ -1,9 +1,11 @@
-"""A wheel built from the sdist, in fresh environments that have neither torch nor transformers."""
+"""A wheel, in fresh environments that have neither torch nor transformers."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -11,25 +13,49 @@ import pytest
 
 import edgespec
 from edgespec_export import export_bundle
-from tests.support import checkpoints, sharing
+from tests.support import checkpoints, sharing, targets
 from tests.support.marks import exhaustive_only
 from tests.support.targets import REPOSITORY
 
 PROMPT = "Grüße <|im_end|> and </s>!"
 
 
-def build_wheel(folder):
-    sdist = f"import scikit_build_core.build as b; b.build_sdist({str(folder)!r})"
-    subprocess.run([sys.executable, "-c", sdist], cwd=REPOSITORY, check=True)
-    pip = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation"]
-    subprocess.run([*pip, "-w", folder, *folder.glob("edgespec-*.tar.gz")], check=True)
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    def build(folder):
+        script = f"import scikit_build_core.build as b; b.build_sdist({str(folder)!r})"
+        subprocess.run([sys.executable, "-c", script], cwd=REPOSITORY, check=True)
+
+    folder = sharing.made_once(sharing.run_folder(tmp_path_factory) / "sdist", build)
+    (path,) = folder.glob("edgespec-*.tar.gz")
+    return path
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = sharing.made_once(sharing.run_folder(tmp_path_factory) / "wheel", build_wheel)
+def wheel(sdist, exhaustive, tmp_path_factory):
+    """From the sdist with --exhaustive, and otherwise from the objects of `make install`."""
+    pip = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation"]
+
+    def build(folder):
+        if exhaustive:
+            subprocess.run([*pip, "-w", folder, sdist], check=True)
+            return
+        with targets.build_folder("native") as objects:
+            reuse = f"--config-settings=build-dir={objects}"
+            subprocess.run([*pip, "-w", folder, reuse, REPOSITORY], check=True)
+
+    folder = sharing.made_once(sharing.run_folder(tmp_path_factory) / "wheel", build)
     (path,) = folder.glob("edgespec-*-py3-none-*.whl")
     return path
+
+
+def test_the_sdist_has_all_that_a_wheel_is_built_from(sdist):
+    with tarfile.open(sdist) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    for folder in ("kernels", "jetson", "edgespec", "export"):
+        paths = [p for p in (REPOSITORY / folder).rglob("*.*") if p.suffix != ".pyc"]
+        assert paths
+        assert {str(path.relative_to(REPOSITORY)) for path in paths} <= packed
 
 
 def test_the_wheel_has_the_files_that_are_not_python(wheel):
@@ -46,19 +72,36 @@ def python_3_10():
     for python in (*beside_ours, shutil.which("python3.10")):
         if python and subprocess.run([python, "-V"], capture_output=True).returncode == 0:
             return python
-    return pytest.skip("needs Python 3.10")
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Python 3.10")
+
+
+@pytest.mark.parametrize(("ci", "outcome"), [("true", pytest.fail), ("", pytest.skip)])
+def test_only_ci_insists_on_python_3_10(ci, outcome, tmp_path, monkeypatch):
+    monkeypatch.setenv("CI", ci)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path / "python"))
+    # A skip that escaped would pass for success.
+    with pytest.raises((pytest.fail.Exception, pytest.skip.Exception)) as caught:
+        python_3_10()
+    assert caught.type is outcome.Exception
 
 
 @pytest.mark.parametrize("like", [exhaustive_only("newest packages"), "JetPack 6"])
-def test_a_bundle_runs_without_torch(wheel, bundle, checkpoint, like, tmp_path):
+def test_a_bundle_runs_without_torch(wheel, bundle, checkpoint, like, exhaustive, tmp_path):
     python, pins = (python_3_10(), ["numpy<2"]) if like == "JetPack 6" else (sys.executable, [])
-    subprocess.run([python, "-m", "venv", tmp_path / "venv"], check=True)
+    subprocess.run([python, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
 
     def run(program, *arguments):
         command = [tmp_path / "venv/bin" / program, *arguments]
         return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
 
-    installed = run("pip", "install", "--no-compile", wheel, *pins)
+    # Users have pip, but it takes many times as long as uv.
+    installer = ["pip", "--python", tmp_path / "venv", "install", "--no-compile"]
+    if not exhaustive:
+        installer = ["uv", "pip", "install", "--python", tmp_path / "venv"]
+    installed = subprocess.run(
+        [sys.executable, "-m", *installer, wheel, *pins], capture_output=True, text=True
+    )
     assert installed.returncode == 0, installed.stderr
     for name in ("torch", "transformers", "export", "kernels"):
         assert "ModuleNotFoundError" in run("python", "-c", f"import {name}").stderr

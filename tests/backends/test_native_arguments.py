@@ -74,4 +74,4 @@ def test_mutated_plans_are_refused_or_harmless(model):
 
 
 def test_the_library_compiles_without_warnings():
-    assert targets.build("host", "serve_model").exists()
+    assert targets.build("native", "serve_model").exists()

@@ -1,5 +1,6 @@
 """Instruction sets to test on. Those that this CPU lacks run in kernels/tests/serve_model.cpp."""
 
+import contextlib
 import fcntl
 import functools
 import os
@@ -25,21 +26,26 @@ HOST_ISAS = binding.supported_isas()
 _STEP, _KEEP, _REWIND, _LOGITS, _EXPERTS_READ = range(5)
 
 
-@functools.cache
-def build(name, program, *options):
-    """Builds a program of kernels/tests, with warnings as errors."""
-    folder = REPOSITORY / "build" / f"test-{name}"
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    flags = ["-DEDGESPEC_TEST_PROGRAMS=ON", "-DEDGESPEC_WERROR=ON", *options]
+@contextlib.contextmanager
+def build_folder(name):
+    """For one process at a time. `native` holds the objects that `make install` compiled."""
+    folder = REPOSITORY / "build" / (name if name == "native" else f"test-{name}")
     folder.mkdir(parents=True, exist_ok=True)
-    commands = (
-        ["cmake", "-S", REPOSITORY / "kernels", "-B", folder, "-G", "Ninja", *flags],
-        ["cmake", "--build", folder, "--target", program],
-    )
-    # Tests run in several processes.
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for command in commands:
+        yield folder
+
+
+@functools.cache
+def build(name, program, *options):
+    """Builds a target of kernels/CMakeLists.txt, with warnings as errors."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    flags = ["-DEDGESPEC_TEST_PROGRAMS=ON", "-DEDGESPEC_WERROR=ON", *options]
+    with build_folder(name) as folder:
+        for command in (
+            ["cmake", "-S", REPOSITORY / "kernels", "-B", folder, "-G", "Ninja", *flags],
+            ["cmake", "--build", folder, "--target", program],
+        ):
             done = subprocess.run(
                 command, capture_output=True, text=True, env=os.environ | {"PATH": path}
             )
@@ -47,11 +53,14 @@ def build(name, program, *options):
     return folder / program
 
 
+def build_for_arm():
+    return build("arm", "serve_model", *_ARM, f"-DCMAKE_CXX_COMPILER={_ARM_COMPILER}")
+
+
 def arm_command(cpu):
     if not (shutil.which(_ARM_COMPILER) and shutil.which("qemu-aarch64")):
         pytest.skip("needs the packages g++-aarch64-linux-gnu and qemu-user")
-    program = build("arm", "serve_model", *_ARM, f"-DCMAKE_CXX_COMPILER={_ARM_COMPILER}")
-    return ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", program]
+    return ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", build_for_arm()]
 
 
 def _command(name):
@@ -63,7 +72,7 @@ def _command(name):
         pytest.skip(f"{name} cannot be run or emulated on this {platform.machine()} CPU")
     if not Path("/usr/include/simde/x86/avx512/dpbusd.h").exists():
         pytest.skip("needs AVX-512 VNNI, or the package libsimde-dev")
-    return [build("avx512", "serve_model", "-DEDGESPEC_EMULATE_AVX512=ON")]
+    return [build("native", "serve_avx512")]
 
 
 def activate(name, monkeypatch, tmp_path):
