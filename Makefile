@@ -6,32 +6,43 @@ NATIVE_SOURCES := $(shell find kernels -name '*.h' -o -name '*.cuh' -o -name '*.
 DEMO_BUNDLE := build/SmolLM2-135M-Instruct
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# pip compiles no bytecode, since most modules are never imported. Python must cache the others.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all sanitize lint format lock
+.PHONY: install demo test test-all test-tools other-versions sanitize lint types format lock
 
 install: .venv/.edgespec
 
 demo: install $(DEMO_BUNDLE)/manifest.json
 	$(BIN)/python -m benchmarks.demo $(DEMO_BUNDLE)
 
-test: lint
-	scripts/install-test-tools.sh
-	scripts/install-other-versions.sh
+# The tests demand a build without warnings, and would otherwise compile the library again.
+test:
+	$(MAKE) -j 3 --output-sync --no-print-directory test-tools lint other-versions \
+	  NATIVE_FLAGS='--config-settings cmake.define.EDGESPEC_WERROR=ON'
 	$(BIN)/pytest -q -n 2 --dist worksteal $(PYTEST_FLAGS)
 
 test-all:
 	$(MAKE) test PYTEST_FLAGS=--exhaustive
 
+test-tools:
+	scripts/install-test-tools.sh
+
+other-versions: .venv/.locked
+	scripts/install-other-versions.sh
+
 sanitize: install
 	scripts/sanitize.sh address,undefined
 	scripts/sanitize.sh thread
 
-lint: install
+lint: install types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+types: .venv/.locked
+	$(BIN)/mypy
 
 format: install
 	$(BIN)/ruff check --fix-only .
@@ -48,11 +59,12 @@ lock:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
 	  echo "The pinned environment needs Python 3.11 or later; try: make PYTHON=python3.11"; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements.lock
+	$(BIN)/pip install -q --no-compile -r requirements.lock
 	@touch $@
 
 .venv/.edgespec: .venv/.locked pyproject.toml kernels/CMakeLists.txt $(NATIVE_SOURCES) $(wildcard jetson/*)
-	$(BIN)/pip install -q --no-deps --no-build-isolation --config-settings build-dir=build/native -e .
+	$(BIN)/pip install -q --no-deps --no-build-isolation --config-settings build-dir=build/native \
+	  $(NATIVE_FLAGS) -e .
 	@touch $@
 
 $(DEMO_BUNDLE)/manifest.json: | .venv/.edgespec
