@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from edgespec import opening
 from edgespec.native import binding
 from edgespec_export import export_bundle
-from tests.support import checkpoints, deco, sharing, targets
-from tests.support.marks import exhaustive_only
+from tests.support import checkpoints, commands, deco, sharing, targets
+from tests.support.marks import exhaustive_only, is_in_sample
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -33,10 +34,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
-        config.hook.pytest_deselected(
-            items=[i for i in items if i.get_closest_marker("exhaustive")]
-        )
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=[item for item in items if not is_in_sample(item)])
+        items[:] = filter(is_in_sample, items)
 
 
 @pytest.fixture(scope="session")
@@ -63,6 +62,19 @@ def _interruptible_children():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread_by_default(exhaustive):
+    """A tiny model's threads only wait for each other, and longest when the cores are busy."""
+    if not exhaustive:
+        opening.default_threads = lambda: 1
+
+
+@pytest.fixture(scope="session")
+def command(exhaustive):
+    """Runs `edgespec`, for tests that need no signal, pipe or terminal."""
+    return commands.edgespec if exhaustive else commands.in_process
+
+
 @pytest.fixture
 def fresh_home(tmp_path, monkeypatch):
     """An empty cache and no records."""
@@ -74,15 +86,18 @@ def fresh_home(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """A tiny random Llama."""
-    return checkpoints.save(tmp_path_factory.mktemp("checkpoints") / "tiny")
+    return sharing.made_once(sharing.run_folder(tmp_path_factory) / "tiny", checkpoints.save)
+
+
+def _exported(source, path, weights="int8"):
+    return sharing.made_once(path, lambda output: export_bundle(str(source), output, weights))
 
 
 @pytest.fixture(scope="session")
 def bundles(checkpoint, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bundles")
-    for weights in ("int8", "int4", "fp16", "fp32"):
-        export_bundle(str(checkpoint), folder / weights, weights)
-    return {path.name: path for path in folder.iterdir()}
+    folder = sharing.run_folder(tmp_path_factory)
+    formats = "int8", "int4", "fp16", "fp32"
+    return {weights: _exported(checkpoint, folder / weights, weights) for weights in formats}
 
 
 @pytest.fixture(scope="session")
@@ -98,15 +113,13 @@ def sparse_bundles(tmp_path_factory):
         "deco": deco.save(folder / "a"),
         "granitemoe": checkpoints.save(folder / "b", checkpoints.random_model("granitemoe")),
     }
-    for family, source in sources.items():
-        export_bundle(str(source), folder / family)
-    return {family: folder / family for family in sources}
+    shared = sharing.run_folder(tmp_path_factory)
+    return {family: _exported(source, shared / family) for family, source in sources.items()}
 
 
 @pytest.fixture(scope="session")
 def smol_fp32(tmp_path_factory):
-    path = sharing.run_folder(tmp_path_factory) / "smol-fp32"
-    return sharing.made_once(path, lambda output: export_bundle(SMOL, output, "fp32"))
+    return _exported(SMOL, sharing.run_folder(tmp_path_factory) / "smol-fp32", "fp32")
 
 
 @pytest.fixture(params=[*targets.NAMES, exhaustive_only("portable-on-arm")])

@@ -12,7 +12,8 @@ import edgespec as api
 from edgespec.cli.run import decode_input
 from edgespec.device.records import read_records, records_path
 from edgespec.files import cache_home
-from tests.support.commands import EDGESPEC, assert_one_sentence, edgespec
+from tests.support.commands import EDGESPEC, STEERED, assert_one_sentence, edgespec
+from tests.support.targets import REPOSITORY
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
 
@@ -31,31 +32,31 @@ JSON_KEYS = {
 }
 
 
-def test_export_build_run_and_stats(checkpoint, tmp_path):
+def test_export_build_run_and_stats(command, checkpoint, tmp_path):
     bundle = tmp_path / "my bundle"
-    exported = edgespec("export", checkpoint, "-o", bundle, "--weights", "int4")
+    exported = command("export", checkpoint, "-o", bundle, "--weights", "int4")
     assert "Writing int4 weights" in exported.stderr
     assert all(word in exported.stdout for word in ("kB", "KL divergence", "top-1 agreement"))
-    assert "gives the known answer" in edgespec("build", bundle).stdout
-    assert "No runs" in edgespec("stats").stdout
+    assert "gives the known answer" in command("build", bundle).stdout
+    assert "No runs" in command("stats").stdout
 
-    result = json.loads(edgespec("run", bundle, "Hello", "--max-tokens", 30, "--json").stdout)
+    result = json.loads(command("run", bundle, "Hello", "--max-tokens", 30, "--json").stdout)
     assert result.keys() >= JSON_KEYS
     assert (result["backend"], result["drafter"], result["new_tokens"]) == (
         "cpu",
         "racer-adaptive",
         30,
     )
-    streamed = edgespec("run", bundle, "--max-tokens", 30, "--drafter", "none", stdin=b"Hello\n")
+    streamed = command("run", bundle, "--max-tokens", 30, "--drafter", "none", stdin=b"Hello\n")
     assert streamed.stdout == result["text"] + "\n"
     assert all(words in streamed.stderr for words in ("tokens/s", "on cpu"))
 
-    summary = json.loads(edgespec("stats", "--json").stdout)
+    summary = json.loads(command("stats", "--json").stdout)
     assert [(g["drafter"], g["new_tokens"]) for g in summary["groups"]] == [
         ("none", 30),
         ("racer-adaptive", 30),
     ]
-    assert "tiny int4" in edgespec("stats").stdout
+    assert "tiny int4" in command("stats").stdout
 
 
 @pytest.mark.parametrize(
@@ -71,18 +72,18 @@ def test_export_build_run_and_stats(checkpoint, tmp_path):
     ],
     ids=str,
 )
-def test_flags_are_the_keywords_of_the_api(bundle, options):
+def test_flags_are_the_keywords_of_the_api(command, bundle, options):
     flags = [f"--{k.replace('_', '-')}={v}".removesuffix("=True") for k, v in options.items()]
-    result = json.loads(edgespec("run", bundle, "Hi", "--json", "--max-tokens=40", *flags).stdout)
+    result = json.loads(command("run", bundle, "Hi", "--json", "--max-tokens=40", *flags).stdout)
     model = api.load(bundle)
     assert result["token_ids"] == model.generate("Hi", max_tokens=40, **options).token_ids
     others = dict(list(options.items())[:-1])
     assert result["token_ids"] != model.generate("Hi", max_tokens=40, **others).token_ids
 
 
-def test_a_checkpoint_is_exported_into_the_cache_once(checkpoint, bundle):
-    first, second = (edgespec("run", checkpoint, "Hi", "--max-tokens=9") for _ in range(2))
-    assert first.stdout == second.stdout == edgespec("run", bundle, "Hi", "--max-tokens=9").stdout
+def test_a_checkpoint_is_exported_into_the_cache_once(command, checkpoint, bundle):
+    first, second = (command("run", checkpoint, "Hi", "--max-tokens=9") for _ in range(2))
+    assert first.stdout == second.stdout == command("run", bundle, "Hi", "--max-tokens=9").stdout
     assert "Writing int8" in first.stderr
     assert "Writing int8" not in second.stderr
     os.truncate(next(cache_home().glob("bundles/*/weights.bin")), 10)
@@ -109,22 +110,22 @@ def test_a_checkpoint_is_exported_into_the_cache_once(checkpoint, bundle):
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_mistakes_get_one_sentence(bundle, arguments, words):
-    assert_one_sentence(edgespec("run", bundle, *arguments), *words)
+def test_mistakes_get_one_sentence(command, bundle, arguments, words):
+    assert_one_sentence(command("run", bundle, *arguments), *words)
 
 
-def test_wrong_paths_and_settings_get_one_sentence(bundle, checkpoint, tmp_path):
-    assert_one_sentence(edgespec("run", tmp_path / "none", "Hi"), "does not exist")
-    assert_one_sentence(edgespec("run", bundle / "manifest.json", "Hi"), "not a folder")
-    assert_one_sentence(edgespec("build", bundle, "--context=0"), "--context")
-    assert_one_sentence(edgespec("build", checkpoint), "no manifest.json", "edgespec export")
-    assert_one_sentence(edgespec("export", checkpoint, "-o", "x", "--weights=int3"), "int3")
-    assert_one_sentence(edgespec("run", bundle, stdin=b"caf\xe9"), "UTF-8")
+def test_wrong_paths_and_settings_get_one_sentence(command, bundle, checkpoint, tmp_path):
+    assert_one_sentence(command("run", tmp_path / "none", "Hi"), "does not exist")
+    assert_one_sentence(command("run", bundle / "manifest.json", "Hi"), "not a folder")
+    assert_one_sentence(command("build", bundle, "--context=0"), "--context")
+    assert_one_sentence(command("build", checkpoint), "no manifest.json", "edgespec export")
+    assert_one_sentence(command("export", checkpoint, "-o", "x", "--weights=int3"), "int3")
+    assert_one_sentence(command("run", bundle, stdin=b"caf\xe9"), "UTF-8")
     for variable, value, word in [
         ("EDGESPEC_CPU_ISA", "mmx", "portable"),
         ("XDG_CACHE_HOME", str(bundle / "manifest.json"), "XDG_CACHE_HOME"),
     ]:
-        assert_one_sentence(edgespec("run", bundle, "Hi", env=os.environ | {variable: value}), word)
+        assert_one_sentence(command("run", bundle, "Hi", env=os.environ | {variable: value}), word)
 
 
 def test_paths_are_not_mistaken_for_hub_ids(tmp_path, monkeypatch):
@@ -135,9 +136,9 @@ def test_paths_are_not_mistaken_for_hub_ids(tmp_path, monkeypatch):
             api.load(missing)
 
 
-def test_with_standard_error_closed_only_text_is_printed(bundle):
+def test_with_standard_error_closed_only_text_is_printed(command, bundle):
     quiet = edgespec("run", bundle, "Hi", "--max-tokens=9", preexec_fn=lambda: os.close(2))
-    assert quiet.stdout == edgespec("run", bundle, "Hi", "--max-tokens=9").stdout
+    assert quiet.stdout == command("run", bundle, "Hi", "--max-tokens=9").stdout
 
 
 def test_a_hub_id_that_cannot_be_fetched(tmp_path):
@@ -157,17 +158,23 @@ def test_a_terminal_that_cannot_show_the_text(bundle):
     assert edgespec("run", bundle, "Hi", "--max-tokens=50", env=ascii_only).returncode == 0
 
 
-def start_long_answer(bundle):
-    prompt = "Write a very long story about a robot."
-    command = [*EDGESPEC, "run", bundle, prompt, "--drafter=none"]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+def start_long_answer(bundle, control):
+    """Each step takes 20 ms, so the answer outlasts the test."""
+    control.write_text("slow")
+    process = subprocess.Popen(
+        [*STEERED, "run", bundle, "Hi", "--drafter=none"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        cwd=REPOSITORY,
+        env=os.environ | {"CONTROL": str(control)},
+    )
     assert process.stdout.read(1)
     return process
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGPIPE])
-def test_ctrl_c_and_a_closed_pipe_end_cleanly(smol_fp32, number):
-    with start_long_answer(smol_fp32) as process:
+def test_ctrl_c_and_a_closed_pipe_end_cleanly(bundle, number, tmp_path):
+    with start_long_answer(bundle, tmp_path / "control") as process:
         if number == signal.SIGINT:
             process.send_signal(number)
         else:
@@ -190,8 +197,8 @@ def test_a_chat_on_a_terminal_reuses_earlier_turns(bundle):
     assert again["token_ids"] == first["token_ids"]
 
 
-def test_a_bundle_can_be_moved(bundle, tmp_path):
+def test_a_bundle_can_be_moved(command, bundle, tmp_path):
     moved = shutil.copytree(bundle, tmp_path / "elsewhere")
-    here, there = (edgespec("run", path, "Hi", "--max-tokens=9") for path in (bundle, moved))
+    here, there = (command("run", path, "Hi", "--max-tokens=9") for path in (bundle, moved))
     assert here.stdout == there.stdout
     assert "Building" not in there.stderr

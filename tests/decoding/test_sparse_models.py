@@ -10,9 +10,10 @@ from edgespec.decoding import row_costs
 from edgespec.device import records
 from edgespec.files import cache_home
 from edgespec_export import export_bundle
-from tests.support import commands, deco, experts
+from tests.support import deco, experts
 
 
+@pytest.mark.other_isas_only_with(family=["deco"])
 @pytest.mark.parametrize("family", ["deco", "granitemoe"])
 def test_sparse_equals_dense_and_speculative_equals_plain(sparse_bundles, family, isa):
     experts.assert_all_ways_give_the_same_tokens(sparse_bundles[family], "cpu")
@@ -32,9 +33,9 @@ def test_greedy_tokens_are_those_of_the_definition(backend, changes, tmp_path):
 
 
 @pytest.mark.usefixtures("fresh_home")
-def test_the_share_is_printed_and_recorded(sparse_bundles, bundle):
+def test_the_share_is_printed_and_recorded(command, sparse_bundles, bundle):
     def share(path, *flags):
-        done = commands.edgespec("run", path, "Hi", "--json", "--max-tokens", 9, *flags)
+        done = command("run", path, "Hi", "--json", "--max-tokens", 9, *flags)
         return json.loads(done.stdout)["expert_share"]
 
     shares = [

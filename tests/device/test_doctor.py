@@ -16,9 +16,9 @@ JETPACK = {
 
 
 @pytest.mark.parametrize("name", boards.BOARDS)
-def test_a_sound_board(name, tmp_path):
+def test_a_sound_board(command, name, tmp_path):
     boards.write(boards.make_tree(tmp_path, name), JETPACK)
-    report = json.loads(edgespec("doctor", "--json", "--sysroot", tmp_path).stdout)
+    report = json.loads(command("doctor", "--json", "--sysroot", tmp_path).stdout)
     assert (report["device"], report["problems"]) == (boards.BOARDS[name]["model"], [])
     assert report["memory_available_bytes"] == 6_144_000_000
     assert report["sensors"]["celsius"] == {"tj-thermal": 48.5}
@@ -37,13 +37,13 @@ def test_the_service_user_cannot_open_nvmap(tmp_path):
     assert problem["fix"] == "sudo usermod -aG video edgespec"
 
 
-def test_an_unknown_board_and_release_without_tensorrt(tmp_path):
+def test_an_unknown_board_and_release_without_tensorrt(command, tmp_path):
     changes = {
         "proc/device-tree/compatible": "x",
         "etc/nv_tegra_release": "# R99 (release), REVISION: 1.0",
     }
     boards.write(boards.make_tree(tmp_path, "thor"), dict(list(JETPACK.items())[:2]) | changes)
-    done = edgespec("doctor", "--sysroot", tmp_path)
+    done = command("doctor", "--sysroot", tmp_path)
     assert done.returncode == 0
     for words in ("board is not known", "(99.1.0)", "Fix: sudo apt install python3-libnvinfer"):
         assert words in done.stdout

@@ -15,7 +15,6 @@ from edgespec.device.monitor import Monitor, Watch
 from edgespec.device.pacing import Pacer
 from edgespec.device.sensors import Reading, SysfsSensors
 from tests.support import boards
-from tests.support.commands import edgespec as command
 from tests.support.wrapping import before_each_cpu_step
 
 
@@ -80,7 +79,7 @@ def test_the_arithmetic_of_an_answers_energy():
     assert set(vars(Watch(None).conditions(2, 60)).values()) == {None}
 
 
-def test_energy_reaches_the_records_stats_and_bench(orin, bundle, monkeypatch, tmp_path):
+def test_energy_reaches_the_records_stats_and_bench(command, orin, bundle, monkeypatch, tmp_path):
     from edgespec.cli.app import run_command
 
     boards.write(orin, {boards.BRAKE: 1})

@@ -110,8 +110,8 @@ def test_files_of_format_version_1_open():
         (["--drafter-state=/no/such/state"], "Cannot read"),
     ],
 )
-def test_wrong_flags(bundle, flags, words):
-    commands.assert_one_sentence(commands.edgespec("run", bundle, "Hi", *flags), words)
+def test_wrong_flags(command, bundle, flags, words):
+    commands.assert_one_sentence(command("run", bundle, "Hi", *flags), words)
 
 
 def test_another_file_is_never_overwritten(bundle, files):

@@ -1,43 +1,37 @@
 """An export leaves no half bundle, and destroys nothing."""
 
+import os
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from edgespec import ExportError, files
 from edgespec.bundle.reader import Bundle
-from edgespec_export import export_bundle
+from edgespec_export import export, export_bundle
 from tests.support import commands
-from tests.support.marks import exhaustive_only
-
-# The real command, which sends itself a signal once the weights are written.
-SIGNALLED = """
-import os, sys
-from edgespec.cli.main import main
-from edgespec_export import export
-number = int(sys.argv.pop())
-export.write_graph = lambda *_: os.kill(os.getpid(), number)
-main()
-"""
 
 
 def listing(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-@pytest.mark.parametrize("number", [exhaustive_only(signal.SIGINT), signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_export_keeps_the_earlier_bundle(checkpoint, bundle, number, tmp_path):
     output = shutil.copytree(bundle, tmp_path / "bundle")
-    arguments = ["export", checkpoint, "-o", output, "--weights", "fp16", str(int(number))]
-    done = subprocess.run([sys.executable, "-c", SIGNALLED, *arguments], capture_output=True)
-    assert b"Traceback" not in done.stderr
+
+    def signal_once_the_weights_are_written():
+        export.write_graph = lambda *_: os.kill(os.getpid(), number)
+
+    arguments = ["export", checkpoint, "-o", output, "--weights", "fp16"]
+    done = commands.forked(*arguments, prepare=signal_once_the_weights_are_written)
+    assert "Traceback" not in done.stderr
     assert Bundle(output, recheck=True).manifest.weights == "int8"
-    if number != signal.SIGKILL:
+    if number == signal.SIGKILL:
+        assert done.returncode == -number
+    else:
         assert (done.returncode, listing(tmp_path)) == (128 + number, ["bundle"])
 
     export_bundle(str(checkpoint), output, "fp16")
@@ -49,7 +43,7 @@ def test_a_disk_that_fills_up_midway(checkpoint, tmp_path):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
-    done = commands.edgespec("export", checkpoint, "-o", tmp_path / "b", preexec_fn=limit_file_size)
+    done = commands.forked("export", checkpoint, "-o", tmp_path / "b", prepare=limit_file_size)
     commands.assert_one_sentence(done, "Cannot write", "free some disk space")
     assert listing(tmp_path) == []
 

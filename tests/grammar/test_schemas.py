@@ -11,7 +11,6 @@ from edgespec.drafters.select import DRAFTERS
 from edgespec_export import export_bundle
 from tests.support import checkpoints, schemas
 from tests.support.commands import assert_one_sentence
-from tests.support.commands import edgespec as command
 from tests.support.drafters import RandomTreeDrafter, ScriptedDrafter
 from tests.support.schemas import COMMAND
 
@@ -142,7 +141,7 @@ def test_options_that_do_not_go_with_a_schema(plain, more):
         plain.stream(PROMPT, **{"schema": COMMAND} | more)
 
 
-def test_the_command_line(bundle, plain, tmp_path):
+def test_the_command_line(command, bundle, plain, tmp_path):
     path = tmp_path / "schema.json"
     path.write_bytes(json.dumps(COMMAND, indent=1).replace("\n", "\r\n").encode("utf-8-sig"))
     done = command("run", bundle, PROMPT, "--schema", path)

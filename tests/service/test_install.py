@@ -19,7 +19,7 @@ from edgespec.service.installer import Installer
 from edgespec.service.layout import Installed, Layout
 from edgespec.service.unit import unit_text
 from tests.support import checkpoints
-from tests.support.commands import assert_one_sentence, edgespec
+from tests.support.commands import assert_one_sentence
 
 
 def files_of(root):
@@ -76,11 +76,11 @@ def wrong_answer(bundle, tmp_path):
     return copy
 
 
-def test_an_image_from_install_to_uninstall(bundles, fresh_home):
+def test_an_image_from_install_to_uninstall(command, bundles, fresh_home):
     root = fresh_home / "image"
 
     def service(*arguments):
-        return edgespec("service", *arguments, "--root", root)
+        return command("service", *arguments, "--root", root)
 
     assert service("status").returncode == 3
     assert service("install", bundles["int8"]).returncode == 0
@@ -192,13 +192,11 @@ def test_names_and_paths_in_the_unit_stay_text(tmp_path):
             unit_text("a", Installed("ab", None), path)
 
 
-def test_a_link_that_leaves_the_image_is_refused(bundle, tmp_path):
+def test_a_link_that_leaves_the_image_is_refused(command, bundle, tmp_path):
     (tmp_path / "image").mkdir()
     (tmp_path / "outside").mkdir()
     (tmp_path / "image/etc").symlink_to(tmp_path / "outside")
-    assert_one_sentence(
-        edgespec("service", "install", bundle, "--root", tmp_path / "image"), "link"
-    )
+    assert_one_sentence(command("service", "install", bundle, "--root", tmp_path / "image"), "link")
     assert files_of(tmp_path / "outside") == {}
 
 

@@ -12,7 +12,8 @@ from packaging.utils import parse_wheel_filename
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import SetupError
 from edgespec.service import kit
-from tests.support.commands import assert_one_sentence, edgespec
+from tests.support import targets
+from tests.support.commands import assert_one_sentence
 
 
 def unmet_requirements(wheels, python):
@@ -49,11 +50,26 @@ def unmet_requirements(wheels, python):
     return unmet, {name: version for name, (version, _) in found.items()}
 
 
-def test_kits_for_python_3_10_and_3_12(bundle, tmp_path, monkeypatch):
+def reuse_the_objects_for_arm(monkeypatch):
+    """The NEON tests compile the same sources with the same compiler."""
+    cross_compile = kit._cross_compile
+
+    def in_their_folder(*arguments):
+        targets.build_for_arm()
+        with targets.build_folder("arm") as objects:
+            monkeypatch.setenv("SKBUILD_BUILD_DIR", str(objects))
+            return cross_compile(*arguments)
+
+    monkeypatch.setattr(kit, "_cross_compile", in_their_folder)
+
+
+def test_kits_for_python_3_10_and_3_12(command, bundle, exhaustive, tmp_path, monkeypatch):
     if not shutil.which("aarch64-linux-gnu-g++"):
         pytest.skip("needs the package g++-aarch64-linux-gnu")
+    if not exhaustive:
+        reuse_the_objects_for_arm(monkeypatch)
     folder = tmp_path / "kit"
-    done = edgespec("kit", bundle, "--jetpack=6.2", "-o", folder)
+    done = command("kit", bundle, "--jetpack=6.2", "-o", folder)
     assert done.returncode == 0, done.stderr
     unmet, versions = unmet_requirements(folder / "wheels", "3.10")
     assert (unmet, versions["numpy"].major, versions["cuda-bindings"].major) == ([], 1, 12)
@@ -86,9 +102,9 @@ def test_a_library_that_jetpack_6_could_not_load_is_refused():
             kit.check_symbol_versions(f"Name: {version}  Flags: none")
 
 
-def test_mistakes(bundle, tmp_path):
+def test_mistakes(command, bundle, tmp_path):
     (tmp_path / "mine.txt").write_text("precious")
-    assert_one_sentence(edgespec("kit", bundle, "--jetpack=5", "-o", tmp_path / "a"), "JetPack 5")
-    assert_one_sentence(edgespec("kit", bundle, "--jetpack=7", "-o", tmp_path), "other files")
+    assert_one_sentence(command("kit", bundle, "--jetpack=5", "-o", tmp_path / "a"), "JetPack 5")
+    assert_one_sentence(command("kit", bundle, "--jetpack=7", "-o", tmp_path), "other files")
     flags = ["--jetpack=7", "--source", tmp_path, "-o", tmp_path / "a"]
-    assert_one_sentence(edgespec("kit", bundle, *flags), "--source")
+    assert_one_sentence(command("kit", bundle, *flags), "--source")

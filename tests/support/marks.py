@@ -1,6 +1,20 @@
+"""Which cases a run without --exhaustive takes."""
+
 import pytest
+
+from tests.support.targets import HOST_ISAS
 
 
 def exhaustive_only(*values):
     """A case of a parametrised test that runs only with --exhaustive."""
     return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def is_in_sample(item):
+    """Other instruction sets equal the best one bit for bit, except `portable`."""
+    if item.get_closest_marker("exhaustive"):
+        return False
+    marker = item.get_closest_marker("other_isas_only_with")
+    if not marker or item.callspec.params["isa"] in (HOST_ISAS[0], "portable"):
+        return True
+    return all(item.callspec.params[name] in kept for name, kept in marker.kwargs.items())
