@@ -52,6 +52,7 @@ def test_onnxruntime_gives_the_layer_vector(variant, tmp_path):
     experts.assert_gives_the_layer_vector(backend, variant)
 
 
+@pytest.mark.other_isas_only_with(bits=[8])
 @pytest.mark.parametrize("bits", [4, 8, 16, 32])
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_cpu_matches_the_reference(kind, bits, isa, tmp_path):
@@ -80,6 +81,7 @@ def test_no_expert_and_every_expert(share, read, tmp_path):
         assert backend.experts_read() == read
 
 
+@pytest.mark.other_isas_only_with(bits=[4])
 @pytest.mark.parametrize(("bits", "kind"), [(4, "deco"), (8, "top-k"), (16, "v1"), (32, "deco")])
 def test_rows_ignore_each_other_the_threads_and_unchosen_experts(bits, kind, isa, tmp_path):
     model = one_layer(tmp_path, bits, kind, hidden=300)
@@ -94,6 +96,7 @@ def test_a_wave_of_one_expert_with_every_row(tmp_path):
     assert backend.logits(511).tobytes() == alone.tobytes()
 
 
+@pytest.mark.other_isas_only_with(bits=[8])
 @pytest.mark.parametrize("bits", [8, 32])
 def test_random_trees_equal_plain_decoding(bits, isa, tmp_path):
     model = experts.with_attention(tmp_path, bits)

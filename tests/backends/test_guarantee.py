@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 
 from edgespec.native import binding
-from tests.support import guarantee, targets
+from tests.support import experts, guarantee, targets
 from tests.support.graphs import all_logits, random_tokens, random_tree
 from tests.support.guarantee import decode_plainly, two_layers
 from tests.support.marks import exhaustive_only
 
 BITS = [4, 8, 16, 32]
+OTHERS = ["avx512-vnni", "avx512", "neon-dot"]
 
 
+@pytest.mark.other_isas_only_with(bits=[8])
 @pytest.mark.parametrize("bits", BITS)
 def test_random_trees_equal_plain_decoding(isa, bits, tmp_path):
     model = two_layers(tmp_path, bits)
@@ -21,6 +23,7 @@ def test_random_trees_equal_plain_decoding(isa, bits, tmp_path):
     guarantee.assert_trees_equal_plain_decoding(plain, speculative, seed=bits)
 
 
+@pytest.mark.other_isas_only_with(bits=[4])
 @pytest.mark.parametrize("bits", [4, 8, exhaustive_only(16), exhaustive_only(32)])
 def test_chunks_threads_and_rewinding_change_nothing(isa, bits, tmp_path):
     model, random = two_layers(tmp_path, bits), np.random.default_rng(0)
@@ -36,21 +39,34 @@ def test_chunks_threads_and_rewinding_change_nothing(isa, bits, tmp_path):
     assert len(results) == 1
 
 
-@pytest.mark.parametrize("bits", BITS)
-@pytest.mark.parametrize("other", ["avx512-vnni", "avx512", "neon-dot", "portable-on-arm"])
-def test_instruction_sets_agree_bit_for_bit(bits, other, tmp_path, monkeypatch):
+def assert_agrees_with_avx2(other, model, context, trees, monkeypatch, tmp_path):
     if "avx2" not in binding.supported_isas():
         pytest.skip(f"the comparison is with AVX2, which this {platform.machine()} CPU lacks")
-    model, random = two_layers(tmp_path, bits), np.random.default_rng(0)
-    context, tree = random_tokens(random, 150), random_tree(random, 21)
 
     def run(isa):
         backend = model.backend(isa)
         backend.append(context)
-        return all_logits(backend, tree)
+        return np.vstack([all_logits(backend, tree) for tree in trees])
 
     expected = run("avx2")
     np.testing.assert_array_equal(run(targets.activate(other, monkeypatch, tmp_path)), expected)
+
+
+@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("other", [*OTHERS, "portable-on-arm"])
+def test_instruction_sets_agree_bit_for_bit(bits, other, tmp_path, monkeypatch):
+    model, random = two_layers(tmp_path, bits), np.random.default_rng(0)
+    context = random_tokens(random, 150)
+    trees = [random_tree(random, rows) for rows in (21, *range(1, 10))]
+    assert_agrees_with_avx2(other, model, context, trees, monkeypatch, tmp_path)
+
+
+@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("other", OTHERS)
+def test_instruction_sets_agree_on_experts(bits, other, tmp_path, monkeypatch):
+    model, random = experts.with_attention(tmp_path, bits), np.random.default_rng(0)
+    trees = [random_tree(random, rows) for rows in (1, 2, 7, 33)]
+    assert_agrees_with_avx2(other, model, [], trees, monkeypatch, tmp_path)
 
 
 @pytest.mark.parametrize("bits", BITS)

@@ -46,6 +46,7 @@ def test_a_tied_table_is_packed_once(isa, bits, tmp_path):
     assert_matches_reference(model, isa, rows=[5])
 
 
+@pytest.mark.other_isas_only_with(bits=[16])
 @pytest.mark.parametrize("bits", [16, 32])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "qk_norm", "context"),

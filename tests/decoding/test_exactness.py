@@ -27,6 +27,7 @@ def chosen_from(monkeypatch):
     return seen
 
 
+@pytest.mark.other_isas_only_with(weights=["int8"], sampling=[GREEDY])
 @pytest.mark.parametrize("weights", ["int8", "int4", "fp16", "fp32"])
 @pytest.mark.parametrize(
     "sampling", [GREEDY, SEEDED | {"repetition_penalty": 1.2}], ids=["greedy", "seeded"]

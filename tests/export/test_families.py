@@ -214,7 +214,7 @@ def test_sampling_defaults_and_end_ids_come_from_the_generation_config(checkpoin
 @pytest.mark.parametrize(
     ("prompt", "options"),
     [
-        ("Explain what a servo motor does.", {}),
+        exhaustive_only("Explain what a servo motor does.", {}),
         ("What is the capital of France?", {}),
         exhaustive_only(
             "Count from one to twenty in German: eins, zwei", {"repetition_penalty": 1.3}

@@ -99,10 +99,17 @@ def test_a_body_that_is_too_large(server):
 def test_no_generated_request_gives_a_500_or_affects_the_next(server, exhaustive, tmp_path):
     before = server.chat().choices[0].message.content
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
-    examples = f"--max-examples={60 if exhaustive else 20}"
-    flags = ["--checks", checks, examples, "--seed=1", "--workers=1", "--no-color"]
+    phases, examples = ("coverage,fuzzing", 60) if exhaustive else ("fuzzing", 20)
+    flags = [
+        "--checks",
+        checks,
+        f"--max-examples={examples}",
+        "--seed=1",
+        "--workers=1",
+        "--no-color",
+    ]
     program = Path(sys.executable).with_name("schemathesis")
-    command = [program, "run", f"{server.url}/openapi.json", "--phases=coverage,fuzzing", *flags]
+    command = [program, "run", f"{server.url}/openapi.json", f"--phases={phases}", *flags]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout[-5000:]
     assert 'status="500"' not in server.http.get("/metrics").text
