@@ -12,7 +12,6 @@ from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import BackendFlag, BundleArgument, ContextFlag
 from edgespec.cli.output import emit, progress_display
 from edgespec.decoding.row_costs import row_costs
-from edgespec.errors import BackendError
 from edgespec.opening import check_context, resolve_context
 from edgespec.ranges import check_number
 from edgespec.tree import MAX_CHUNK_ROWS
@@ -39,23 +38,19 @@ def tune(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
 ) -> None:
     """Find the fastest GPU launches for a bundle on this device. Later runs use them."""
-    from edgespec.tuner.run import forget_tuning, tune_bundle
+    from edgespec.tuner.run import tune_bundle, tuning_path
 
     context, seconds = check_context(context), check_number("seconds", seconds, 0, 3600)
     opened = Bundle(bundle)
     if reset:
-        forget_tuning(opened)
+        tuning_path(opened).unlink(missing_ok=True)
         emit(f"{bundle} uses the default launches again.")
         return
     builder, context = require_tunable(backend), resolve_context(context, opened.manifest)
     with progress_display() as show:
         outcome = tune_bundle(opened, context, functools.partial(show, "Tuning"), seconds, splits)
-    try:
-        with contextlib.closing(open_backend(builder, opened, context=context)) as engine:
-            costs = row_costs(engine, opened.manifest.known_answer.prompt)
-    except BackendError:
-        forget_tuning(opened)
-        raise
+    with contextlib.closing(open_backend(builder, opened, context=context)) as engine:
+        costs = row_costs(engine, opened.manifest.known_answer.prompt)
     if as_json:
         emit(json.dumps(dataclasses.asdict(outcome) | {"row_costs": costs}))
         return

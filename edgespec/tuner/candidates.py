@@ -35,12 +35,13 @@ def contests(module_multiprocessors: int, *, splits: bool) -> Iterator[Contest]:
     if splits:
         values = [max(1, round(factor * module_multiprocessors)) for factor in _SPLIT_FACTORS]
         yield _of_all("split_multiprocessors", _USUAL_ROWS, values, moves_bits=True)
-    for rows in STEP_ROWS:
+    # Prompts come first. Even their fewest rounds can overrun, and the rest then take less time.
+    yield _of_all("prefill_rows", MAX_CHUNK_ROWS, list(_PREFILL_ROWS))
+    for rows in reversed(STEP_ROWS):
         for setting in _STEP_SETTINGS:
             yield Contest(setting, rows, functools.partial(_with_each_value, rows, setting))
     for rows in OPTIONAL_STEP_ROWS:
         yield Contest("graph", rows, functools.partial(_with_graph, rows))
-    yield _of_all("prefill_rows", MAX_CHUNK_ROWS, list(_PREFILL_ROWS))
     yield _of_all("spin_s", 1, list(_SPINS_S))
 
 

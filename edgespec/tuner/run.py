@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from edgespec.backends.cache import builds_folder, open_backend
+from edgespec.backends.check import CHECK_CONTEXT, check_build
 from edgespec.backends.cuda import compiler, tuning_file
 from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.build import CudaBuilder
@@ -13,6 +14,7 @@ from edgespec.backends.cuda.memory import kernels_of
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.plan import Plan
 from edgespec.bundle.reader import Bundle
+from edgespec.errors import OptionError
 from edgespec.tuner.candidates import contests, most_demanding
 from edgespec.tuner.search import Gain, Search
 
@@ -46,20 +48,27 @@ class TunerBuilder(CudaBuilder):
     def search(
         self, backend: GpuBackend, text: list[int], seconds: float, progress: Progress
     ) -> Outcome:
+        """Leaves the backend with the tuning that it found."""
         default, search = backend.tuning, Search(backend, text)
         every = list(contests(self.gpu.module_multiprocessors, splits=self._splits))
         tuned = search.run(every, seconds, progress)
-        return Outcome(default, tuned, search.gains(default, tuned))
+        gains = search.gains(default, tuned)
+        backend.retune(tuned)
+        return Outcome(default, tuned, gains)
 
 
 def tune_bundle(
     bundle: Bundle, context: int, progress: Progress, seconds: float = SECONDS, splits: bool = False
 ) -> Outcome:
+    """An earlier tuning stays unless this one gives the bundle's known answer."""
+    if context < CHECK_CONTEXT:
+        raise OptionError(f"Tuning needs a context of {CHECK_CONTEXT} tokens; raise --context.")
     builder = TunerBuilder(splits=splits)
     builder.require_tools()
     with contextlib.closing(open_backend(builder, bundle, context=context)) as backend:
         assert isinstance(backend, GpuBackend)
         outcome = builder.search(backend, bundle.manifest.known_answer.prompt, seconds, progress)
+        check_build(backend, builder, bundle.manifest)
     gpu, plan = builder.gpu, backend.plan
     extra = kernels_of(plan, gpu, [outcome.tuned]) - kernels_of(plan, gpu, [outcome.default])
     cubins = compiler.compile_kernels(extra, gpu.architecture)
@@ -67,5 +76,5 @@ def tune_bundle(
     return outcome
 
 
-def forget_tuning(bundle: Bundle) -> None:
-    (builds_folder(bundle.id) / tuning_file.FILE).unlink(missing_ok=True)
+def tuning_path(bundle: Bundle) -> Path:
+    return builds_folder(bundle.id) / tuning_file.FILE

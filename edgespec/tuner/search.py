@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 from edgespec.backends.cuda import compiler
 from edgespec.backends.cuda.backend import GpuBackend
-from edgespec.backends.cuda.tuning import STEP_ROWS, Tuning
+from edgespec.backends.cuda.memory import Needs
+from edgespec.backends.cuda.operands import StepShape
+from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.cuda.walker import PlanWalker
 from edgespec.decoding.row_costs import grow_likely_tree, warm_up
 from edgespec.errors import BackendError
 from edgespec.sampling import GREEDY
-from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS, Tree
+from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS, Predictions, Tree
 from edgespec.tuner.candidates import Contest
 
 LEAST_GAIN = 0.02
@@ -41,6 +43,7 @@ class Search:
     ) -> None:
         assert isinstance(backend.walker, PlanWalker)
         self._backend, self._walker, self._clock = backend, backend.walker, clock
+        self._launch_digests: dict[StepShape, bytes] = {}
         self._past = min(_MOST_PAST, backend.context // 2)
         length = self._past + min(MAX_CHUNK_ROWS, backend.context - self._past)
         tokens = list(itertools.islice(itertools.cycle(text), length))
@@ -54,11 +57,13 @@ class Search:
         self, contests: Sequence[Contest], seconds: float, progress: Callable[[int, int], None]
     ) -> Tuning:
         best, end = self._backend.tuning, self._clock() + seconds
+        progress(0, len(contests))
+        # All at once, since a contest alone would leave most cores idle, and let the clocks fall.
+        self._load_kernels([each for contest in contests for each in contest.entrants(best)])
         warm_up(self._backend, self._tree.first(1))
         for done, contest in enumerate(contests):
-            progress(done, len(contests))
             best = self._winner(contest, best, (end - self._clock()) / (len(contests) - done))
-        progress(len(contests), len(contests))
+            progress(done + 1, len(contests))
         return best
 
     def gains(self, default: Tuning, tuned: Tuning) -> list[Gain]:
@@ -87,19 +92,22 @@ class Search:
         if len({self.bits(tuning, contest.rows) for tuning in tunings}) > 1:
             raise BackendError(
                 f"The setting {contest.setting} changes the logits of {contest.rows} rows on this "
-                "GPU, so nothing is stored; send the file from `edgespec selftest` with a bug report."
+                "GPU, so nothing is stored; report a bug, with the file from `edgespec selftest`."
             )
 
     def _work_of(self, tuning: Tuning, rows: int) -> object:
         """Equal for tunings that do the same on this GPU."""
         shape = self._backend.shape(tuning, tuning.graph_for(rows))
         overlaps = shape.tuning.overlaps and shape.gpu.overlaps_kernels
-        launches = itertools.chain(*self._walker.launches(shape))
-        facts = tuple((each.kernel, each.grid, bytes(each.arguments)) for each in launches)
-        return facts, overlaps, tuning.prefill_rows, tuning.spin_s
+        if shape not in self._launch_digests:
+            launches = itertools.chain(*self._walker.launches(shape))
+            facts = [(each.kernel, each.grid, bytes(each.arguments)) for each in launches]
+            self._launch_digests[shape] = hashlib.sha256(repr(facts).encode()).digest()
+        chunk = min(tuning.prefill_rows, len(self._prompt))
+        return self._launch_digests[shape], overlaps, chunk, tuning.spin_s
 
     def _medians(self, field: list[Tuning], rows: int, seconds: float) -> list[float]:
-        self._load_kernels(field, rows)
+        self._load_kernels(field)
         for tuning in field:
             self._step(tuning, rows)  # which captures its graph
         times: list[list[float]] = [[] for _ in field]
@@ -114,41 +122,42 @@ class Search:
                 own.append(self._clock() - start)
         return [statistics.median(own) for own in times]
 
-    def _load_kernels(self, field: list[Tuning], rows: int) -> None:
+    def _load_kernels(self, field: list[Tuning]) -> None:
         backend, device = self._backend, self._backend.device
-        # A prompt's last chunk may be as short as a tree.
-        sizes = STEP_ROWS if rows == MAX_CHUNK_ROWS else (rows,)
-        shapes = {backend.shape(tuning, tuning.graph_for(n)) for tuning in field for n in sizes}
-        launches = (each for s in shapes for some in self._walker.launches(s) for each in some)
-        missing = {each.kernel for each in launches} - device.kernels
+        is_dense = backend.shape(backend.tuning, 1).dense_experts
+        needed = Needs.of(backend.plan, device.gpu, 1, field, is_dense).launches
+        if not (missing := set(needed) - device.kernels):
+            return
         with device.current():
             for name, cubin in compiler.compile_kernels(missing, device.gpu.architecture).items():
                 device.load_kernel(name, cubin.symbol, cubin.image)
 
-    def _step(self, tuning: Tuning, rows: int) -> None:
-        backend = self._backend
+    def _step(self, tuning: Tuning, rows: int) -> list[Predictions]:
+        backend, predictions = self._backend, []
         backend.retune(tuning)
         backend.rewind(self._past)
         if rows < MAX_CHUNK_ROWS:
-            backend.verify(self._tree.first(rows), GREEDY)
-            return
+            return [backend.verify(self._tree.first(rows), GREEDY)]
         for start in range(0, len(self._prompt), backend.prefill_rows):
             chunk = self._prompt[start : start + backend.prefill_rows]
-            backend.prefill(chunk, 0)
+            predictions.append(backend.prefill(chunk, 0))
             backend.keep(range(len(chunk)))
+        return predictions
 
     def bits(self, tuning: Tuning, rows: int) -> bytes:
-        """A digest of the logits of such a step; of a prompt, those of the row after it."""
+        """A digest of such a step's predictions and logits. A prompt's are those of a next row."""
         backend, tree = self._backend, self._tree.first(1 if rows == MAX_CHUNK_ROWS else rows)
-        self._load_kernels([tuning], rows)
-        self._step(tuning, rows)
+        self._load_kernels([tuning])
+        predictions = self._step(tuning, rows)
         if rows == MAX_CHUNK_ROWS:
             backend.rewind(self._past + len(self._prompt) - 1)
-        digest = hashlib.sha256(backend.verify(tree, GREEDY).probabilities.tobytes())
         backend.verify(tree)
-        for row in range(len(tree)):
-            digest.update(backend.logits(row).tobytes())
-        return digest.digest()
+        arrays = [
+            *(each.ids for each in predictions),
+            *(each.probabilities for each in predictions),
+            *map(backend.logits, range(len(tree))),
+        ]
+        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()
 
 
 def _gains(before: float, after: float) -> bool:

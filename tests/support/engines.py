@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,11 @@ import onnx
 import pytest
 
 from edgespec.backends.cuda import driver
-from edgespec.backends.tensorrt.build import GRAPH_FILE, TensorRtBuilder
+from edgespec.backends.tensorrt import build
+from edgespec.backends.tensorrt.build import GRAPH_FILE, TensorRtBuilder, build_engine
 from edgespec.backends.tensorrt.library import import_tensorrt
+
+_BUILT = {}
 
 
 def use_tensorrt_rtx(monkeypatch, folder):
@@ -39,6 +43,16 @@ def interpret_engines(monkeypatch):
         return open_walker(self, device, plan, needs, memory, files)
 
     monkeypatch.setattr(TensorRtBuilder, "_open_walker", open_interpreted)
+    monkeypatch.setattr(build, "build_engine", _build_once)
+
+
+def _build_once(graph, engine):
+    """The builder takes seconds. Tests make it fail by replacing its Python."""
+    key = graph.read_bytes(), sys.executable
+    if key not in _BUILT:
+        build_engine(graph, engine)
+        _BUILT[key] = engine.read_bytes()
+    engine.write_bytes(_BUILT[key])
 
 
 def is_stored(fields, engine):

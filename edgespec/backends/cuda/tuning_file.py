@@ -13,12 +13,13 @@ from edgespec.backends.cuda import compiler, driver
 from edgespec.backends.cuda.compiler import Cubin
 from edgespec.backends.cuda.driver import Gpu
 from edgespec.backends.cuda.operands import sizes_of
-from edgespec.backends.cuda.tuning import StepTuning, Tuning
+from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.plan import Plan
 from edgespec.device.board import power_mode
 from edgespec.device.system_files import system_root
 from edgespec.errors import BackendError
 from edgespec.files import read_cached_json, replacing_file
+from edgespec.typed_json import as_type
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def write(builds: Path, gpu: Gpu, plan: Plan, tuning: Tuning, cubins: dict[str, 
         "tuning": dataclasses.asdict(tuning),
         "kernels": json.loads(compiler.cubins_to_json(cubins)),
     }
-    content = json.loads(json.dumps(content))
+    content = json.loads(json.dumps(content))  # whose keys are strings, and sort as such
     with replacing_file(builds / FILE, "set XDG_CACHE_HOME to another folder") as file:
         file.write(json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode())
 
@@ -63,7 +64,11 @@ def read(builds: Path, gpu: Gpu, *, warns: bool = True) -> Tuned | None:
         return None
     tuned, problem = _parse(read_cached_json(builds / FILE), gpu)
     if problem and warns:
-        logger.warning("The tuning %s, so the defaults are used; run `edgespec tune`.", problem)
+        logger.warning(
+            "The tuning %s, so the defaults are used; run `edgespec tune`, or for the service "
+            "`edgespec service install --tune`.",
+            problem,
+        )
     return tuned
 
 
@@ -86,16 +91,14 @@ def _parse(content: Any, gpu: Gpu) -> tuple[Tuned | None, str | None]:
         problem = f"is stale (its {changed[0]} changed)" if changed else None
         if set(changed) - {_POWER_MODE}:
             return None, problem
-        stored = content["tuning"]
-        steps = {int(rows): StepTuning(**step) for rows, step in stored["steps"].items()}
-        tuning = Tuning(**stored | {"steps": steps})
+        tuning = as_type(Tuning, content["tuning"])
+        tuning = dataclasses.replace(tuning, steps={int(n): s for n, s in tuning.steps.items()})
         cubins = compiler.cubins_from_json(json.dumps(content["kernels"]).encode())
     except _DAMAGE:
         return None, "is damaged"
     # A power mode must not change a seed's text.
-    return Tuned(
-        None if changed else tuning, tuning.split_multiprocessors, cubins, checksum
-    ), problem
+    splitting = tuning.split_multiprocessors
+    return Tuned(None if changed else tuning, splitting, cubins, checksum), problem
 
 
 def _key(gpu: Gpu) -> dict[str, str | None]:
