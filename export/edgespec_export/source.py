@@ -1,18 +1,21 @@
 """Where a checkpoint is: a folder, or a Hub repository. Code is never downloaded."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
 from edgespec.errors import ExportError, ResourceError, first_line
 from edgespec.files import is_hub_id, user_path
 from edgespec.typed_json import parse_json
 from edgespec_export.refusals import damaged_file, missing_file
 
+_CONFIG = "config.json"
 _SMALL_FILES = [
-    "config.json",
+    _CONFIG,
     "generation_config.json",
     "tokenizer*",
     "special_tokens_map.json",
@@ -34,8 +37,10 @@ class ModelSource:
         self.revision: str | None = None
         if self.on_hub:
             self.name = model
+            # As in transformers, the commit that served config.json serves all files.
+            with self._explaining_failures():
+                self.revision = Path(huggingface_hub.hf_hub_download(model, _CONFIG)).parent.name
             self.folder = self._download(_SMALL_FILES)
-            self.revision = self.folder.name
         else:
             self.folder = user_path(model)
             self.name = self.folder.resolve().name
@@ -52,12 +57,19 @@ class ModelSource:
                 return
 
     def _download(self, patterns: list[str]) -> Path:
-        try:
+        with self._explaining_failures():
             return Path(
                 huggingface_hub.snapshot_download(
                     self.name, revision=self.revision, allow_patterns=patterns
                 )
             )
+
+    @contextlib.contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except RemoteEntryNotFoundError as error:
+            raise missing_file(Path(self.name, _CONFIG)) from error
         except GatedRepoError as error:
             raise ExportError(
                 f"{self.name} is gated; accept its licence on the Hub and run `hf auth login`."
