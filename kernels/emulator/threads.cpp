@@ -257,9 +257,10 @@ void* writable(void* pointer, size_t size, size_t alignment) {
 
 void* atomic_word(void* pointer) {
   const uint64_t address = aligned(pointer, 4);
-  // Like a read, it races with plain writes and not with its own kind.
-  if (is_shared(address)) return const_cast<void*>(readable(pointer, 4, 4));
-  return global_for_writing(address, 4);
+  if (!is_shared(address)) return global_for_writing(address, 4);
+  uint8_t* bytes = shared_bytes(address, 4);
+  if (!races.update_atomically(position.thread, offset_of(address))) fault("an atomic races");
+  return bytes;
 }
 
 void check_prefetch(const void* address) { global_allocation(aligned(address, 1), 1); }
