@@ -23,7 +23,7 @@ _WARM_UP_S = 1.0
 
 
 def row_costs(backend: Backend, text: Sequence[int]) -> dict[int, float]:
-    """Measured once per build, thread count, power mode and tuning, within `text`. Leaves the KV cache empty."""
+    """Measured within `text`, once per build and its settings. Leaves the KV cache empty."""
     path = backend.measurements_path
     stored = read_cached_json(path) if path else None
     if _is_valid(stored):

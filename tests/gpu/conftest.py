@@ -42,6 +42,13 @@ def _compile_once(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _no_code_for_the_emulator(request, exhaustive, _compile_once, monkeypatch):
+    """It runs its own copy of each kernel, and takes only the name from a cubin."""
+    if gpu.IS_EMULATED and not (exhaustive or request.node.get_closest_marker("compilation")):
+        monkeypatch.setattr(compiler, "_compile", gpu.cubin_without_code)
+
+
 @pytest.fixture
 def emulator():
     """Its settings are restored afterwards. A fault that the test did not take fails it."""

@@ -6,7 +6,7 @@ import pytest
 from edgespec.bundle.tensors import Matrix
 from edgespec.sampling import GREEDY, Rule, Sampling
 from edgespec.tree import TOP_K, Tree
-from tests.support.graphs import RandomModel, all_logits, random_tokens
+from tests.support.graphs import RandomModel, all_logits, head_of_near_twins, random_tokens
 
 pytestmark = pytest.mark.kernels
 
@@ -51,40 +51,44 @@ def test_ties_go_to_the_lowest_id(cuda, bits, tmp_path):
     assert chosen == {0, 1, 2}
 
 
-def head_of_near_twins(model, vocab_size, outlier):
-    """The low nibbles decide among them. Every 50th token has `outlier` times the others' scale."""
-    shared = model.random.integers(-100, 100, 256)
-    values = shared + model.random.integers(-12, 13, (vocab_size, 256))
-    scales = np.full((vocab_size, 8), 2e-3)
-    values[::50], scales[::50] = np.round(values[::50] / outlier), scales[::50] * outlier
-    return Matrix(8, 32, 256, model.tensor(np.int8(values)), model.tensor(np.float16(scales)))
+def coarse_logits(model, tree):
+    """With every low nibble at 7.5. Spoils the model's file."""
+    values, logits = model.graph.operators[-1].weight.values, []
+    for low in (7, 8):
+        with model.writer.path.open("r+b") as file:
+            file.seek(values.offset)
+            file.write(model.weights.read(values) // 16 * 16 + low)
+        logits.append(model.reference([], tree))
+    return np.mean(logits, axis=0)
 
 
 @pytest.mark.parametrize("outlier", [1, 8])
 def test_a_coarse_pass_finds_the_best_token_of_a_full_one(cuda, outlier, tmp_path):
     model = RandomModel(tmp_path, 8, hidden=256, vocab_size=1500)
-    head = head_of_near_twins(model, 1500, outlier)
+    head = head_of_near_twins(model, outlier)
     backend, tree = cuda(model.finish(head)), Tree.chain(list(range(16)))
     logits, predictions = all_logits(backend, tree), backend.verify(tree, GREEDY)
     assert predictions.ids[:, 0].tolist() == logits.argmax(axis=1).tolist()
 
-    with model.writer.path.open("r+b") as file:
-        file.seek(head.values.offset)
-        file.write(model.weights.read(head.values) // 16 * 16 + 7)
-    coarse_ranks = np.argsort(-model.reference([], tree), axis=1) == predictions.ids[:, :1]
+    coarse_ranks = np.argsort(-coarse_logits(model, tree), axis=1) == predictions.ids[:, :1]
     assert coarse_ranks.argmax(axis=1).max() > 64, "the high nibbles alone would have been enough"
 
 
 def test_a_coarse_pass_predicts_nearly_as_a_full_one_and_ignores_other_rows(cuda, tmp_path):
     model = RandomModel(tmp_path, 8, hidden=300, vocab_size=2500)
     backend, tree = cuda(model.finish(model.matrix(2500, 300, 0.2))), Tree.chain(list(range(33)))
-    shares, predictions = softmax(all_logits(backend, tree)), backend.verify(tree, GREEDY)
+    logits, predictions = all_logits(backend, tree), backend.verify(tree, GREEDY)
+    shares = softmax(logits)
     expected = np.take_along_axis(shares, predictions.ids, axis=1)
     assert predictions.ids[:, 0].tolist() == shares.argmax(axis=1).tolist()
     # Their logits are exact, and the total is the tail's as well.
     ratios = predictions.probabilities / expected
     np.testing.assert_allclose(ratios, ratios[:, :1].repeat(TOP_K, axis=1), rtol=1e-5)
-    np.testing.assert_allclose(ratios, 1, rtol=0.05)
+    errors = shares * np.expm1(coarse_logits(model, tree) - logits)
+    np.put_along_axis(errors, predictions.ids, 0, axis=1)
+    # The total errs by the sum of these, over the tokens that were not computed again.
+    least, most = np.minimum(errors, 0).sum(axis=1), np.maximum(errors, 0).sum(axis=1)
+    assert np.all((1 + least < 1 / ratios[:, 0]) & (1 / ratios[:, 0] < 1 + most))
     for rows in (1, 9):
         alone = backend.verify(tree.first(rows), GREEDY)
         assert alone.probabilities.tobytes() == predictions.probabilities[:rows].tobytes()

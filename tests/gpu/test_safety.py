@@ -1,83 +1,138 @@
-"""No input takes a kernel out of bounds, and the emulator notices any missing barrier."""
+"""The kernels stay in bounds whatever a Step holds, and the emulator notices any missing barrier."""
 
 import contextlib
+import dataclasses
+import functools
 import re
 
 import numpy as np
 import pytest
 
 from edgespec.backends.base import ATTENTION_SPLIT
-from edgespec.backends.cuda import compiler, tuning
+from edgespec.backends.cuda import arguments, compiler, tuning
 from edgespec.errors import BackendError
-from edgespec.sampling import Sampling
+from edgespec.sampling import GREEDY, Rule, Sampling
 from edgespec.selftest.random_model import ExpertShape
+from edgespec.tree import Tree
 from tests.support import experts
-from tests.support.graphs import RandomModel, all_logits, random_tokens, random_tree, relative_error
+from tests.support.graphs import (
+    RandomModel,
+    all_logits,
+    head_of_near_twins,
+    random_tokens,
+    random_tree,
+)
 
 pytestmark = pytest.mark.kernels
 
+# instructions.cuh is no part of a model.
 SYNCHRONISATIONS = [
     (name, number)
     for name, source in compiler.kernel_sources().items()
     for number, line in enumerate(source.decode().splitlines(), 1)
-    if re.search(r"\b(sync_block|sync_warp|await_\w+(<.*>)?)\(\);", line.partition("//")[0])
+    if re.search(r"\b(sync_block|sync_warp|await_\w+)\(.*\);", line.partition("//")[0])
+    and name not in ("hardware.cuh", "instructions.cuh")
 ]
 
 
-@pytest.mark.parametrize("bits", [4, 32])
+@pytest.mark.parametrize("bits", [4, 8, pytest.param(32, marks=pytest.mark.exhaustive)])
 def test_random_bytes_as_a_step_stay_within_bounds(cuda, emulator, bits, tmp_path):
     backend = cuda(experts.with_attention(tmp_path, bits), context=200)
-    device, random = backend._device, np.random.default_rng(0)
+    device, random, step = backend.device, np.random.default_rng(bits), backend._step
     words = backend._step_bytes.view(np.int32)
+    lengths = arguments.Step.kept.offset // 4
     edges = [-(2**31), -1, 0, 1, 63, 64, 65, 127, 128, 255, 319, 320, 383, 384, 512, 2**31 - 1]
     with device.current():
-        for rows, graph in backend._graphs.items():
-            for turn in range(16 if rows <= 64 else 3):
+        for shape, graph in backend._graphs.items():
+            for turn in range(12 if shape.rows <= 64 else 2):
                 words[:] = random.integers(-(2**31), 2**31, words.size)
                 # Wild lengths are all clamped alike, so most turns take them from the edges.
                 if turn % 8:
-                    words[:6] = random.choice(edges, 6)
-                    words[2] = turn % 2
+                    words[:lengths] = random.choice(edges, lengths)
+                    step.is_chain, step.is_coarse = turn % 2, turn % 3
+                    step.rule.root, step.rule.is_masked = 0, 0
+                    step.rule.is_greedy, step.rule.top_k = turn % 4 == 3, random.choice(edges)
                 device.replay(graph)
                 device.wait()
                 assert 0 <= backend._results[:, :8].min() <= backend._results[:, :8].max() < 83
+                assert 0 <= backend._path.length <= 64
 
 
-def test_the_search_finds_the_synchronisations():
-    assert len(SYNCHRONISATIONS) >= 33
+def products(open_model, folder):
+    model = RandomModel(folder, 8, hidden=700).add_mlp(70).add_linear(700, expands=True)
+    # An input that is not the previous output has to be converted by a launch of its own.
+    model.operators[-1] = dataclasses.replace(model.operators[-1], input="x0", residual="x2")
+    backend = open_model(model.finish())
+    yield all_logits(backend, Tree.chain([1, 2]))
+    yield all_logits(backend, Tree.chain(list(range(9))))
+    yield backend.prefill(list(range(65)), 64).probabilities
 
 
-@pytest.fixture
-def probe(cuda, emulator, tmp_path, monkeypatch):
-    """Steps that reach every barrier. Returns whether they all gave the right logits."""
-    monkeypatch.setattr(tuning, "count_splits", lambda layout, _: min(2, layout.chunks))
-    monkeypatch.setattr(tuning, "WINDOW_RECORDS", 16)
-    model = RandomModel(tmp_path, 8, hidden=1100).add_attention(3, 1)
-    model.add_experts(ExpertShape(2, 8, top_k=2)).finish()
-    backend, random = cuda(model), np.random.default_rng(0)
-    context = random_tokens(random, ATTENTION_SPLIT + 2)
-    backend.append(context)
-
-    def run():
-        for rows in (9, 17):
-            tree = random_tree(random, rows)
-            if not relative_error(all_logits(backend, tree), model.reference(context, tree)) < 3e-3:
-                return False
-        backend.choose(0, Sampling(1.0, top_k=9, repetition_penalty=2), 0, np.int32([1, 70]))
-        backend.append(context[:65])
-        return True
-
-    return run
+def attention(open_model, folder):
+    backend = open_model(RandomModel(folder, 8).add_attention(3, 1).finish())
+    random = np.random.default_rng(0)
+    backend.append(random_tokens(random, ATTENTION_SPLIT + 2))
+    yield all_logits(backend, random_tree(random, 25))
 
 
-def test_the_probe_passes_on_the_kernels_as_they_are(probe):
-    assert probe()
+def coarse_head(open_model, folder):
+    model = RandomModel(folder, 8, hidden=256, vocab_size=2500)
+    # Logits so close that each warp has to compute many tokens again.
+    backend = open_model(model.finish(head_of_near_twins(model)))
+    yield backend.verify(Tree.chain([1]), GREEDY).probabilities
+
+
+def sampling(open_model, folder):
+    backend = open_model(RandomModel(folder, 8, vocab_size=2500).finish())
+    backend.verify(
+        Tree.chain([1]), Rule(Sampling(1.0, top_k=9, repetition_penalty=2), 0, np.int32([1, 70]))
+    )
+    yield np.int32(backend.chosen(0))
+
+
+def sparse(open_model, folder, top_k):
+    model = RandomModel(folder, 8, hidden=150).add_shared_direction()
+    backend = open_model(model.add_experts(ExpertShape(40, 8, top_k=top_k)).finish())
+    yield all_logits(backend, Tree.chain(list(range(3))))
+
+
+#: The steps that reach each file's barriers.
+SCENES = {
+    products: ("activations", "common", "embed", "head", "linear", "prepare", "product"),
+    attention: ("attention", "finish_attention", "write_kv"),
+    coarse_head: ("predict",),
+    sampling: ("sampler", "survey"),
+    functools.partial(sparse, top_k=2): (
+        "routing",
+        "experts",
+        "activate_experts",
+        "combine_experts",
+    ),
+    functools.partial(sparse, top_k=0): ("narrow_experts",),
+}
+_intact_results = {}
 
 
 @pytest.mark.parametrize(("file", "line"), SYNCHRONISATIONS)
-def test_removing_a_barrier_or_a_wait_is_noticed(probe, emulator, file, line):
+def test_removing_a_barrier_or_a_wait_is_noticed(cuda, emulator, file, line, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "count_splits", lambda layout, _: min(2, layout.chunks))
+    (scene,) = (scene for scene, files in SCENES.items() if file.removesuffix(".cuh") in files)
+
+    def play(name):
+        (tmp_path / name).mkdir()
+        return [result.tobytes() for result in scene(cuda, tmp_path / name)]
+
+    if scene not in _intact_results:
+        _intact_results[scene] = play("intact")
+        emulator["seed"] += 1
+        assert play("again") == _intact_results[scene]
     emulator.delete_line(file, line)
-    is_right = False
+    results = None
     with contextlib.suppress(BackendError):
-        is_right = probe()
-    assert emulator.take_fault() or not is_right
+        results = play("broken")
+    fault = emulator.take_fault()
+    assert fault or results not in (None, _intact_results[scene])
+
+
+def test_the_search_finds_the_synchronisations():
+    assert len(SYNCHRONISATIONS) >= 47

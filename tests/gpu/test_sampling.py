@@ -144,7 +144,7 @@ ANSWERS = [
 @pytest.mark.usefixtures("cuda")
 def test_answers_are_those_of_plain_decoding_with_the_hosts_sampler(bundle, monkeypatch):
     def answers(**options):
-        with edgespec.load(bundle, backend="cuda", context=1024, **options) as model:
+        with edgespec.load(bundle, backend="cuda", context=700, **options) as model:
             return [model.generate("a b a b", seed=1, **{"max_tokens": 20} | o) for o in ANSWERS]
 
     speculative = answers(tree_size=8)

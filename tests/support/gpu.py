@@ -5,9 +5,12 @@ import ctypes
 import functools
 import os
 import platform
+import re
+import struct
 
 import pytest
 
+from edgespec.backends.cuda.compiler import Cubin
 from edgespec.device.host import has_nvidia_gpu
 from edgespec.native import binding
 from tests.support import targets
@@ -61,6 +64,15 @@ class Emulator:
         """For a child process."""
         folders = [str(self.path.parent), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
         return os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(folders)}
+
+
+def cubin_without_code(kernel, _architecture):
+    """An ELF header for the machine type CUDA, and the kernel's mangled name."""
+    name, *numbers = re.findall(r"\w+", kernel)
+    end = f"I{''.join(f'Li{number}E' for number in numbers)}EEvv" if numbers else "Ev"
+    symbol = f"_ZN8edgespec{len(name)}{name}{end}"
+    header = struct.pack("<4s14xH20xQ16x", b"\x7fELF", 190, 64 + len(symbol))
+    return Cubin(symbol, header + symbol.encode())
 
 
 @functools.cache

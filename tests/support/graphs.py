@@ -7,6 +7,7 @@ import numpy as np
 from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.backends.cpu.packing import CpuPacker
 from edgespec.backends.plan import make_plan
+from edgespec.bundle.tensors import Matrix
 from edgespec.selftest import random_model
 from edgespec.selftest.random_model import all_logits, relative_error
 
@@ -46,3 +47,12 @@ def random_tokens(random, count, vocab_size=VOCAB_SIZE):
 
 def random_tree(random, rows, vocab_size=VOCAB_SIZE):
     return random_model.random_tree(random, rows, vocab_size)
+
+
+def head_of_near_twins(model, outlier=1):
+    """The low nibbles decide among them. Every 50th token has `outlier` times the others' scale."""
+    shared = model.random.integers(-100, 100, 256)
+    values = shared + model.random.integers(-12, 13, (model.vocab_size, 256))
+    scales = np.full((model.vocab_size, 8), 2e-3)
+    values[::50], scales[::50] = np.round(values[::50] / outlier), scales[::50] * outlier
+    return Matrix(8, 32, 256, model.tensor(np.int8(values)), model.tensor(np.float16(scales)))

@@ -46,7 +46,7 @@ def _plans():
 
 @functools.cache
 def launches(of_gpu, tuned=False):
-    """By kernel, its launch with the most shared memory. `tuned` adds all that the tuner can try."""
+    """By kernel, its launch with the most shared memory. `tuned` adds the tuner's variants."""
     default = Tuning.default(of_gpu, has_experts=False)
     choices = itertools.product(STAGES, (1, 2)) if tuned else ()
     sizes = (*STEP_ROWS, *OPTIONAL_STEP_ROWS)
@@ -65,7 +65,10 @@ def variants(architecture, exhaustive):
     names = [*launches(GPUS[architecture], exhaustive), *KERNELS_OF_EVERY_MODEL, "try_instructions"]
     if exhaustive:
         return sorted(names)
-    wanted = r"\w+$|attend<16, 2|write_kv<16|(embed|head)<8, 32(>|, 64)|linear<4, 64, 64|\w+_experts<4, 64, (64|\d>)"
+    wanted = (
+        r"\w+$|attend<16, 2|write_kv<16|(embed|head)<8, 32(>|, 64)|linear<4, 64, 64"
+        r"|\w+_experts<4, 64, (64|\d>)"
+    )
     return [*{n.partition("<")[0]: n for n in sorted(names) if re.match(wanted, n)}.values()]
 
 

@@ -118,7 +118,8 @@ def _planes(matrix: Matrix, weights: WeightFile, layout: Layout) -> Iterator[NDA
     assert matrix.scales
     factors, of_tokens, of_groups = [], [], np.zeros((layout.chunks, 4))
     for tiles in _runs_of_tiles(layout):
-        values = _read_tiles(weights, layout, tiles, matrix.values, 1).view(np.uint8) ^ 0x80
+        signed = _read_tiles(weights, layout, tiles, matrix.values, 1)
+        values: NDArray[Any] = signed.view(np.uint8) ^ 0x80
         scales = _read_tiles(weights, layout, tiles, matrix.scales, 32)
         k = _exponents(_largest(scales)) - 8
         factors.append(np.ldexp(np.float32(1), k).ravel())
@@ -143,8 +144,7 @@ def _nibble_words(nibbles: NDArray[np.uint8]) -> NDArray[np.uint8]:
     # to [tile, chunk, 64 inputs, row, t, group, element, k / 2, k % 2]
     split = nibbles.reshape(*nibbles.shape[:3], 2, 2, 2, 2, 4, 2)
     split = split.transpose(0, 1, 3, 2, 7, 4, 8, 5, 6)
-    words: NDArray[np.uint8] = split[..., 0] | split[..., 1] << 4
-    return words
+    return split[..., 0] | split[..., 1] << np.uint8(4)
 
 
 def _read_tiles(
