@@ -118,6 +118,7 @@ class _Cache:
         start, graph = time.perf_counter(), self._bundle.read_graph()
         builder.require_tools()
         builder.require_memory(graph, manifest.files[WEIGHTS_FILE].bytes, context)
+        self._remove_builds_of_other_code()
         try:
             with replacing_folder(self._build, _REMEDY) as staging:
                 logger.info("Building for %s, once.", builder.target)
@@ -138,6 +139,13 @@ class _Cache:
         self._failure.unlink(missing_ok=True)
         logger.info("Built and checked in %.1f s.", time.perf_counter() - start)
         return BuildFiles.listed(self._build, own.by_name) | weights
+
+    def _remove_builds_of_other_code(self) -> None:
+        """Of every backend. None would be used again, and some are as large as the bundle."""
+        for path in self._build.parent.glob(f"[!.]*/{_DESCRIPTION_FILE}"):
+            with contextlib.suppress(*_MISSHAPEN):
+                if read_cached_json(path)["key"].get("code") != code_digest():
+                    shutil.rmtree(path.parent, ignore_errors=True)
 
     def _packed_weights(self, graph: Graph, repack: bool) -> BuildFiles:
         key = {"code": code_digest()}

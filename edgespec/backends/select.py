@@ -18,6 +18,8 @@ _BUILDERS = {
     "onnxruntime": "OnnxRuntimeBuilder",
 }
 BACKENDS = ("auto", *_BUILDERS)
+#: Those that run our CUDA kernels.
+GPU_BACKENDS = ("tensorrt", "cuda")
 
 
 def choose_builder(name: str, threads: int) -> Builder:
@@ -47,7 +49,7 @@ def choose_builder(name: str, threads: int) -> Builder:
 
 def require_tunable(name: str) -> Builder:
     builder = choose_builder(name, threads=1)
-    if builder.name not in ("cuda", "tensorrt"):
+    if builder.name not in GPU_BACKENDS:
         raise OptionError(
             f"The {builder.name} backend has nothing to tune; tuning is for the cuda and tensorrt "
             "backends, on a machine with an NVIDIA GPU."

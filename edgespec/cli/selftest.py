@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from edgespec.backends.select import choose_builder
+from edgespec.backends.select import GPU_BACKENDS, choose_builder
 from edgespec.cli.flags import BackendFlag, ThreadsFlag, WeightsFlag, check_weights
 from edgespec.cli.output import emit, note
 from edgespec.errors import BackendError, OptionError
@@ -37,7 +37,7 @@ def selftest(
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
         raise OptionError(f"The report cannot be written to {output}; choose another --output.")
     builder = working_builder(choose_builder(backend, resolve_threads(threads)))
-    shape = shape or ("qwen3-8b" if builder.name in ("cuda", "tensorrt") else "smollm2-135m")
+    shape = shape or ("qwen3-8b" if builder.name in GPU_BACKENDS else "smollm2-135m")
     note(f"Testing {builder.target} on the sizes of {shape}.")
     report = run_selftest(builder, shape, weights, lambda check: note(_check_line(check)))
 
@@ -75,8 +75,8 @@ def _timing_table(report: dict[str, Any]) -> str:
         f"at {timing['context']} tokens of context",
         "rows        ms   cost  greedy ms",
         *(
-            f"{s['rows']:4} {s['milliseconds']:9.3f} {s['cost']:6.2f} {s['greedy_milliseconds']:10.3f}"
-            for s in timing["steps"]
+            "{rows:4} {milliseconds:9.3f} {cost:6.2f} {greedy_milliseconds:10.3f}".format(**step)
+            for step in timing["steps"]
         ),
         f"Prefill: {timing['prefill_tokens_per_s']:.0f} tokens/s, or "
         f"{timing['drafter_prefill_tokens_per_s']:.0f} with the default drafter",
@@ -88,6 +88,6 @@ def _timing_table(report: dict[str, Any]) -> str:
         )
     if timing["tuned"]:
         lines.append("These figures are tuned, by `edgespec tune` on a bundle of these sizes")
-    elif report["backend"].startswith(("cuda", "tensorrt")):
+    elif report["backend"].startswith(GPU_BACKENDS):
         lines.append("These figures are not tuned; run `edgespec tune` on a bundle of these sizes")
     return "\n".join(lines)

@@ -1,7 +1,7 @@
 """What the tuner tries: one setting at a time, against the best tuning so far."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from edgespec.backends.cuda.tuning import OPTIONAL_STEP_ROWS, STEP_ROWS, Tuning
@@ -36,13 +36,13 @@ def contests(module_multiprocessors: int, *, splits: bool) -> Iterator[Contest]:
         values = [max(1, round(factor * module_multiprocessors)) for factor in _SPLIT_FACTORS]
         yield _of_all("split_multiprocessors", _USUAL_ROWS, values, moves_bits=True)
     # Prompts come first. Even their fewest rounds can overrun, and the rest then take less time.
-    yield _of_all("prefill_rows", MAX_CHUNK_ROWS, list(_PREFILL_ROWS))
+    yield _of_all("prefill_rows", MAX_CHUNK_ROWS, _PREFILL_ROWS)
     for rows in reversed(STEP_ROWS):
         for setting in _STEP_SETTINGS:
             yield Contest(setting, rows, functools.partial(_with_each_value, rows, setting))
     for rows in OPTIONAL_STEP_ROWS:
         yield Contest("graph", rows, functools.partial(_with_graph, rows))
-    yield _of_all("spin_s", 1, list(_SPINS_S))
+    yield _of_all("spin_s", 1, _SPINS_S)
 
 
 def most_demanding(start: Tuning, module_multiprocessors: int, *, splits: bool) -> list[Tuning]:
@@ -59,7 +59,7 @@ def most_demanding(start: Tuning, module_multiprocessors: int, *, splits: bool) 
     ]
 
 
-def _of_all(setting: str, rows: int, values: list[float], moves_bits: bool = False) -> Contest:
+def _of_all(setting: str, rows: int, values: Sequence[float], moves_bits: bool = False) -> Contest:
     def entrants(best: Tuning) -> list[Tuning]:
         return [replace(best, **{setting: value}) for value in values]  # type: ignore[arg-type]
 

@@ -1,6 +1,7 @@
 """The build cache and the known-answer check."""
 
 import concurrent.futures
+import json
 import shutil
 
 import numpy as np
@@ -12,7 +13,7 @@ from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.device import host
 from edgespec.files import cache_home
 from edgespec_export import export_bundle
-from tests.support import checkpoints, commands
+from tests.support import checkpoints, commands, editing
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
 
@@ -23,13 +24,14 @@ def answer(bundle, **options):
 
 
 def build_folders():
-    return list(cache_home().glob("builds/*/*"))
+    """The build's own, and then that of its weights."""
+    return sorted(cache_home().glob("builds/*/*"))
 
 
 def test_a_build_is_made_once_and_leaves_the_bundle_alone(bundle, monkeypatch):
     before = {path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]}
     first = answer(bundle)
-    monkeypatch.setattr(build.CpuBuilder, "write", lambda *_, **__: pytest.fail("built again"))
+    monkeypatch.setattr(build.CpuBuilder, "pack", lambda *_, **__: pytest.fail("built again"))
     assert answer(bundle, context=100, threads=1) == first
     assert {path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]} == before
 
@@ -38,7 +40,7 @@ def test_a_build_is_made_once_and_leaves_the_bundle_alone(bundle, monkeypatch):
 @pytest.mark.parametrize("damage", ["flip", "cut", "empty", "delete"])
 def test_a_damaged_build_is_rebuilt(bundle, name, damage, caplog):
     expected = answer(bundle)
-    path = build_folders()[0] / name
+    path = build_folders()[name != "build.json"] / name
     data = bytearray(path.read_bytes())
     data[-5] ^= 1
     path.write_bytes({"flip": data, "cut": data[: len(data) // 2]}.get(damage, b""))
@@ -65,7 +67,31 @@ def test_a_stale_build_is_replaced(bundle, function, reason, monkeypatch, caplog
     monkeypatch.setattr(build, function, lambda *_: "another")
     assert answer(bundle) == expected
     assert f"stale (its {reason} changed)" in caplog.text
-    assert len(build_folders()) == 1
+    assert len(build_folders()) == 2
+
+
+@pytest.mark.parametrize("backend", ["cpu", "onnxruntime"])
+def test_an_edit_to_the_packing_rebuilds(bundle, backend, tmp_path, monkeypatch, caplog):
+    packings = editing.count_packings(monkeypatch, backend)
+    with editing.edited_code(tmp_path, monkeypatch) as edit:
+        expected = answer(bundle, backend=backend, drafter="none")
+        edit({"cpu": "cpu/packing.py", "onnxruntime": "onnxruntime/lowering.py"}[backend])
+        assert answer(bundle, backend=backend, drafter="none") == expected
+    assert "stale (its code changed)" in caplog.text
+    assert len(packings) == 2
+
+
+def test_builds_that_hold_their_own_weights_are_cleared_away(bundle):
+    """As earlier releases wrote them, for any backend."""
+    expected, (own, weights) = answer(bundle), build_folders()
+    shutil.rmtree(own)
+    weights.rename(own)
+    description = json.loads((own / "build.json").read_text())
+    (own / "build.json").write_text(json.dumps(description | {"key": {"layout": "3"}}))
+    shutil.copytree(own, own.with_name("tensorrt-sm_87"))
+    assert answer(bundle) == expected
+    assert build_folders() == [own, weights]
+    assert list(cache_home().rglob("packed.bin")) == [weights / "packed.bin"]
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4", "fp16", "fp32"])
@@ -74,7 +100,7 @@ def test_a_build_that_computes_nonsense_is_refused(bundles, weights, monkeypatch
     monkeypatch.setattr(packing, "_blocks", lambda *a: np.roll(blocks(*a), 1, axis=2))
     with pytest.raises(edgespec.BackendError, match="misses the bundle's known answer"):
         edgespec.load(bundles[weights])
-    assert build_folders() == []
+    assert [folder.name.split("-")[0] for folder in build_folders()] == ["weights"]
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])
@@ -101,7 +127,7 @@ def test_processes_that_build_at_once_all_succeed(bundle):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         runs = [pool.submit(commands.edgespec, "build", bundle, "--force") for _ in range(4)]
     assert [run.result().returncode for run in runs] == [0] * 4
-    assert len(build_folders()) == 1
+    assert len(build_folders()) == 2
 
 
 def test_too_little_memory(bundle, monkeypatch):

@@ -11,10 +11,11 @@ from edgespec.backends.onnxruntime.build import OnnxRuntimeBuilder
 from edgespec.bundle import reference
 from edgespec.bundle.onnx_graph import read_graph, write_graph
 from edgespec.bundle.operators import Graph, check_graph
+from edgespec.selftest.compare import compare
 from edgespec.tree import Tree
 from tests.support import experts, guarantee
 from tests.support.experts import KINDS, LAYER_VECTOR, one_layer
-from tests.support.graphs import all_logits, random_tree, relative_error
+from tests.support.graphs import all_logits, relative_error
 
 VARIANTS = ["output", "output_blockffn_v1"]
 # Activations rounded to int8 pass through up to five products.
@@ -28,9 +29,8 @@ def in_onnxruntime(model, dense=False):
 
 
 def assert_matches_reference(model, backend, tolerance):
-    for rows in (1, 7, 64):
-        tree = random_tree(np.random.default_rng(rows), rows)
-        assert relative_error(all_logits(backend, tree), model.reference([], tree)) < tolerance
+    found = compare(backend, model, (1, 7, 64))
+    assert found.worst < tolerance, found.errors
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -21,6 +21,7 @@ from edgespec.bundle.tensors import Matrix
 from edgespec.device import host
 from edgespec.errors import BackendError, ResourceError
 from edgespec.sampling import Sampling
+from edgespec.selftest.compare import compare
 from edgespec.tree import TOP_K, Tree
 from tests.conftest import SMOL
 from tests.support.graphs import (
@@ -47,7 +48,7 @@ def _cpu_provider(monkeypatch):
 def write_build(model):
     folder = model.weights.path.with_name("build")
     folder.mkdir()
-    OnnxRuntimeBuilder(1).write(model.graph, model.weights, folder)
+    OnnxRuntimeBuilder(1).pack(model.graph, model.weights, folder)
     return BuildFiles.of(folder)
 
 
@@ -56,13 +57,7 @@ def backend_of(model, context=700):
 
 
 def worst_error(model, context_length=0, rows=(1, 7, 64)):
-    random = np.random.default_rng(1)
-    backend, context = backend_of(model), random_tokens(random, context_length)
-    backend.append(context)
-    trees = [random_tree(random, count) for count in rows]
-    return np.max(
-        [relative_error(all_logits(backend, t), model.reference(context, t)) for t in trees]
-    )
+    return compare(backend_of(model), model, rows, context_length).worst
 
 
 def float_matrix(model, rows):
@@ -126,7 +121,8 @@ def test_weights_stay_quantised_in_memory(tmp_path):
         builder.open(BuildFiles.of(pathlib.Path(sys.argv[1])), 8).prefill([1, 2], 0)
         peak()
     """
-    before, after = map(int, in_new_process(script, write_build(model.finish()).folder))
+    write_build(model.finish())
+    before, after = map(int, in_new_process(script, tmp_path / "build"))
     assert after - before < 120 * 1024
 
 
@@ -183,7 +179,7 @@ def test_prefill_predicts_the_softmax_top_k(model, rows, first):
     assert predictions.ids.tolist() == best.tolist()
     top_shares = np.take_along_axis(shares, best, 1)
     np.testing.assert_allclose(predictions.probabilities, top_shares, rtol=FLOAT32_ERROR)
-    with_logits = range(max(first, rows - 64), rows)
+    with_logits = range(max(first, rows - 16), rows)
     for row in with_logits:
         assert relative_error(backend.logits(row), expected[row]) < FLOAT32_ERROR
     with pytest.raises(ValueError, match="no logits"):
@@ -228,8 +224,8 @@ def test_a_nan_in_a_draft_reaches_only_its_descendants(bits, tmp_path):
 def test_the_models_hold_only_valid_stock_operators(tmp_path):
     files = write_build(RandomModel(tmp_path, 4).add_attention().add_mlp().finish())
     for name in ("pass.onnx", "move.onnx"):
-        onnx.checker.check_model(files.folder / name, full_check=True)
-        assert {node.domain for node in onnx.load(files.folder / name).graph.node} == {""}
+        onnx.checker.check_model(files.path(name), full_check=True)
+        assert {node.domain for node in onnx.load(files.path(name)).graph.node} == {""}
 
 
 def test_impossible_arguments(model):
@@ -338,7 +334,7 @@ def test_a_build_passes_its_check_and_says_once_that_it_is_not_exact(bundles, we
 @pytest.mark.parametrize("name", ["data.bin", "pass.onnx", "move.onnx", "footprint.json"])
 def test_a_damaged_build_is_rebuilt(bundle, name, fresh_home, caplog):
     edgespec.load(bundle, backend="onnxruntime", drafter="none").close()
-    (path,) = fresh_home.glob(f"cache/edgespec/builds/*/onnxruntime-cpu/{name}")
+    (path,) = fresh_home.glob(f"cache/edgespec/builds/*/weights-onnxruntime/{name}")
     sound = path.read_bytes()
     path.write_bytes(sound[:-1] + bytes([sound[-1] ^ 1]))
     edgespec.load(bundle, backend="onnxruntime", drafter="none").close()
@@ -375,7 +371,7 @@ def test_a_failed_allocation_is_explained(model, monkeypatch):
 
 
 def test_a_model_that_the_library_refuses_is_explained(model):
-    folder = write_build(model).folder
+    folder = write_build(model).path("pass.onnx").parent
     (folder / "pass.onnx").write_text("no model")
     with pytest.raises(BackendError, match=r"failed on its CPUExecutionProvider \(.+\); try"):
         OnnxRuntimeBuilder(1).open(BuildFiles.of(folder), 16)

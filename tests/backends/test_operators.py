@@ -1,10 +1,11 @@
-"""The one harness that compares a backend with the NumPy definition of each operator."""
+"""The CPU kernels against the NumPy definition of each operator."""
 
 import numpy as np
 import pytest
 
 from edgespec.bundle import reference
 from edgespec.bundle.tensors import Matrix, pack_nibbles
+from edgespec.selftest.compare import compare
 from edgespec.tree import TOP_K, Tree
 from tests.support import targets
 from tests.support.graphs import (
@@ -13,7 +14,6 @@ from tests.support.graphs import (
     RandomModel,
     all_logits,
     random_tokens,
-    random_tree,
     relative_error,
 )
 
@@ -24,13 +24,9 @@ ROWS = (1, 2, 3, 5, 7, 8, 9, 17, 63, 64)
 
 
 def assert_matches_reference(model, isa, context_length=0, rows=ROWS):
-    random = np.random.default_rng(1)
-    backend, context = model.backend(isa, threads=2), random_tokens(random, context_length)
-    backend.append(context)
-    for count in rows:
-        tree = random_tree(random, count)
-        error = relative_error(all_logits(backend, tree), model.reference(context, tree))
-        assert error < TOLERANCES[model.bits], f"{count} rows"
+    found = compare(model.backend(isa, threads=2), model, rows, context_length)
+    assert found.worst < TOLERANCES[model.bits], found.errors
+    assert found.uneven == []
 
 
 @pytest.mark.parametrize(("bits", "group_size"), FORMATS)

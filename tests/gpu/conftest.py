@@ -4,10 +4,11 @@ import pickle
 
 import pytest
 
+from edgespec.backends import cache, select
 from edgespec.backends.cuda import compiler
 from edgespec.backends.cuda.build import CudaBuilder
 from edgespec.decoding import row_costs
-from tests.support import engines, gpu, sharing
+from tests.support import builds, engines, gpu, sharing
 
 _VISIBLE_DEVICES = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 
@@ -83,3 +84,21 @@ def trt(monkeypatch, tmp_path):
 @pytest.fixture
 def interpreted_engines(cuda, trt, monkeypatch):
     engines.interpret_engines(monkeypatch)
+
+
+@pytest.fixture
+def machine_with_gpu(monkeypatch):
+    monkeypatch.setattr(select, "has_nvidia_gpu", lambda: True)
+
+
+@pytest.fixture
+def cuda_build(bundle, emulator, fresh_home, tmp_path_factory):
+    """A new cache that holds the bundle's build, for the emulator's default settings."""
+    builds.copy_cuda_build(bundle, sharing.run_folder(tmp_path_factory))
+
+
+@pytest.fixture
+def unchecked_builds(exhaustive, monkeypatch):
+    """The known answer takes most of a tiny build's time."""
+    if not exhaustive:
+        monkeypatch.setattr(cache, "check_build", lambda *_: None)

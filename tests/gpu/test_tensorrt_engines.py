@@ -1,6 +1,7 @@
 """TensorRT-RTX parses our graphs and builds engines with our plugins, with no GPU."""
 
 import io
+import itertools
 import logging
 
 import numpy as np
@@ -9,7 +10,7 @@ from onnx import TensorProto
 
 from edgespec.backends.cuda.packing import GpuPacker
 from edgespec.backends.plan import make_plan
-from edgespec.backends.tensorrt import build
+from edgespec.backends.tensorrt import build, builder_process
 from edgespec.backends.tensorrt.engine_graph import engine_graph
 from edgespec.backends.tensorrt.tensors import FIELD_NAMES
 from edgespec.bundle.reader import Bundle
@@ -21,6 +22,9 @@ from tests.support.graphs import RandomModel
 from tests.support.marks import exhaustive_only
 
 pytestmark = [pytest.mark.tensorrt_engines, pytest.mark.usefixtures("trt")]
+
+# Biases, and then QK norms with top-k experts. The plugins' tests build Llama and DECO.
+SAMPLE = [("qwen2", "int8"), ("qwen3_moe", "int4")]
 
 
 class Discard(io.RawIOBase):
@@ -55,22 +59,32 @@ def assert_builds(path, folder):
     return engine
 
 
-@pytest.mark.parametrize("weights", ["int8", "int4", *map(exhaustive_only, ["fp16", "fp32"])])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_and_weight_format(family, weights, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "weights"),
+    [
+        case if case in SAMPLE else exhaustive_only(*case)
+        for case in itertools.product(FAMILIES, ["int8", "int4", "fp16", "fp32"])
+    ],
+)
+def test_each_family_and_weight_format(family, weights, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(build, "_PROGRESS_INTERVAL_S", 0)
     if family == "deco":
         checkpoint = deco.save(tmp_path / "model")
     else:
         checkpoint = checkpoints.save(tmp_path / "model", checkpoints.random_model(family))
     export_bundle(str(checkpoint), tmp_path / "bundle", weights)
-    assert_builds(tmp_path / "bundle", tmp_path)
+    with caplog.at_level(logging.INFO, "edgespec"):
+        assert_builds(tmp_path / "bundle", tmp_path)
+    assert ", step 1 of " in caplog.text
 
 
+@pytest.mark.exhaustive
 def test_smollm2(smol_fp32, tmp_path):
     engine = assert_builds(smol_fp32, tmp_path)
     assert len(engine) < (smol_fp32 / "weights.bin").stat().st_size / 200
 
 
+@pytest.mark.exhaustive
 def test_an_engine_does_not_grow_with_the_weights(tmp_path):
     sizes = {}
     for hidden in (64, 2048):
@@ -79,14 +93,6 @@ def test_an_engine_does_not_grow_with_the_weights(tmp_path):
         sizes[hidden] = len(engine), model.writer.path.stat().st_size
     assert sizes[2048][1] > 100 * sizes[64][1]
     assert sizes[2048][0] < 1.05 * sizes[64][0]
-
-
-def test_progress_is_shown(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(build, "_PROGRESS_INTERVAL_S", 0)
-    model = RandomModel(tmp_path, 8).finish()
-    with caplog.at_level(logging.INFO, "edgespec"):
-        engine_from(graph_of(model.graph, model.weights), tmp_path)
-    assert ", step 1 of " in caplog.text
 
 
 def _weights_input(graph):
@@ -121,11 +127,9 @@ def _skip_an_operator(graph):
     "damage",
     [
         _shorten_a_matrix,
-        _change_a_type,
         _rename_an_operator,
-        _mislabel_an_operator,
-        _drop_an_input,
-        _skip_an_operator,
+        *map(exhaustive_only, [_change_a_type, _mislabel_an_operator]),
+        *map(exhaustive_only, [_drop_an_input, _skip_an_operator]),
     ],
 )
 def test_a_broken_graph_is_refused(damage, tmp_path):
@@ -137,3 +141,11 @@ def test_a_broken_graph_is_refused(damage, tmp_path):
     ):
         engine_from(graph, tmp_path)
     assert not (tmp_path / "engine.plan").exists()
+
+
+def test_a_builder_that_cannot_be_created_gives_tensorrts_reason(
+    trt, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(trt, "Builder", engines.failing_factory("CUDA initialization failure"))
+    assert builder_process.main(str(tmp_path / "graph.onnx"), str(tmp_path / "engine.plan")) == 1
+    assert capsys.readouterr().out == "failure: CUDA initialization failure\n"

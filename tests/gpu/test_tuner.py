@@ -78,7 +78,9 @@ def test_some_candidates_give_the_same_bits(make, wanted, tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("make", "bits"), [(dense_model, 4), (dense_model, 8), (experts.with_attention, 8)]
+    ("make", "bits"),
+    # Other formats round activations to fp16, which can hide a change in a last bit.
+    [(dense_model, 4), (dense_model, 8), (dense_model, 32), (experts.with_attention, 8)],
 )
 def test_every_candidate_gives_the_same_bits(make, bits, emulator, tmp_path):
     emulator["shared_bytes"] = 164 << 10  # an Orin's, where more stages fit
@@ -101,7 +103,9 @@ def test_the_fastest_wins(costs, kept, tmp_path):
     by_blocks = dict(zip((1, 2, 4), costs, strict=True))
     default, best = winner(
         RandomModel(tmp_path, 8).add_attention().finish(),
-        lambda each: by_blocks[each.steps[1].attention_blocks] * (1 if each.spin_s else 1.1),
+        lambda each: (
+            by_blocks[each.steps[1].attention_blocks] * (1 if each.spin_s == 0.003 else 1.1)
+        ),
         ("attention_blocks", 1),
         ("spin_s", 1),
     )
@@ -154,9 +158,8 @@ def tune(bundle, *flags):
 
 
 @pytest.fixture
-def built(bundle, tmp_path_factory, fresh_home, emulator):
+def built(cuda_build, bundle):
     """The state of an untuned build."""
-    tuning.copy_build(bundle, tmp_path_factory)
     return state(bundle)
 
 
@@ -170,7 +173,7 @@ def stored(bundle, built):
     return tuning_path(Bundle(bundle))
 
 
-@pytest.mark.usefixtures("interpreted_engines")
+@pytest.mark.usefixtures("interpreted_engines", "unchecked_builds")
 def test_later_loads_use_the_tuning_even_without_nvrtc(bundle, built, monkeypatch):
     tuning.script_the_tuner(monkeypatch)
     text = tune(bundle, "--context", CHECK_CONTEXT)
@@ -267,6 +270,7 @@ def test_a_stale_file_means_the_defaults(bundle, built, stored, caplog):
     assert state(bundle) == built
 
 
+@pytest.mark.usefixtures("unchecked_builds")
 def test_a_splitting_enters_the_key_and_outlasts_a_power_mode(
     bundle, built, tmp_path, monkeypatch, caplog
 ):

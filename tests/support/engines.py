@@ -39,11 +39,15 @@ def interpret_engines(monkeypatch):
 
     def open_interpreted(self, device, plan, needs, memory, files):
         graph = onnx.load_model_from_string(files.read(GRAPH_FILE)).graph
-        monkeypatch.setattr(trt, "Runtime", lambda logger: _Runtime(graph))
+        monkeypatch.setattr(trt, "Runtime", runtime_of(graph))
         return open_walker(self, device, plan, needs, memory, files)
 
     monkeypatch.setattr(TensorRtBuilder, "_open_walker", open_interpreted)
     monkeypatch.setattr(build, "build_engine", _build_once)
+
+
+def runtime_of(graph):
+    return lambda logger: _Runtime(graph)
 
 
 def _build_once(graph, engine):
@@ -53,6 +57,26 @@ def _build_once(graph, engine):
         build_engine(graph, engine)
         _BUILT[key] = engine.read_bytes()
     engine.write_bytes(_BUILT[key])
+
+
+def replace_builder(monkeypatch, folder, script):
+    """With a shell script. Returns a function that counts its runs."""
+    python, runs = folder / "python", folder / "runs"
+    python.write_text(f"#!/bin/sh\nulimit -c 0\necho >> '{runs}'\n{script}\n")
+    python.chmod(0o755)
+    runs.touch()
+    monkeypatch.setattr(sys, "executable", str(python))
+    return lambda: len(runs.read_text())
+
+
+def failing_factory(reason):
+    """As the bindings' Builder and Runtime fail."""
+
+    def create(logger):
+        logger.log(import_tensorrt().ILogger.Severity.ERROR, reason)
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+
+    return create
 
 
 def is_stored(fields, engine):

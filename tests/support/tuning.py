@@ -1,16 +1,7 @@
-"""A short tuner whose times are scripted, and a cuda build that tests can start from."""
+"""A short tuner whose times are scripted."""
 
-import os
-import shutil
-from unittest import mock
-
-from edgespec.backends.cache import builds_folder, open_backend
-from edgespec.backends.check import CHECK_CONTEXT
-from edgespec.backends.cuda.build import CudaBuilder
-from edgespec.bundle.reader import Bundle
 from edgespec.decoding import row_costs
 from edgespec.tuner import candidates, run, search
-from tests.support import sharing
 
 
 def contests_of(*wanted, splits=True):
@@ -36,7 +27,7 @@ def script_the_tuner(monkeypatch, *wanted):
     wanted = wanted or [("warp_tiles", 8), ("spin_s", 1)]
 
     def cost(tuning):
-        savings = tuning.steps[8].warp_tiles == 2, tuning.spin_s > 0
+        savings = tuning.steps[8].warp_tiles == 2, tuning.spin_s == 0.003
         return 0.9 ** (sum(savings) + (tuning.split_multiprocessors == 16))
 
     def scripted(backend, text):
@@ -47,15 +38,3 @@ def script_the_tuner(monkeypatch, *wanted):
     monkeypatch.setattr(search, "_LEAST_ROUNDS", 1)
     monkeypatch.setattr(search, "_MOST_ROUNDS", 1)
     monkeypatch.setattr(row_costs, "SIZES", (1, 2))
-
-
-def copy_build(bundle, tmp_path_factory):
-    """Into the cache. It is for the emulator's default settings."""
-    opened = Bundle(bundle)
-
-    def build(cache):
-        with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(cache)):
-            open_backend(CudaBuilder(1), opened, context=CHECK_CONTEXT).close()
-
-    cache = sharing.made_once(sharing.run_folder(tmp_path_factory) / f"cuda-{opened.id}", build)
-    shutil.copytree(cache / "edgespec/builds", builds_folder(), dirs_exist_ok=True)

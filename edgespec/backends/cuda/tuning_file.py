@@ -116,7 +116,10 @@ def _key(gpu: Gpu) -> dict[str, str | None]:
 
 
 def _sizes(plan: Plan) -> str:
-    return _checksum([repr(sizes_of(op)) for op in plan.operators])
+    """Without the vocabulary, which export cuts down to the tokenizer's."""
+    embed, *body, head = plan.operators
+    tables = [(op.weight.bits, op.weight.group_size) for op in (embed, head)]
+    return _checksum([tables, *(repr(sizes_of(op)) for op in body)])
 
 
 def _checksum(content: object) -> str:
