@@ -17,4 +17,5 @@ install() {
 install cuda-12.6 cuda-bindings==12.9.11 nvidia-cuda-nvrtc-cu12==12.6.85
 install tensorrt-10.3 tensorrt-cu12-bindings==10.3.0
 install tensorrt-10.13 tensorrt-cu13-bindings==10.13.3.9
+install tensorrt-10.16 tensorrt-cu13-bindings==10.16.1.11
 install tensorrt-11.4 tensorrt-cu13-bindings==11.4.0.106

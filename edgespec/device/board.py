@@ -6,6 +6,8 @@ from pathlib import Path
 
 from edgespec.device.system_files import read_value
 
+DLA_PACKAGE = "nvidia-l4t-dla-compiler"
+
 _MODULES = {
     "p3701-0004": "AGX Orin 32GB",
     "p3701-0005": "AGX Orin 64GB",
@@ -39,6 +41,11 @@ class Board:
     l4t: str | None
     jetpack: str | None
     power_mode: str | None
+
+    @property
+    def needs_dla_compiler(self) -> bool:
+        """JetPack 6's TensorRT links to it, but its packages do not ask for it. 7 has none."""
+        return (self.l4t or "").startswith("36.")
 
 
 def read_board(root: Path) -> Board | None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from edgespec.backends.select import BACKENDS, choose_builder
+from edgespec.device.board import DLA_PACKAGE, Board
 from edgespec.doctor.findings import BackendState, Problem
 from edgespec.errors import EdgespecError
 
@@ -12,6 +13,7 @@ _CUDA = (
     ("NVRTC", ("usr/local/cuda*/lib64/libnvrtc.so*",), "nvidia-cuda"),
 )
 _TENSORRT = ("TensorRT", ("usr/lib/python3*/dist-packages/tensorrt",), "python3-libnvinfer")
+_DLA = ("the DLA compiler", ("usr/lib/*/*/libnvdla_compiler.so*",), DLA_PACKAGE)
 _UNTRIED = "Only the machine itself can tell."
 
 
@@ -29,9 +31,9 @@ def _probe(name: str) -> BackendState:
     return BackendState(True, builder.target)
 
 
-def backends_in_tree(root: Path) -> dict[str, BackendState]:
-    states = {}
-    for name, parts in (("tensorrt", (*_CUDA, _TENSORRT)), ("cuda", _CUDA)):
+def backends_in_tree(root: Path, board: Board | None) -> dict[str, BackendState]:
+    states, dla = {}, [_DLA] if board and board.needs_dla_compiler else []
+    for name, parts in (("tensorrt", (*_CUDA, _TENSORRT, *dla)), ("cuda", _CUDA)):
         missing = [part for part in parts if not any(any(root.glob(p)) for p in part[1])]
         names, packages = [part[0] for part in missing], [part[2] for part in missing]
         lacking = f"The tree lacks {' and '.join(names)}.", f"sudo apt install {' '.join(packages)}"

@@ -28,7 +28,7 @@ def examine(sysroot: Path | None) -> dict[str, Any]:
     board = read_board(root)
     desktop_gpu = open_nvml(None) if is_live and not board else None
     reading = (desktop_gpu or SysfsSensors(root)).read()
-    backends = probe_backends() if is_live else backends_in_tree(root)
+    backends = probe_backends() if is_live else backends_in_tree(root, board)
     has_gpu = board is not None or host.has_nvidia_card(root)
 
     problems = [*_board_problems(board, reading)] if board else []

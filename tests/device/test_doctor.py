@@ -12,6 +12,7 @@ JETPACK = {
     "usr/lib/aarch64-linux-gnu/nvidia/libcuda.so.1": "",
     "usr/local/cuda-12.6/lib64/libnvrtc.so.12": "",
     "usr/lib/python3.10/dist-packages/tensorrt/__init__.py": "",
+    "usr/lib/aarch64-linux-gnu/nvidia/libnvdla_compiler.so": "",
 }
 
 
@@ -47,6 +48,14 @@ def test_an_unknown_board_and_release_without_tensorrt(command, tmp_path):
     assert done.returncode == 0
     for words in ("board is not known", "(99.1.0)", "Fix: sudo apt install python3-libnvinfer"):
         assert words in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "fixes"), [("agx-orin", ["sudo apt install nvidia-l4t-dla-compiler"]), ("thor", [])]
+)
+def test_only_jetpack_6_needs_the_dla_compiler(name, fixes, tmp_path):
+    boards.write(boards.make_tree(tmp_path, name), dict(list(JETPACK.items())[:3]))
+    assert [problem["fix"] for problem in examine(tmp_path)["problems"]] == fixes
 
 
 def test_this_machine():

@@ -28,6 +28,7 @@ def libraries(tmp_path_factory):
     [
         ("10.3", "INetworkDefinition.add_attention"),
         ("10.13", "INetworkDefinition.add_moe"),
+        ("10.16", "INetworkDefinition.add_fully_connected"),
         ("11.4", "BuilderFlag.FP16"),
     ],
 )

@@ -7,6 +7,8 @@ import logging
 import platform
 from typing import Any
 
+from edgespec.device.board import DLA_PACKAGE, read_board
+from edgespec.device.system_files import system_root
 from edgespec.errors import BackendError, first_line
 
 logger = logging.getLogger(__name__)
@@ -19,27 +21,35 @@ _OLDEST, _FIRST_UNKNOWN = (10, 3), (12, 0)
 
 
 def import_tensorrt() -> Any:
-    remedy = (
-        "run `sudo apt install python3-libnvinfer`, and make the virtual environment with "
-        "--system-site-packages"
-        if platform.machine() == "aarch64"
-        else "run `pip install '.[tensorrt]'` in edgespec's folder"
-    )
     try:
         trt = importlib.import_module("tensorrt")
         version = tuple(int(part) for part in trt.__version__.split(".")[:2])
     # A bare folder of that name imports too, and has no version.
     except (ImportError, OSError, AttributeError) as error:
-        # JetPack 6's TensorRT links to it, but no package of TensorRT's asks for it.
-        if "libnvdla_compiler" in str(error):
-            remedy = "run `sudo apt install nvidia-l4t-dla-compiler`"
-        raise BackendError(f"TensorRT does not load ({first_line(error)}); {remedy}.") from error
+        raise BackendError(
+            f"TensorRT does not load ({first_line(error)}); {_remedy(error)}."
+        ) from error
     if not _OLDEST <= version < _FIRST_UNKNOWN:
         raise BackendError(
             f"TensorRT {trt.__version__} is not supported; install 10.3 or a later 10 or 11, as "
             "JetPack 6.1 and later have, or pass --backend cuda."
         )
     return trt
+
+
+def _remedy(error: Exception) -> str:
+    if "libnvdla_compiler" in str(error):
+        return f"run `sudo apt install {DLA_PACKAGE}`"
+    board = read_board(system_root())
+    # A container may hide the board.
+    if not board and platform.machine() != "aarch64":
+        return "run `pip install '.[tensorrt]'` in edgespec's folder"
+    packages = "python3-libnvinfer" + f" {DLA_PACKAGE}" * bool(board and board.needs_dla_compiler)
+    # JetPack 6's pip lets the system's packages hide those of a build.
+    return (
+        f"run `sudo apt install {packages}`, make the virtual environment with "
+        "--system-site-packages, and run `pip install -U pip` in it first"
+    )
 
 
 @functools.cache
