@@ -2,6 +2,7 @@
 # Installs this kit. It needs Python, and no network, compiler or ensurepip.
 #
 #   sudo ./install.sh                   edgespec, and the service with the kit's bundle
+#   sudo ./install.sh --tune            the same, tuned for this GPU in about two minutes
 #   ./install.sh --prefix DIR           only edgespec, as DIR/bin/edgespec
 set -eu
 umask 022
@@ -13,9 +14,9 @@ fail() {
 
 kit=$(cd "$(dirname "$0")" && pwd)
 case "$#:${1:-}" in
-0:) prefix=/opt/edgespec with_service=yes ;;
+0: | 1:--tune) prefix=/opt/edgespec with_service=yes ;;
 2:--prefix) prefix=$(realpath -m -- "$2") with_service=no ;;
-*) fail "these arguments are not known; give none, or --prefix DIR." ;;
+*) fail "these arguments are not known; give none, --tune, or --prefix DIR." ;;
 esac
 [ "$with_service" = no ] || [ "$(id -u)" = 0 ] || fail "installing the service needs root; use sudo."
 
@@ -32,7 +33,7 @@ environment=$prefix/environments/$(grep ' wheels/' "$kit/SHA256SUMS" | sha256sum
 marker=installed-by-edgespec
 if [ ! -e "$environment/$marker" ]; then
     rm -rf "$environment"
-    # TensorRT's bindings are among the system's packages.
+    # TensorRT's bindings are among the system's packages. The kit's pip is newer than JetPack's.
     "$python" -m venv --without-pip --system-site-packages "$environment"
     pip=$(find "$kit/wheels" -name 'pip-*.whl')
     PYTHONPATH=$pip "$environment/bin/python" -m pip --isolated --disable-pip-version-check install \
@@ -43,7 +44,7 @@ fi
 
 link=$prefix/bin/edgespec
 if [ "$with_service" = yes ]; then
-    if [ -e "$kit/edgespec.toml" ]; then set -- --config "$kit/edgespec.toml"; fi
+    if [ -e "$kit/edgespec.toml" ]; then set -- "$@" --config "$kit/edgespec.toml"; fi
     "$environment/bin/edgespec" service install "$kit/bundle" "$@"
     link=/usr/local/bin/edgespec
 fi

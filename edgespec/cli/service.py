@@ -1,3 +1,4 @@
+import functools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -5,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from edgespec.cli.flags import BundleArgument, ServiceConfigFlag
-from edgespec.cli.output import emit
+from edgespec.cli.output import emit, progress_display
 
 if TYPE_CHECKING:
     from edgespec.service.installer import Installer
@@ -27,9 +28,15 @@ def install(
     config: ServiceConfigFlag = None,
     root: RootFlag = None,
     python: PythonFlag = None,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="First tune it for this GPU, in about two minutes.")
+    ] = False,
 ) -> None:
     """Check a bundle, and serve it from now on. If that fails, the earlier one goes on."""
-    _report(_installer(root).install(bundle, config, python), root)
+    with progress_display() as show:
+        progress = functools.partial(show, "Tuning") if tune else None
+        model = _installer(root).install(bundle, config, python, progress)
+    _report(model, root)
 
 
 @service.command()

@@ -8,10 +8,11 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from edgespec.backends.check import CHECK_CONTEXT
+from edgespec.backends.select import GPU_BACKENDS, require_tunable
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import OptionError, SetupError, TooLittleMemoryError, import_extra
 from edgespec.files import read_text, replacing_file, replacing_folder
@@ -21,6 +22,7 @@ from edgespec.server.startup import load_checked
 from edgespec.service.layout import UNIT_NAME, Installed, Layout, template
 from edgespec.service.systemctl import Systemd
 from edgespec.service.unit import HIDDEN, unit_text
+from edgespec.tuner.run import Progress, tune_bundle, tuning_path
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +38,26 @@ class Installer:
     def __init__(self, layout: Layout, systemd: Systemd | None) -> None:
         self._layout, self._systemd = layout, systemd
 
-    def install(self, source: Path, config: Path | None = None, python: str | None = None) -> str:
-        """Returns the model's name."""
+    def install(
+        self,
+        source: Path,
+        config: Path | None = None,
+        python: str | None = None,
+        tuning_progress: Progress | None = None,
+    ) -> str:
+        """Returns the model's name. With `tuning_progress`, it tunes first."""
         layout = self._layout
         import_extra("edgespec.server.running", "serve", "The service")
         import_extra("llguidance", "serve", "The service")
         config = config or (layout.config if layout.config.exists() else template("edgespec.toml"))
         settings, config_text = service_settings(config), read_text(config).encode()
+        if tuning_progress:
+            if not self._systemd:
+                raise OptionError(
+                    "An image cannot be tuned, since its GPU is not here; run `edgespec service "
+                    "install --tune` on the board."
+                )
+            require_tunable(settings.backend)
         with self._alone(), self._scratch_cache() as cache:
             bundle, before = Bundle(source, recheck=True), layout.installed()
             previous = before.previous if before.bundle == bundle.id else before.bundle
@@ -54,8 +69,15 @@ class Installer:
             copy = self._copy(bundle)
             if self._systemd:
                 was_active = self._systemd.is_active()
-                self._check_beside_service(dataclasses.replace(settings, bundle=str(copy)))
+                settings = dataclasses.replace(settings, bundle=str(copy))
+                could_gain = self._prepare(bundle, settings, tuning_progress)
                 self._switch(unit, config_text, cache, bundle.id, was_active)
+                if could_gain:
+                    logger.info(
+                        "It is not tuned for this GPU; `sudo edgespec service install %s --tune` "
+                        "takes about two minutes.",
+                        copy,
+                    )
             else:
                 load_checked(dataclasses.replace(_ON_ANY_MACHINE, bundle=str(copy))).close()
                 self._write(unit, config_text)
@@ -97,6 +119,7 @@ class Installer:
             finally:
                 kept = layout.installed()
                 _remove_others(layout.bundles, kept.bundle, kept.previous)
+                _remove_others(layout.tunings, kept.bundle, kept.previous)
                 _remove_others(layout.caches, kept.bundle)
                 os.close(descriptor)
         finally:
@@ -124,22 +147,43 @@ class Installer:
                 bundle.copy_files(staging)
         return target
 
-    def _check_beside_service(self, settings: Settings) -> None:
-        """The service stops for the check only if the two do not fit the memory together."""
+    def _prepare(self, bundle: Bundle, settings: Settings, progress: Progress | None) -> bool:
+        """Tunes, builds and checks in the scratch cache. Returns whether a tuning is lacking.
+
+        A tuning holds kernels, so root keeps a copy, and never loads the one that the service has.
+        """
+        tuning = tuning_path(bundle)
+        kept = self._layout.tunings / bundle.id / tuning.name
+        if kept.exists():
+            _write_file(tuning, kept.read_bytes())
+
+        def attempt() -> bool:
+            if progress:
+                tune_bundle(bundle, resolve_context(settings.context, bundle.manifest), progress)
+            with load_checked(settings) as model:
+                return model.backend in GPU_BACKENDS and not tuning.exists()
+
+        is_lacking = self._beside_service(attempt)
+        if progress:
+            _write_file(kept, tuning.read_bytes())
+        return is_lacking
+
+    def _beside_service(self, attempt: Callable[[], bool]) -> bool:
+        """The service stops only if the two do not fit the memory together."""
         systemd = self._systemd
         assert systemd is not None
         try:
-            load_checked(settings).close()
+            return attempt()
         except TooLittleMemoryError:
             if not systemd.is_active():
                 raise
-            logger.info("Stopping the service, to make room for the check.")
-            systemd.stop()
-            try:
-                load_checked(settings).close()
-            except BaseException:
-                systemd.restart()
-                raise
+        logger.info("Stopping the service, to make room for the check.")
+        systemd.stop()
+        try:
+            return attempt()
+        except BaseException:
+            systemd.restart()
+            raise
 
     def _switch(self, unit: str, config: bytes, cache: Path, bundle: str, was_active: bool) -> None:
         layout, systemd = self._layout, self._systemd
@@ -203,6 +247,6 @@ def _write_file(path: Path, data: bytes, mode: int = 0o644) -> None:
 
 
 def _remove_others(folder: Path, *names: str | None) -> None:
-    for path in folder.iterdir():
+    for path in folder.glob("*"):
         if path.name not in names and _OWN_FOLDER.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True)

@@ -34,6 +34,7 @@ class Layout:
         self.sysusers = self._inside("etc/sysusers.d/edgespec.conf")
         self.tmpfiles = self._inside("etc/tmpfiles.d/edgespec.conf")
         self.bundles = self._inside("opt/edgespec/bundles/any").parent
+        self.tunings = self._inside("opt/edgespec/tunings/any").parent
         self.caches = self._inside("var/cache/edgespec/any").parent
         self.records = self._inside("var/lib/edgespec")
 

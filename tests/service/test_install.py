@@ -1,4 +1,5 @@
 import json
+import logging
 import re
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ from edgespec.service.layout import Installed, Layout
 from edgespec.service.unit import unit_text
 from tests.support import checkpoints
 from tests.support.commands import assert_one_sentence
+from tests.support.systemd import StandIn
 
 
 def files_of(root):
@@ -34,32 +36,6 @@ def analyse(*arguments):
     if not shutil.which("systemd-analyze"):
         pytest.skip("needs the package systemd")
     return subprocess.run(["systemd-analyze", *map(str, arguments)], capture_output=True, text=True)
-
-
-class StandIn:
-    """For the running systemd. It serves whatever the unit names when it is restarted."""
-
-    def __init__(self, layout):
-        self.layout, self.serving, self.refused, self.stops = layout, None, None, 0
-
-    def create_user(self, layout):
-        assert layout.sysusers.exists()
-
-    def restart(self):
-        bundle = self.layout.installed().bundle
-        assert list((self.layout.caches / bundle).glob("edgespec/builds/*/*/build.json"))
-        if bundle == self.refused:
-            raise SetupError("It did not start; see the journal.")
-        self.serving = bundle
-
-    def stop(self):
-        self.serving, self.stops = None, self.stops + 1
-
-    def reload(self):
-        pass
-
-    def is_active(self):
-        return self.serving is not None
 
 
 @pytest.fixture
@@ -94,6 +70,8 @@ def test_an_image_from_install_to_uninstall(command, bundles, fresh_home):
         r"exposure level.*: ([\d.]+)", analyse("security", "--offline=true", layout.unit).stdout
     )
     assert float(score[1]) < 3
+    # Outside the sandbox, and harmless where the program is missing.
+    assert "\nExecStartPre=-+/usr/bin/nvidia-modprobe -u -c 0\n" in layout.unit.read_text()
     assert subprocess.run(["systemd-sysusers", "--dry-run", "--root", root]).returncode == 0
 
     assert service("install", bundles["int8"]).returncode == 0
@@ -183,13 +161,24 @@ def test_names_and_paths_in_the_unit_stay_text(tmp_path):
     python.parent.mkdir(parents=True)
     python.symlink_to(sys.executable)
     text = unit_text("a%n\nExecStartPre=/bin/false\\", Installed("ab", None), str(python))
-    assert "\nExecStartPre" not in text
+    assert "\nExecStartPre=/bin/false" not in text
     (tmp_path / "edgespec.service").write_text(text)
     verified = analyse("verify", tmp_path / "edgespec.service")
     assert (verified.returncode, verified.stderr) == (0, "")
     for path in ("python3", "/a\nb/python", '/a"b/python', "/${HOME}/python"):
         with pytest.raises(OptionError, match="absolute path"):
             unit_text("a", Installed("ab", None), path)
+
+
+def test_tuning_needs_the_gpu_itself(command, machine, bundle, tmp_path, caplog):
+    done = command("service", "install", bundle, "--tune", "--root", tmp_path / "image")
+    assert_one_sentence(done, "image cannot be tuned", "on the board")
+    with pytest.raises(OptionError, match="cpu backend has nothing to tune"):
+        machine[2].install(bundle, tuning_progress=print)
+    assert list(tmp_path.iterdir()) == []
+    with caplog.at_level(logging.INFO, "edgespec"):
+        machine[2].install(bundle)
+    assert "--tune" not in caplog.text
 
 
 def test_a_link_that_leaves_the_image_is_refused(command, bundle, tmp_path):

@@ -1,6 +1,7 @@
 """scripts/try-kit-under-qemu.sh goes further: it installs a kit, and generates text."""
 
 import email
+import os
 import shutil
 import subprocess
 import zipfile
@@ -84,14 +85,15 @@ def test_kits_for_python_3_10_and_3_12(command, bundle, exhaustive, tmp_path, mo
     kit.make_kit(bundle, folder, "7", None, None)
     assert unmet_requirements(folder / "wheels", "3.12")[0] == []
 
-    def install():
-        return subprocess.run(
-            [folder / "install.sh", "--prefix", tmp_path / "p"], capture_output=True, text=True
-        )
+    def install(*flags):
+        flags = flags or ("--prefix", tmp_path / "p")
+        return subprocess.run([folder / "install.sh", *flags], capture_output=True, text=True)
 
     assert "the kit is for Python 3.12 aarch64" in install().stderr
     (folder / "bundle/tokenizer.json").write_text("{}")
     assert "damaged" in install().stderr
+    assert ("needs root" if os.geteuid() else "damaged") in install("--tune").stderr
+    assert "not known; give none, --tune" in install("--prefix", tmp_path / "p", "--tune").stderr
     assert not (tmp_path / "p").exists()
 
 

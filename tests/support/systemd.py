@@ -1,0 +1,27 @@
+from edgespec.errors import SetupError
+
+
+class StandIn:
+    """For the running systemd. It serves whatever the unit names when it is restarted."""
+
+    def __init__(self, layout):
+        self.layout, self.serving, self.refused, self.stops = layout, None, None, 0
+
+    def create_user(self, layout):
+        assert layout.sysusers.exists()
+
+    def restart(self):
+        bundle = self.layout.installed().bundle
+        assert list((self.layout.caches / bundle).glob("edgespec/builds/*/*/build.json"))
+        if bundle == self.refused:
+            raise SetupError("It did not start; see the journal.")
+        self.serving = bundle
+
+    def stop(self):
+        self.serving, self.stops = None, self.stops + 1
+
+    def reload(self):
+        pass
+
+    def is_active(self):
+        return self.serving is not None
