@@ -30,7 +30,7 @@ def run(session: Session) -> None:
     workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), _MOST_WORKERS)
     # CUDA does not survive a fork.
     with multiprocessing.get_context("spawn").Pool(workers) as pool:
-        pending = pool.imap_unordered(functools.partial(_run_check, settings), range(len(names)))
+        pending = pool.imap_unordered(functools.partial(run_check, settings), range(len(names)))
         try:
             check_equal_bits(session, lab)
         except EdgespecError as error:
@@ -57,7 +57,7 @@ def _checks(lab: Lab) -> list[Check]:
     ]
 
 
-def _run_check(settings: Settings, index: int) -> tuple[int, Outcome]:
+def run_check(settings: Settings, index: int) -> tuple[int, Outcome]:
     check = _checks(Lab(settings))[index]
     try:
         with tempfile.TemporaryDirectory(dir=settings.work) as folder:

@@ -82,4 +82,5 @@ def _replay(backend: GpuBackend, tree: Tree, replays: int) -> str | None:
 
 
 def _at(wrong: list[int]) -> str | None:
-    return f"{len(wrong)} sizes differ from plain decoding, first {wrong[0]}" if wrong else None
+    others = f", and at {len(wrong) - 1} larger sizes" * (len(wrong) > 1)
+    return f"they differ from plain decoding at {wrong[0]} rows{others}" if wrong else None

@@ -26,8 +26,7 @@ _DYING_S = 1.5
 def run(
     stages: Sequence[Stage], settings: Settings, output: Path, seconds: float
 ) -> dict[str, Any]:
-    deadline = time.monotonic()
-    scale = STAGES_SHARE * seconds / sum(stage.seconds for stage in stages)
+    end = time.monotonic() + STAGES_SHARE * seconds
     output.mkdir(parents=True, exist_ok=True)
     settings.site.mkdir(parents=True, exist_ok=True)
     report: dict[str, Any] = {
@@ -41,8 +40,9 @@ def run(
     write_json(output / REPORT, report)
     (output / LOG).write_bytes(b"")
     with (output / LOG).open("a+b", buffering=0) as log:
-        for stage in stages:
-            deadline += scale * stage.seconds
+        for index, stage in enumerate(stages):
+            share = min(stage.allowance / sum(later.seconds for later in stages[index:]), 1)
+            deadline = end - (1 - share) * (end - time.monotonic())
             report["stages"][stage.name] = done = _run_stage(stage, settings, deadline, log)
             statuses = {each["status"] for each in report["stages"].values()}
             report["passed"] = stage is stages[-1] and not statuses & {"failed", "timed out"}

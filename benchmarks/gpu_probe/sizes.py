@@ -59,7 +59,7 @@ REAL = Sizes(
     tuned=None,
 )
 
-_SMALLEST = Shape(hidden=128, inner=128, layers=1, heads=4, kv_heads=2, head_dim=32, vocab_size=128)
+_SMALLEST = Shape(hidden=128, inner=128, layers=1, heads=2, kv_heads=1, head_dim=64, vocab_size=128)
 REHEARSAL = Sizes(
     dense={"smallest": _SMALLEST},
     sparse={"smallest-sparse": replace(_SMALLEST, experts=ExpertShape(4, 40, top_k=2))},
@@ -69,7 +69,7 @@ REHEARSAL = Sizes(
     timing_s=0,
     equal_rows=(1, 9, MAX_TREE_ROWS + 1),
     replays=3,
-    most_checks=3,
+    most_checks=2,
     read_bytes=1 << 20,
     tuned=((1, "attention_blocks"), (8, "overlaps")),
 )

@@ -11,10 +11,15 @@ STAGES_SHARE = 520 / SECONDS
 @dataclass(frozen=True)
 class Stage:
     name: str
-    #: Of a whole run. It also gets what earlier stages did not use.
+    #: Its weight in sharing the time that is left, and its seconds if all take theirs in full.
     seconds: float
     #: The module whose `run` takes a Session.
     module: str
+
+    @property
+    def allowance(self) -> float:
+        """Nothing runs without the build, so it may overrun at the others' cost."""
+        return self.seconds * (2 if self.name == "build" else 1)
 
 
 STAGES = [

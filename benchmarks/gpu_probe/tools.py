@@ -37,9 +37,10 @@ _LOGGED_CHARACTERS = 20_000
 
 def run(session: Session) -> None:
     # CUDA's own folder is often not on the path.
-    path = os.pathsep.join([*os.get_exec_path(), os.environ.get("CUDA_HOME", "/usr/local/cuda")])
+    toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    path = os.pathsep.join([*os.get_exec_path(), f"{toolkit}/bin"])
     for name, use in {SANITIZER: _sanitize, "ncu": _profile}.items():
-        if program := shutil.which(name, path=f"{path}/bin"):
+        if program := shutil.which(name, path=path):
             use(session, program)
         else:
             session.skip(name, "it is not installed")

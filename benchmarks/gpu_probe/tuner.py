@@ -31,5 +31,7 @@ def run(session: Session) -> None:
         for gain in search.gains(default, tuned):
             times = {"default_ms": gain.default_ms, "tuned_ms": gain.tuned_ms}
             session.figure("rows", gain.rows, value=times)
-        moved = [n for n in tuned.steps if search.bits(default, n) != search.bits(tuned, n)]
+        # The search compared one setting at a time, and this compares them together.
+        contested = sorted({contest.rows for contest in every})
+        moved = [n for n in contested if search.bits(default, n) != search.bits(tuned, n)]
         session.check("Tuning moves no bit", f"it does at {moved[0]} rows" if moved else None)

@@ -46,9 +46,9 @@ def every_kernel(lab: Lab) -> None:
 
 
 def planted_fault(lab: Lab) -> None:
-    """Reads just past an allocation, which harms nothing, but which memcheck must notice."""
+    """Reads an allocation's padding, which harms nothing, but which memcheck must notice."""
     with lab.device_with("read_memory") as device:
-        device.launch(read_launch(device.allocate(1024), 1024 + 16, device.allocate(4)))
+        device.launch(read_launch(device.allocate(1024 - 16), 1024, device.allocate(4)))
         device.wait()
 
 
