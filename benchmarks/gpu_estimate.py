@@ -8,9 +8,13 @@ from dataclasses import dataclass
 
 from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.cuda.driver import Gpu
-from edgespec.backends.cuda.launches import OperatorLaunches, kv_cache_bytes
+from edgespec.backends.cuda.handover import links_of
+from edgespec.backends.cuda.kv_cache import kv_cache_bytes
+from edgespec.backends.cuda.launches import OperatorLaunches
+from edgespec.backends.cuda.layout import TILE_OUTPUTS, Layout
 from edgespec.backends.cuda.operands import Operands, StepShape
-from edgespec.backends.cuda.packing import Layout, divide_up
+from edgespec.backends.cuda.tuning import Tuning
+from edgespec.backends.plan import Plan
 from edgespec.bundle.operators import gate_and_up_group_size
 from edgespec.native import binding
 from edgespec.native.binding import MatrixRecord, OperatorRecord
@@ -19,46 +23,56 @@ from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, Shape
 CONTEXT = 2048
 #: With the bandwidth on each one's data sheet, in bytes per second.
 GPUS = {
-    Gpu("AGX Orin", 87, 16, 4 << 20, integrated=True): 204.8e9,
-    Gpu("RTX 4090", 89, 128, 72 << 20, integrated=False): 1008e9,
+    Gpu("AGX Orin", 87, 16, 16, 164 << 10, 4 << 20, integrated=True): 204.8e9,
+    Gpu("RTX 4090", 89, 128, 128, 100 << 10, 72 << 20, integrated=False): 1008e9,
 }
 MODELS = ("qwen3-1.7b", "qwen3-8b")
+
+_CACHE_BITS = 16
+# One keeps the last path, and two choose the token.
+_OTHER_LAUNCHES = 3
 
 
 @dataclass(frozen=True)
 class Estimate:
     bytes_read: int
+    #: A greedy step reads only the high nibbles of the head.
+    greedy_bytes_read: int
     launches: int
-    blocks: int
-    #: The blocks that have work in each operator's main kernel.
+    #: The blocks of each product's and attention's main kernel.
     working_blocks: dict[str, int]
 
 
 def estimate(shape: Shape, gpu: Gpu) -> Estimate:
-    step = StepShape(gpu, rows=1, capacity=CONTEXT + ATTENTION_SPLIT, cache_bits=16)
-    # Every step starts with the launch that keeps the last path.
-    bytes_read, launches, blocks, working = 0, 1, shape.layers * shape.kv_heads, {}
-    for name, op in _operators(shape).items():
+    step = StepShape.of(gpu, CONTEXT + ATTENTION_SPLIT, _CACHE_BITS)(Tuning.default(gpu, False), 1)
+    operators = _operators(shape)
+    links = links_of(Plan(b"".join(map(bytes, operators.values())), _CACHE_BITS))
+    bytes_read, launches, working = 0, _OTHER_LAUNCHES, {}
+    for (name, op), link in zip(operators.items(), links, strict=True):
         repeats = 1 if op.kind in (binding.EMBED, binding.HEAD) else shape.layers
-        made = OperatorLaunches(op, Operands(), step).launches
+        made = OperatorLaunches(op, Operands(), link, step).launches
         launches += repeats * len(made)
-        blocks += repeats * sum(math.prod(launch.grid) for launch in made)
         if op.kind == binding.TREE_ATTENTION:
-            bytes_read += repeats * kv_cache_bytes(op, CONTEXT, step.cache_bits)
-            sharing, *others = made[-1].grid
-            working[name] = min(sharing, divide_up(CONTEXT, ATTENTION_SPLIT)) * math.prod(others)
+            bytes_read += repeats * kv_cache_bytes(op, CONTEXT, _CACHE_BITS)
+            sharing, *others = next(each.grid for each in made if each.kernel.startswith("attend"))
+            # The step's own row begins another split.
+            working[name] = min(sharing, CONTEXT // ATTENTION_SPLIT + 1) * math.prod(others)
         elif op.kind != binding.EMBED:
-            bytes_read += repeats * Layout.of(op.weight).nbytes
+            bytes_read += repeats * Layout.of_weight(op).nbytes
             working[name] = math.prod(made[0].grid)
-    return Estimate(bytes_read, launches, blocks, working)
+    head = Layout.of_weight(operators["head"])
+    low_nibbles = head.tiles * TILE_OUTPUTS * head.chunks * head.chunk_inputs // 2
+    return Estimate(bytes_read, bytes_read - low_nibbles, launches, working)
 
 
 def _operators(shape: Shape) -> dict[str, OperatorRecord]:
+    """With one layer. They all name the same buffer, so each counts as following the last."""
+
     def product(
-        kind: int, outputs: int, inputs: int, bits: int = 4, group_size: int = 0
+        kind: int, outputs: int, inputs: int, bits: int = 4, group_size: int = 0, swiglu: int = 0
     ) -> OperatorRecord:
         matrix = MatrixRecord(0, bits, group_size or GROUP_SIZES[bits], outputs, inputs)
-        return OperatorRecord(kind, weight=matrix)
+        return OperatorRecord(kind, weight=matrix, swiglu=swiglu)
 
     coarse = gate_and_up_group_size(4, shape.hidden)
     heads = {name: getattr(shape, name) for name in ("heads", "kv_heads", "head_dim")}
@@ -67,7 +81,7 @@ def _operators(shape: Shape) -> dict[str, OperatorRecord]:
         "QKV": product(binding.LINEAR, shape.qkv_width, shape.hidden),
         "attention": OperatorRecord(binding.TREE_ATTENTION, **heads),
         "output": product(binding.LINEAR, shape.hidden, shape.heads * shape.head_dim),
-        "gate and up": product(binding.LINEAR, 2 * shape.inner, shape.hidden, group_size=coarse),
+        "gate and up": product(binding.LINEAR, 2 * shape.inner, shape.hidden, 4, coarse, swiglu=1),
         "down": product(binding.LINEAR, shape.hidden, shape.inner),
         "head": product(binding.HEAD, shape.vocab_size, shape.hidden, bits=8),
     }
@@ -75,22 +89,18 @@ def _operators(shape: Shape) -> dict[str, OperatorRecord]:
 
 def table() -> str:
     lines = [
-        "| Model | GPU | GB read | Launches | Blocks | Fewest blocks of an operator | Least ms |",
-        "|---|---|---|---|---|---|---|",
+        "| Model | GPU | Launches | Fewest blocks of an operator | GB read | Least ms "
+        "| GB read, greedy | Least ms, greedy |",
+        "|---|---|---|---|---|---|---|---|",
     ]
     for model in MODELS:
         for gpu, bandwidth in GPUS.items():
             step = estimate(SHAPES[model], gpu)
-            cells = (
-                model,
-                f"{gpu.name}, {gpu.multiprocessors} SMs",
-                f"{step.bytes_read / 1e9:.2f}",
-                step.launches,
-                step.blocks,
-                min(step.working_blocks.values()),
-                f"{1e3 * step.bytes_read / bandwidth:.1f}",
-            )
-            lines.append(f"| {' | '.join(map(str, cells))} |")
+            cells = [model, f"{gpu.name}, {gpu.multiprocessors} SMs"]
+            cells += map(str, [step.launches, min(step.working_blocks.values())])
+            for size in (step.bytes_read, step.greedy_bytes_read):
+                cells += [f"{size / 1e9:.2f}", f"{1e3 * size / bandwidth:.1f}"]
+            lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 

@@ -24,7 +24,14 @@ from benchmarks import (
     soak,
     speed,
 )
+from edgespec.backends.cuda.handover import links_of
+from edgespec.backends.cuda.kv_cache import kv_cache_bytes
+from edgespec.backends.cuda.launches import OperatorLaunches
+from edgespec.backends.cuda.operands import Operands, StepShape
+from edgespec.backends.cuda.packing import plan_of
+from edgespec.backends.cuda.tuning import Tuning
 from edgespec.bundle.reader import Bundle
+from edgespec.selftest.timing import weight_bytes_per_step
 from edgespec_export.config import read_config
 from edgespec_export.families.deco_torch import build_deco
 from tests.support import llama_server
@@ -170,6 +177,19 @@ def test_every_shape_fills_every_multiprocessor():
         for model in gpu_estimate.MODELS:
             blocks = gpu_estimate.estimate(gpu_estimate.SHAPES[model], gpu).working_blocks
             assert min(blocks.values()) >= gpu.multiprocessors, (model, gpu.name, blocks)
+
+
+def test_the_estimate_counts_what_a_real_plan_has(tmp_path):
+    shape, gpu = gpu_estimate.SHAPES["tiny"], next(iter(gpu_estimate.GPUS))
+    graph = shape.model(tmp_path, 4).graph
+    plan, step = plan_of(graph), gpu_estimate.estimate(shape, gpu)
+    one_row = StepShape.of(gpu, 2176, 16)(Tuning.default(gpu, False), 1)
+    pairs = zip(plan.operators, links_of(plan), strict=True)
+    made = [OperatorLaunches(op, Operands(), link, one_row).launches for op, link in pairs]
+    assert step.launches == 3 + sum(map(len, made))
+    cache = sum(kv_cache_bytes(op, gpu_estimate.CONTEXT, 16) for op in plan.attentions)
+    assert step.bytes_read - cache == pytest.approx(weight_bytes_per_step(graph, 0), rel=0.1)
+    assert step.bytes_read - step.greedy_bytes_read == shape.vocab_size * shape.hidden // 2
 
 
 def test_the_documented_estimate_is_current():
