@@ -18,6 +18,7 @@ class GrammarDrafter(Drafter):
 
     def __init__(self, inner: Drafter, constraint: Constraint) -> None:
         self.name, self.observes_prompt = inner.name, inner.observes_prompt
+        self.enough_prompt_rows = inner.enough_prompt_rows
         self._inner, self._constraint = inner, constraint
 
     def begin(self, history: Sequence[int]) -> None:

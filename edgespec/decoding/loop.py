@@ -82,12 +82,13 @@ class Decoder:
         self.sizer.begin()
 
         end = len(history)
+        first_predicted = end - self._predicted_rows(end)
         for start in range(reused, end, self.backend.prefill_rows):
             if cancelled():
                 return reused
             chunk = history[start : start + self.backend.prefill_rows]
             is_last = start + len(chunk) == end
-            first_logit_row = 0 if self.drafter.observes_prompt else len(chunk) - is_last
+            first_logit_row = min(max(first_predicted - start, 0), len(chunk))
             rule = answer.rule() if is_last else None
             predictions = self.backend.prefill(chunk, first_logit_row, rule)
             self.drafter.observe_prompt(
@@ -120,6 +121,12 @@ class Decoder:
         return Transcript(
             tokens, len(prompt), Predictions(np.vstack(ids), np.vstack(probabilities))
         )
+
+    def _predicted_rows(self, prompt_rows: int) -> int:
+        """Each costs a row of the head."""
+        if not self.drafter.observes_prompt:
+            return 1
+        return (self.backend.on_gpu and self.drafter.enough_prompt_rows) or prompt_rows
 
     def _choose(self, row: int, answer: Answer, drafted: Sequence[int] = ()) -> int:
         backend, wants_logprob = self.backend, answer.top_logprobs is not None

@@ -19,6 +19,8 @@ class AdaptiveRacer(Drafter):
 
     name = "racer-adaptive"
     observes_prompt = True
+    # Its matches cover the earlier rows nearly as well.
+    enough_prompt_rows = 256
     sizing = "chances"
 
     def __init__(self, vocab_size: int, weights: NDArray[np.float32] | None = None) -> None:

@@ -8,13 +8,14 @@ import pytest
 import edgespec
 from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.cuda import arguments
+from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.layout import Layout
 from edgespec.backends.cuda.memory import PREDICTIONS_AT
 from edgespec.bundle.operators import EXPERT_GROUP_SIZES
 from edgespec.sampling import GREEDY
 from edgespec.selftest.random_model import ExpertShape
 from edgespec.tree import MAX_CHUNK_ROWS, Tree
-from tests.support import experts, schemas
+from tests.support import checkpoints, experts, schemas
 from tests.support.graphs import RandomModel, random_tokens, random_tree
 from tests.support.marks import exhaustive_only
 
@@ -131,3 +132,18 @@ def test_sparse_prefill_computes_little_more_than_the_chosen_experts(
     needed = pairs * hidden * shape.width * (3 if shape.top_k else 2) / MMA_PRODUCTS
     record_property("mma_over_needed", used / needed)
     assert needed <= used <= 1.5 * needed
+
+
+@pytest.mark.parametrize(("drafter", "rows"), [("racer-adaptive", 256), ("racer", None), ("pld", 1)])
+def test_the_prompt_rows_that_the_head_computes(emulator, bundle, drafter, rows, monkeypatch):
+    prefill, predicted = GpuBackend.prefill, []
+
+    def counting(*arguments):
+        predicted.append(prefill(*arguments))
+        return predicted[-1]
+
+    with edgespec.load(bundle, backend="cuda", drafter=drafter, context=600, tree_size=4) as model:
+        monkeypatch.setattr(GpuBackend, "prefill", counting)
+        length = model.generate(checkpoints.TEXT[:700], max_tokens=1).prompt_tokens
+    assert length > 256
+    assert sum(len(some.ids) for some in predicted) == (rows or length)
