@@ -167,8 +167,10 @@ def _speculation(builder: Builder, shape: Shape, folder: Path) -> Outcome:
         "seeded": Sampling(temperature=0.3, top_k=20, top_p=0.9, repetition_penalty=1.1, seed=1),
     }
     with contextlib.closing(model.finish().open(builder, _CONTEXT)) as backend:
-        for name, sampling in samplings.items():
-            plain, _ = _decode(backend, NoDrafter(), 1, prompt, sampling)
+        plains = [_decode(backend, NoDrafter(), 1, prompt, each)[0] for each in samplings.values()]
+        if plains[0] == plains[1]:
+            return Outcome("sampling gives the greedy tokens, so nothing was shown")
+        for (name, sampling), plain in zip(samplings.items(), plains, strict=True):
             tokens, steps = _decode(backend, Racer(_FEW_TOKENS), 24, prompt, sampling)
             if backend.exact and tokens != plain:
                 return Outcome(f"RACER changes the {name} tokens")
