@@ -79,7 +79,7 @@ def _timing_table(report: dict[str, Any]) -> str:
             for step in timing["steps"]
         ),
         f"Prefill: {timing['prefill_tokens_per_s']:.0f} tokens/s, or "
-        f"{timing['drafter_prefill_tokens_per_s']:.0f} with the default drafter",
+        f"{timing['drafter_prefill_tokens_per_s']:.0f} with the head on every row",
     ]
     if timing["bandwidth_share"]:
         lines.append(

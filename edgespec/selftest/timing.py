@@ -129,7 +129,7 @@ def take_turns(timers: Mapping[Key, Callable[[], float]], budget_s: float) -> di
 
 
 def time_prefill(backend: Backend, prompt: list[int], with_head: bool) -> float:
-    """The default drafter has the head predict after every row."""
+    """Drafters that learn from the prompt have the head predict after its rows."""
     backend.rewind(0)
     start = time.perf_counter()
     for first in range(0, len(prompt), backend.prefill_rows):

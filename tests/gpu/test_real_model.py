@@ -15,7 +15,6 @@ from edgespec.backends.cuda.memory import kernels_of
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import StepTuning, Tuning
 from edgespec.bundle.reader import Bundle
-from edgespec.decoding import row_costs
 from edgespec.sampling import GREEDY
 from edgespec.tree import Tree
 from edgespec_export import export_bundle
@@ -56,15 +55,15 @@ def answers(bundle, **options):
 
 
 @pytest.mark.usefixtures("interpreted_engines", "fresh_home")
-def test_tuned_speculation_gives_the_tokens_of_plain_decoding(smol_int4, monkeypatch, caplog):
-    monkeypatch.setattr(row_costs, "_ROUNDS", 1)
+def test_tuned_speculation_gives_the_tokens_of_plain_decoding(smol_int4, caplog):
     plain = answers(smol_int4, backend="cuda", drafter="none")
     assert "The robot opens the red door" in plain[0].text
     jsonschema.validate(json.loads(plain[1].text), SCHEMA)
 
     store_a_tuning(Bundle(smol_int4))
     for backend in ("tensorrt", "cuda"):
-        tuned = answers(smol_int4, backend=backend)
+        # `auto` would size its trees by the emulator's times, which mean nothing.
+        tuned = answers(smol_int4, backend=backend, tree_size=8)
         assert [answer.token_ids for answer in tuned] == [answer.token_ids for answer in plain]
         assert {(answer.backend, answer.drafter) for answer in tuned} == {
             (backend, "racer-adaptive")

@@ -82,7 +82,7 @@ def test_it_passes_and_writes_its_report(
     assert (written["timing"]["bandwidth_bytes_per_s"] is None) == (backend == "onnxruntime")
     assert written["timing"]["tuned"] is False
     printed = capsys.readouterr().out
-    assert re.search(r"Prefill: \d+ tokens/s, or \d+ with the default drafter", printed)
+    assert re.search(r"Prefill: \d+ tokens/s, or \d+ with the head on every row", printed)
     assert ("not tuned; run `edgespec tune`" in printed) == (backend in ("cuda", "tensorrt"))
     assert str(tmp_path) not in text
     assert list(cache_home().iterdir()) == []

@@ -60,9 +60,9 @@ def launches(of_gpu, tuned=False):
     return {each.kernel: each for each in sorted(every, key=lambda each: each.shared_bytes)}
 
 
-def variants(architecture, exhaustive):
+def variants(architecture, exhaustive, tuned=False):
     """All, or the one of each kernel that needs the most registers."""
-    names = [*launches(GPUS[architecture], exhaustive), *KERNELS_OF_EVERY_MODEL, "try_instructions"]
+    names = [*launches(GPUS[architecture], tuned), *KERNELS_OF_EVERY_MODEL, "try_instructions"]
     if exhaustive:
         return sorted(names)
     wanted = (
