@@ -49,15 +49,27 @@ def test_any_thread_may_run_a_step(cuda, tmp_path):
     assert results[0].tobytes() == all_logits(backend, Tree.chain([1])).tobytes()
 
 
-def test_a_path_is_moved_once_although_its_step_was_interrupted(cuda, tmp_path, monkeypatch):
+@pytest.mark.parametrize("saves", [False, True], ids=["step", "save"])
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("call", ["replay", "wait"])
+def test_a_path_is_moved_once_whenever_an_interrupt_comes(
+    cuda, call, has_run, saves, tmp_path, monkeypatch
+):
     model = RandomModel(tmp_path, 8).add_attention().finish()
-    backend, plain = cuda(model), cuda(model)
+    backend, plain, real = cuda(model), cuda(model), getattr(Device, call)
     backend.verify(Tree([1, 2, 3, 4], [-1, 0, 0, 2]))
     backend.keep([0, 2, 3])
+
+    def interrupted(*arguments):
+        if has_run:
+            real(*arguments)
+        signal.raise_signal(signal.SIGINT)
+
+    saved = np.empty(backend.split_bytes(), np.uint8)
     with monkeypatch.context() as patch:
-        patch.setattr(Device, "wait", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Device, call, interrupted)
         with pytest.raises(KeyboardInterrupt):
-            backend.verify(Tree.chain([9]))
+            backend.save_split(0, saved) if saves else backend.verify(Tree.chain([9]))
     plain.append([1, 3, 4])
     following = Tree.chain([5])
     assert all_logits(backend, following).tobytes() == all_logits(plain, following).tobytes()

@@ -21,6 +21,9 @@ from edgespec.backends.plan import Plan
 from edgespec.sampling import Rule
 from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS, TOP_K, Predictions, Tree
 
+#: As the length of the host's copy of the path. Every graph that moves rows overwrites it.
+_NOT_MOVED = -1
+
 
 class GpuBackend(Backend):
     threads = 1
@@ -62,6 +65,7 @@ class GpuBackend(Backend):
         }
         self._chooser = Chooser(device, self.vocab_size, context, memory.scratch, **addresses)
 
+        self._keep_alone = device.capture(self._enqueue_keep_alone)
         self._graphs: dict[StepShape, Any] = {}
         self.retune(tuning)
         for rows in tuning.steps:
@@ -103,8 +107,8 @@ class GpuBackend(Backend):
             self._cursor.keep(path)
             # Nothing reads the cache before the next step, so that step's graph moves the rows.
             if len(path) and path[-1] != len(path) - 1:
+                self._step.kept[: len(path)], self._path.length = path, _NOT_MOVED
                 self._step.kept_past, self._step.kept_count = past, len(path)
-                self._step.kept[: len(path)] = path
 
     def rewind(self, length: int) -> None:
         self._cursor.rewind(length)
@@ -126,6 +130,11 @@ class GpuBackend(Backend):
 
     def read_bandwidth(self) -> float:
         return bandwidth.read_bandwidth(self.device, self.memory.weights, self.memory.weight_bytes)
+
+    def _enqueue_keep_alone(self) -> None:
+        self.device.upload(self.memory.step, self._step_bytes[: arguments.Step.tokens.offset])
+        self.device.launch(self._keep)
+        self.device.download(self._result_bytes[: arguments.Path.rows.offset], self.memory.path)
 
     def _graph(self, shape: StepShape) -> Any:
         device, memory, rows = self.device, self.memory, shape.rows
@@ -175,8 +184,8 @@ class GpuBackend(Backend):
             step.rule = self._chooser.describe(rule, root=0 if parents else rows - 1)
             self._experts_before = int(self._experts_total[0])
             shape = self.shape(self.tuning, self.tuning.graph_for(rows))
-            device.replay(self._graph(shape))
             self._in_flight = True
+            device.replay(self._graph(shape))
             if rule and rule.masks:
                 tree = Tree(list(tokens), list(parents)) if parents else Tree.chain([tokens[-1]])
                 self._chooser.choose_under_masks(rule, tree, shape.rows, shape.tuning.overlaps)
@@ -195,9 +204,8 @@ class GpuBackend(Backend):
         if self._in_flight:
             self._finish_step()
         # The last path is still waiting for a step to move it.
-        device.upload(memory.step, self._step_bytes[: arguments.Step.tokens.offset])
-        device.launch(self._keep)
         self._in_flight = True
+        device.replay(self._keep_alone)
         if restores:
             device.upload(memory.packed_split, host)
         table, packed = memory.cache_table, memory.packed_split
@@ -207,6 +215,8 @@ class GpuBackend(Backend):
         self._finish_step()
 
     def _finish_step(self) -> None:
-        """Ctrl-C can come between a replay and its wait, and a path must be moved only once."""
+        """Ctrl-C can come just before or after a replay, and a path must be moved exactly once."""
         self.device.wait(self.tuning.spin_s)
-        self._step.kept_count, self._in_flight = 0, False
+        if self._path.length != _NOT_MOVED:
+            self._step.kept_count = 0
+        self._in_flight = False
