@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from edgespec.backends.check import CHECK_CONTEXT
-from edgespec.backends.select import GPU_BACKENDS, require_tunable
+from edgespec.backends.select import GPU_BACKENDS, choose_builder, require_tunable
+from edgespec.bundle.manifest import WEIGHTS_FILE
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import OptionError, SetupError, TooLittleMemoryError, import_extra
 from edgespec.files import read_text, replacing_file, replacing_folder
@@ -152,14 +153,19 @@ class Installer:
 
         A tuning holds kernels, so root keeps a copy, and never loads the one that the service has.
         """
-        tuning = tuning_path(bundle)
+        tuning, context = tuning_path(bundle), resolve_context(settings.context, bundle.manifest)
         kept = self._layout.tunings / bundle.id / tuning.name
         if kept.exists():
             _write_file(tuning, kept.read_bytes())
 
         def attempt() -> bool:
+            builder = choose_builder(settings.backend, threads=1)
+            # Or `auto` would fall back here, and leave the engine to the service's first start.
+            if builder.fallback and self._systemd and self._systemd.is_active():
+                size = bundle.manifest.files[WEIGHTS_FILE].bytes
+                builder.require_memory(bundle.read_graph(), size, context)
             if progress:
-                tune_bundle(bundle, resolve_context(settings.context, bundle.manifest), progress)
+                tune_bundle(bundle, context, progress)
             with load_checked(settings) as model:
                 return model.backend in GPU_BACKENDS and not tuning.exists()
 

@@ -94,6 +94,11 @@ def _fail_to_load(monkeypatch):
     return "load its engine (Version tag does not match, then Serialization assertion failed)"
 
 
+def _change_a_signature(monkeypatch):
+    monkeypatch.setattr(engines._Context, "set_device_memory", lambda self: None)
+    return "TensorRT failed with TypeError"
+
+
 def _copy_the_scratch_memory(monkeypatch):
     bind = engines._Context.set_tensor_address
     monkeypatch.setattr(
@@ -106,7 +111,8 @@ def _copy_the_scratch_memory(monkeypatch):
 
 @pytest.mark.usefixtures("cuda_build")
 @pytest.mark.parametrize(
-    "fault", [_lack_memory, _fail_to_start, _fail_to_load, _copy_the_scratch_memory]
+    "fault",
+    [_lack_memory, _fail_to_start, _fail_to_load, _change_a_signature, _copy_the_scratch_memory],
 )
 def test_auto_falls_back_and_says_why(bundle, fault, emulator, packings, monkeypatch, caplog):
     expected, idle = answer(bundle, backend="cuda"), emulator["allocated_bytes"]

@@ -7,6 +7,7 @@ import pytest
 import edgespec
 from edgespec.bundle.reader import Bundle
 from edgespec.cli import service
+from edgespec.device import host
 from edgespec.errors import TooLittleMemoryError
 from edgespec.service import installer
 from edgespec.service.installer import Installer
@@ -94,4 +95,15 @@ def test_only_an_install_tries_a_failed_builder_again(
         assert "Using the cuda backend" in install(bundle, "auto")
         assert (start(bundle, "auto", caplog).name, runs()) == ("cuda", 1)
     install(bundle, "auto")
+    assert start(bundle, "auto", caplog).name == "tensorrt"
+
+
+@pytest.mark.usefixtures("interpreted_engines")
+def test_the_service_makes_room_for_tensorrts_builder(
+    machine, install, bundle, monkeypatch, caplog
+):
+    systemd = machine[1]
+    install(bundle, "cpu")
+    monkeypatch.setattr(host, "available_memory", lambda: 1 << (30 if systemd.serving else 34))
+    assert "Stopping the service, to make room" in install(bundle, "auto")
     assert start(bundle, "auto", caplog).name == "tensorrt"

@@ -8,7 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-from edgespec.backends.build_files import BuildFiles
+from edgespec.backends.build_files import BuildFiles, DamagedBuildError
+from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.build import CudaBuilder
 from edgespec.backends.cuda.device import Device
 from edgespec.backends.cuda.memory import ModelMemory, Needs
@@ -19,7 +20,7 @@ from edgespec.backends.tensorrt.builder_process import FAILURE, PROGRESS
 from edgespec.backends.tensorrt.library import MOST_REASON_LENGTH, OTHER_BACKEND, import_tensorrt
 from edgespec.bundle.operators import Graph
 from edgespec.device.host import require_memory
-from edgespec.errors import BackendError, InterruptedBuildError
+from edgespec.errors import BackendError, EdgespecError, InterruptedBuildError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,18 @@ class TensorRtBuilder(CudaBuilder):
             _BUILDER_BYTES, "TensorRT's builder and its libraries", "pass --backend cuda"
         )
         super().require_memory(graph, weight_bytes, context)
+
+    def open(self, files: BuildFiles, context: int) -> GpuBackend:
+        try:
+            return super().open(files, context)
+        except (EdgespecError, DamagedBuildError, OSError):
+            raise
+        # The bindings of an untried version may raise anything, and `auto` must still fall back.
+        except Exception as error:
+            raise BackendError(
+                f"TensorRT failed with {type(error).__name__} ({first_line(error)}); "
+                f"{OTHER_BACKEND}, and report a bug."
+            ) from error
 
     def _write_walker(self, plan: Plan, folder: Path) -> None:
         # Importing onnx is slow, and a cached build does without it.
