@@ -9,12 +9,14 @@ from edgespec.backends.builder import Builder
 from edgespec.bundle.known_answer import known_answer_error
 from edgespec.bundle.manifest import Manifest
 from edgespec.errors import BackendError, OptionError
+from edgespec.sampling import Rule, Sampling
 from edgespec.tree import Tree
 
 # The tree starts just before a split, and its kept path is never in the cache's own order.
 _CONTEXT = ATTENTION_SPLIT - 2
 _PARENTS = [-1, 0, 0, 1, 2, 2, 4, 5, 7]
 _SIDE_PATH = [0, 2, 5, 7, 8]
+_SAMPLINGS = (Sampling(), Sampling(2.0, seed=1), Sampling(2.0, top_k=40, top_p=0.9, seed=2))
 
 CHECK_CONTEXT = _CONTEXT + len(_SIDE_PATH) + 1
 
@@ -40,6 +42,23 @@ def check_build(backend: Backend, builder: Builder, manifest: Manifest) -> None:
     if not _tree_equals_plain(backend, known.prompt, tolerance):
         raise _refusal(backend, "computes other logits for a tree than for plain decoding")
     backend.rewind(0)
+    if not chooses_as_the_host(backend, known.prompt[0]):
+        raise _refusal(backend, "chooses other tokens than its logits give")
+
+
+def chooses_as_the_host(backend: Backend, token: int) -> bool:
+    """A GPU has a sampler of its own, and a coarse head for greedy steps."""
+    if not backend.on_gpu:
+        return True
+    tree, unpenalised = Tree.chain([token]), np.empty(0, np.int32)
+    for sampling in _SAMPLINGS:
+        backend.verify(tree, Rule(sampling))
+        chosen = backend.chosen(0)
+        if not sampling.temperature:
+            backend.verify(tree)
+        if chosen not in (None, backend.choose(0, sampling, 0, unpenalised)):
+            return False
+    return True
 
 
 def _tree_equals_plain(backend: Backend, prompt: list[int], tolerance: float) -> bool:

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from edgespec.drafters.base import HistoryDrafter
 from edgespec.errors import BackendError
-from edgespec.sampling import Sampling
+from edgespec.sampling import Rule, Sampling
 from edgespec.tree import MAX_TREE_ROWS, Predictions, Tree, common_length
 
 _FIRST_LENGTH = 5
@@ -19,7 +19,9 @@ class SmallModel(Protocol):
     vocab_size: int
 
     def append(self, tokens: Sequence[int]) -> None: ...
-    def prefill(self, tokens: Sequence[int], first_logit_row: int) -> Predictions: ...
+    def prefill(self, tokens: Sequence[int], first_logit_row: int, rule: Rule) -> Predictions: ...
+    def check_finite(self, row: int) -> None: ...
+    def chosen(self, row: int) -> int | None: ...
     def keep(self, path: Sequence[int]) -> None: ...
     def rewind(self, length: int) -> None: ...
     def choose(
@@ -48,11 +50,14 @@ class ModelWithCache:
 
     def next_token(self, tokens: list[int], sampling: Sampling) -> int:
         rest = self.catch_up(tokens, 2)
-        self.model.prefill(rest, len(rest) - 1)
         penalised = np.unique(
             np.array(tokens if sampling.repetition_penalty != 1 else [], np.int32)
         )
-        token = self.model.choose(len(rest) - 1, sampling, len(tokens), penalised)
+        row = len(rest) - 1
+        self.model.prefill(rest, row, Rule(sampling, len(tokens), penalised))
+        self.model.check_finite(row)
+        if (token := self.model.chosen(row)) is None:
+            token = self.model.choose(row, sampling, len(tokens), penalised)
         self.model.keep(range(len(rest)))
         self._cached += rest
         return token

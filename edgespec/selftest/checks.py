@@ -9,6 +9,7 @@ from pathlib import Path
 
 from edgespec.backends.base import ATTENTION_SPLIT, Backend
 from edgespec.backends.builder import Builder
+from edgespec.backends.check import chooses_as_the_host
 from edgespec.bundle.tensors import WEIGHT_BITS
 from edgespec.decoding.answer import Answer
 from edgespec.decoding.loop import Decoder
@@ -146,12 +147,15 @@ def _against_reference(
     model = make(folder)
     with contextlib.closing(model.open(builder, _CONTEXT)) as backend:
         found, exact = compare(backend, model, _ROWS, context_length), backend.exact
+        chooses_well = not found.worst <= limit or chooses_as_the_host(backend, 1)
     for rows, error in found.errors.items():
         if not error <= limit:
             return Outcome(f"it differs from the reference at {rows} rows", error, limit)
     if exact and found.uneven:
         problem = f"a row differs between {found.uneven[0]} and {MAX_TREE_ROWS} rows"
         return Outcome(problem, found.worst, limit)
+    if not chooses_well:
+        return Outcome("it chooses other tokens than its logits give", found.worst, limit)
     return Outcome(None, found.worst, limit)
 
 

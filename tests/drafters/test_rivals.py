@@ -144,8 +144,14 @@ class Counting:
     def append(self, tokens):
         self.cache += tokens
 
-    def prefill(self, tokens, first_logit_row):
+    def prefill(self, tokens, first_logit_row, rule):
         self.rows = list(tokens)
+
+    def check_finite(self, row):
+        pass
+
+    def chosen(self, row):
+        return None
 
     def keep(self, path):
         self.cache += self.rows

@@ -1,6 +1,7 @@
 """A step chooses its tokens on the device, and they are those of the host's sampler."""
 
 import collections
+import dataclasses
 import json
 
 import jsonschema
@@ -9,6 +10,7 @@ import pytest
 
 import edgespec
 from edgespec.backends.cuda.backend import GpuBackend
+from edgespec.backends.cuda.chooser import Chooser
 from edgespec.native import binding
 from edgespec.sampling import Rule, Sampling
 from edgespec.tree import Tree
@@ -155,3 +157,24 @@ def test_answers_are_those_of_plain_decoding_with_the_hosts_sampler(bundle, monk
         assert (ours.token_ids, ours.logprobs) == (plain.token_ids, plain.logprobs)
     jsonschema.validate(json.loads(speculative[4].text), schemas.COMMAND)
     assert sum(a.steps for a in speculative) < 0.7 * sum(a.new_tokens for a in speculative)
+
+
+@pytest.mark.usefixtures("cuda", "fresh_home")
+def test_a_build_whose_sampler_errs_is_refused(bundle, monkeypatch):
+    describe = Chooser.describe
+
+    def with_other_noise(self, rule, root):
+        return describe(self, rule and dataclasses.replace(rule, position=9), root)
+
+    monkeypatch.setattr(Chooser, "describe", with_other_noise)
+    with pytest.raises(edgespec.BackendError, match="chooses other tokens than its logits give"):
+        edgespec.load(bundle, backend="cuda")
+
+
+@pytest.mark.usefixtures("cuda")
+def test_a_draft_model_samples_on_the_device_with_the_targets_noise(bundle, monkeypatch):
+    options = {"drafter": "draft-model", "draft_model": bundle, "tree_size": 4}
+    with edgespec.load(bundle, backend="cuda", **options) as model:
+        monkeypatch.setattr(GpuBackend, "logits", lambda *_: pytest.fail("logits were copied"))
+        result = model.generate("a b", temperature=1, repetition_penalty=1.2, seed=3, max_tokens=9)
+    assert (result.new_tokens, result.steps) == (9, 2)
