@@ -68,9 +68,11 @@ def test_row_costs_follow_the_experts_that_real_rows_choose(sparse_bundles, monk
         return float(backend.experts_read())
 
     monkeypatch.setattr(row_costs, "time_step", experts_as_time)
-    for dense in (False, True):
+    stored = {}
+    for dense in (True, False):
         edgespec.load(sparse_bundles["granitemoe"], dense_experts=dense).close()
-    dense, sparse = (json.loads(p.read_text()) for p in sorted(cache_home().rglob("measured-*")))
+        stored |= {path: json.loads(path.read_text()) for path in cache_home().rglob("measured-*")}
+    dense, sparse = stored.values()
     assert set(dense) == {1}
     assert sparse == sorted(sparse)
     assert 1 == sparse[0] < sparse[1] < sparse[-1] <= 7 / 3

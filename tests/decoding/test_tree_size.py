@@ -35,7 +35,7 @@ def test_trees_shrink_to_one_row_on_unpredictable_text_and_grow_back(bundle, mon
     monkeypatch.setattr(workshop, "row_costs", lambda *_: WITHOUT_VNNI)
     model = edgespec.load(bundle, drafter=ScriptedDrafter(wrong_then_right))
     sizes, verify = [], CpuBackend.verify
-    monkeypatch.setattr(CpuBackend, "verify", lambda s, t: (sizes.append(len(t)), verify(s, t))[1])
+    monkeypatch.setattr(CpuBackend, "verify", lambda *a: (sizes.append(len(a[1])), verify(*a))[1])
     assert model.generate("Hi", **options).token_ids == expected
     assert sizes[0] == 4
     assert set(sizes[70:145]) == {1}

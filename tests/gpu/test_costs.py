@@ -134,7 +134,9 @@ def test_sparse_prefill_computes_little_more_than_the_chosen_experts(
     assert needed <= used <= 1.5 * needed
 
 
-@pytest.mark.parametrize(("drafter", "rows"), [("racer-adaptive", 256), ("racer", None), ("pld", 1)])
+@pytest.mark.parametrize(
+    ("drafter", "rows"), [("racer-adaptive", 256), ("racer", None), ("pld", 1)]
+)
 def test_the_prompt_rows_that_the_head_computes(emulator, bundle, drafter, rows, monkeypatch):
     prefill, predicted = GpuBackend.prefill, []
 

@@ -1,4 +1,4 @@
-"""The kernels stay in bounds whatever a Step holds, and the emulator notices any missing barrier."""
+"""Kernels stay in bounds whatever a Step holds, and the emulator notices any missing barrier."""
 
 import contextlib
 import dataclasses

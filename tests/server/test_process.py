@@ -115,13 +115,14 @@ def test_kill_9_during_a_build_and_among_writes(bundle, tmp_path):
     env, flags = {"XDG_CACHE_HOME": tmp_path / "cache"}, ["--socket", tmp_path / "api"]
     with Server(tmp_path, bundle, *flags, order="hold", env=env, wait=False):
         wait_for((tmp_path / "steps").exists)
-    assert list(tmp_path.glob("cache/edgespec/builds/*/.*.partial/*"))
+    assert list(tmp_path.glob("cache/edgespec/builds/*/.*.partial"))
 
     with (
         concurrent.futures.ThreadPoolExecutor() as pool,
         Server(tmp_path, bundle, *flags, env=env) as server,
     ):
         assert (tmp_path / "api").stat().st_mode & 0o777 == 0o660
+        assert not list(tmp_path.glob("cache/edgespec/builds/*/.*.partial"))
         for _ in range(40):
             pool.submit(server.post)
         wait_for(lambda: len(read_records(tmp_path / "edgespec/runs.jsonl")[0]) > 5)
