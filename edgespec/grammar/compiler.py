@@ -9,7 +9,7 @@ from typing import Any
 
 from edgespec.errors import SchemaError, import_extra
 from edgespec.grammar.constraint import Constraint
-from edgespec.grammar.schemas import check_affordable, schema_text
+from edgespec.grammar.schemas import check_affordable, schema_rule
 from edgespec.text.reply import THINK_END, THINK_START
 from edgespec.text.tokenizer import Tokenizer
 from edgespec.text.tools import CallFormat, ToolUse
@@ -25,7 +25,7 @@ class GrammarCompiler:
 
     def prepare(self) -> None:
         """Spares the first answer the wait."""
-        self._compile(f"start: %json {schema_text({'type': 'string'})}")
+        self._compile("start: answer\n" + schema_rule("answer", {"type": "string"}))
 
     def token_bytes(self, token: int) -> bytes:
         if self._vocabulary.is_special_token(token):
@@ -33,20 +33,22 @@ class GrammarCompiler:
         return bytes(self._vocabulary.decode_bytes([token]))
 
     def for_schema(self, schema: Mapping[str, Any]) -> Constraint:
-        (text,) = _checked([schema])
-        return self._compile(f"start: %json {text}")
+        (rules,) = _checked([schema_rule("answer", schema)])
+        return self._compile(f"start: answer\n{rules}")
 
     def for_tools(self, use: ToolUse, form: CallFormat) -> Constraint:
         """The first of `form.markers` in the text starts valid calls, which end the answer."""
         tools = [tool for tool in use.tools if use.name in (None, tool.name)]
-        texts = _checked([tool.schema for tool in tools])
-        calls = [_call(tool.name, text, form) for tool, text in zip(tools, texts, strict=True)]
+        named = {f"tool{index}": tool for index, tool in enumerate(tools)}
+        texts = _checked([schema_rule(n, tool.schema, tool=tool.name) for n, tool in named.items()])
+        calls = [_call(tool.name, rule, form) for rule, tool in named.items()]
         more = f"({self._literal(form.between)} call)*" if use.parallel and form.between else ""
         rest = f"{self._literal(form.opening)} call {more} {self._literal(form.closing)}"
         rules = [
             *self._start(form, use.required),
             f"calls: {rest}",
             f"call: {' | '.join(calls)}",
+            *texts,
         ]
         return self._compile("\n".join(rules))
 
@@ -104,8 +106,7 @@ def _library() -> Any:
     return import_extra("llguidance", "serve", "Schemas and tools")
 
 
-def _checked(schemas: Sequence[Mapping[str, Any]]) -> list[str]:
-    texts = [schema_text(schema) for schema in schemas]
+def _checked(texts: list[str]) -> list[str]:
     _library()  # its absence has a better message than a failed trial
     check_affordable(texts)
     return texts
@@ -116,9 +117,9 @@ def _text_without(markers: Collection[str]) -> str:
     return " & ".join([_ANYTHING, *excluded])
 
 
-def _call(name: str, schema: str, form: CallFormat) -> str:
+def _call(name: str, rule: str, form: CallFormat) -> str:
     head = f'{{"name": {json.dumps(name)}, "{form.arguments_key}": '
-    return f'{json.dumps(head)} %json {schema} "}}"'
+    return f'{json.dumps(head)} {rule} "}}"'
 
 
 def _without_spellings(definition: str) -> str:

@@ -29,6 +29,15 @@ _TRIAL = Path(__file__).with_name("trial.py")
 _TRIAL_TIMEOUT_S = 20
 
 
+def schema_rule(
+    name: str, schema: Mapping[str, Any], *, tool: str | None = None, strict: bool = True
+) -> str:
+    """Lark rules, of which `name` matches the JSON value and the others begin with `name`."""
+    is_whole = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
+    closed = {"additionalProperties": False} if tool is not None and is_whole else {}
+    return f"{name}: %json {schema_text({**closed, **schema})}"
+
+
 def schema_text(schema: Mapping[str, Any]) -> str:
     try:
         return json.dumps({**_mended(schema), "x-guidance": _OPTIONS}, allow_nan=False)
@@ -38,12 +47,12 @@ def schema_text(schema: Mapping[str, Any]) -> str:
         raise SchemaError("The schema is not JSON; give a JSON Schema object.") from error
 
 
-def check_affordable(texts: list[str]) -> None:
-    if (size := sum(map(len, texts))) > MOST_SCHEMA_BYTES:
+def check_affordable(rules: list[str]) -> None:
+    if (size := sum(map(len, rules))) > MOST_SCHEMA_BYTES:
         raise SchemaError(
             f"The schemas have {size} bytes, and the limit is {MOST_SCHEMA_BYTES}; shorten them."
         )
-    _try_in_a_child("\n".join(texts))
+    _try_in_a_child(json.dumps(rules))
 
 
 @functools.lru_cache(64)

@@ -1,6 +1,7 @@
-"""A program that compiles the schemas on its input's lines, and dies if that costs too much."""
+"""A program that compiles a JSON list of schemas' rules, and dies if that costs too much."""
 
 import importlib
+import json
 import resource
 import sys
 import threading
@@ -16,8 +17,8 @@ def main() -> None:
     matcher = importlib.import_module("llguidance").LLMatcher
 
     def compile_all() -> None:
-        for line in sys.stdin:
-            matcher.validate_grammar(f"start: %json {line}")
+        for rules in json.load(sys.stdin):
+            matcher.validate_grammar(f"start: {rules.partition(':')[0]}\n{rules}")
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (round(time.process_time()) + _SECONDS,) * 2)
