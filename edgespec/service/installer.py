@@ -22,7 +22,7 @@ from edgespec.server.settings import PATH_KEYS, Settings, read_settings, read_to
 from edgespec.server.startup import load_checked
 from edgespec.service.layout import UNIT_NAME, Installed, Layout, template
 from edgespec.service.systemctl import Systemd
-from edgespec.service.unit import HIDDEN, unit_text
+from edgespec.service.unit import HIDDEN, as_drop_in, unit_text, with_next_config, with_usual_config
 from edgespec.tuner.run import Progress, tune_bundle, tuning_path
 
 logger = logging.getLogger(__name__)
@@ -50,6 +50,9 @@ class Installer:
         layout = self._layout
         import_extra("edgespec.server.running", "serve", "The service")
         import_extra("llguidance", "serve", "The service")
+        if layout.next_config.exists():
+            with self._alone():
+                self._settle()
         config = config or (layout.config if layout.config.exists() else template("edgespec.toml"))
         settings, config_text = service_settings(config), read_text(config).encode()
         if tuning_progress:
@@ -81,7 +84,8 @@ class Installer:
                     )
             else:
                 load_checked(dataclasses.replace(_ON_ANY_MACHINE, bundle=str(copy))).close()
-                self._write(unit, config_text)
+                self._write_next_config(config_text)
+                self._adopt(unit)
         return name
 
     def roll_back(self, python: str | None = None) -> str:
@@ -99,6 +103,7 @@ class Installer:
         with self._alone():
             if self._systemd and layout.unit.exists():
                 self._systemd.stop()
+            self._settle()
             for path in (layout.enabled, layout.unit, layout.sysusers, layout.tmpfiles):
                 path.unlink(missing_ok=True)
             if self._systemd:
@@ -192,42 +197,70 @@ class Installer:
             raise
 
     def _switch(self, unit: str, config: bytes, cache: Path, bundle: str, was_active: bool) -> None:
+        """The new service must first start from a drop-in under /run, which a power cut removes."""
         layout, systemd = self._layout, self._systemd
         assert systemd is not None
-        earlier = [p.read_bytes() if p.exists() else None for p in (layout.unit, layout.config)]
         # systemd hands the folder to the service's user.
         shutil.rmtree(layout.caches / bundle, ignore_errors=True)
         cache.rename(layout.caches / bundle)
+        is_first, trial = not layout.unit.exists(), with_next_config(unit)
         try:
-            self._write(unit, config)
+            self._write_next_config(config)
+            if is_first:
+                _write_file(layout.unit, trial.encode())
+            else:
+                _write_file(layout.trial, as_drop_in(trial).encode())
             logger.info("Starting the service.")
             systemd.restart()
+            self._adopt(unit)
         except BaseException:
             with contextlib.suppress(SetupError):
                 systemd.stop()
-            if earlier[0] is None:
+            if is_first:
                 layout.enabled.unlink(missing_ok=True)
                 layout.unit.unlink(missing_ok=True)
             else:
                 logger.warning("The service did not start, so the earlier one is put back.")
-                self._write(earlier[0].decode(), config if earlier[1] is None else earlier[1])
+            self._settle()
             with contextlib.suppress(SetupError):
                 (systemd.restart if was_active else systemd.reload)()
             raise
+        systemd.reload()
 
-    def _write(self, unit: str, config: bytes) -> None:
+    def _write_next_config(self, config: bytes) -> None:
         layout = self._layout
         _write_file(layout.sysusers, template("sysusers.conf").read_bytes())
         _write_file(layout.tmpfiles, template("tmpfiles.conf").read_bytes())
-        if not layout.config.exists() or layout.config.read_bytes() != config:
-            _write_file(layout.config, config, mode=0o640)
+        _write_file(layout.next_config, config, mode=0o640)
         if self._systemd:
             self._systemd.create_user(layout)
-        _write_file(layout.unit, unit.encode())
+
+    def _adopt(self, unit: str) -> None:
+        """Replacing the unit switches the bundle and the configuration in one step."""
+        layout = self._layout
+        os.sync()
+        _write_file(layout.unit, with_next_config(unit).encode())
         if not layout.enabled.is_symlink():
             layout.enabled.parent.mkdir(exist_ok=True)
             layout.enabled.symlink_to(f"../{UNIT_NAME}")
-        os.sync()
+        self._settle()
+
+    def _settle(self) -> None:
+        """Completes a switch that the unit has made, and clears away one that it has not."""
+        layout = self._layout
+        unit = layout.unit.read_text() if layout.unit.exists() else ""
+        if (settled := with_usual_config(unit)) != unit:
+            os.sync()
+            config = layout.next_config.read_bytes()
+            if not layout.config.exists() or layout.config.read_bytes() != config:
+                _write_file(layout.config, config, mode=0o640)
+            if self._systemd:
+                self._systemd.create_user(layout)
+            os.sync()
+            _write_file(layout.unit, settled.encode())
+            os.sync()
+        layout.trial.unlink(missing_ok=True)
+        layout.next_config.unlink(missing_ok=True)
 
 
 def service_settings(config: Path) -> Settings:

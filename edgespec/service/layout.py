@@ -10,6 +10,7 @@ from edgespec.errors import SetupError
 from edgespec.native.binding import library_path
 
 UNIT_NAME = "edgespec.service"
+CONFIG, NEXT_CONFIG = "etc/edgespec/edgespec.toml", "etc/edgespec/.next.toml"
 
 
 def template(name: str) -> Path:
@@ -30,7 +31,10 @@ class Layout:
         self.root = root
         self.unit = self._inside(f"etc/systemd/system/{UNIT_NAME}")
         self.enabled = self._inside(f"etc/systemd/system/multi-user.target.wants/{UNIT_NAME}")
-        self.config = self._inside("etc/edgespec/edgespec.toml")
+        self.config = self._inside(CONFIG)
+        self.next_config = self._inside(NEXT_CONFIG)
+        # First by name, so that the operator's own drop-ins still override it.
+        self.trial = self._inside(f"run/systemd/system/{UNIT_NAME}.d/00-trial.conf")
         self.sysusers = self._inside("etc/sysusers.d/edgespec.conf")
         self.tmpfiles = self._inside("etc/tmpfiles.d/edgespec.conf")
         self.bundles = self._inside("opt/edgespec/bundles/any").parent

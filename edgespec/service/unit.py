@@ -6,7 +6,7 @@ from pathlib import Path
 
 import edgespec
 from edgespec.errors import OptionError
-from edgespec.service.layout import Installed, template
+from edgespec.service.layout import CONFIG, NEXT_CONFIG, Installed, template
 
 # What the sandbox hides.
 HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
@@ -34,6 +34,22 @@ def unit_text(model: str, bundles: Installed, python: str | None) -> str:
     return re.sub(
         "@([A-Z_]+)@", lambda name: values[name[1]], template("edgespec.service").read_text()
     )
+
+
+def with_next_config(unit: str) -> str:
+    return unit.replace(f" --config /{CONFIG}\n", f" --config /{NEXT_CONFIG}\n")
+
+
+def with_usual_config(unit: str) -> str:
+    return unit.replace(f" --config /{NEXT_CONFIG}\n", f" --config /{CONFIG}\n")
+
+
+def as_drop_in(unit: str) -> str:
+    """Its [Service] section, to take the place of an installed unit's."""
+    section = unit.partition("\n[Service]\n")[2].partition("\n[Install]\n")[0]
+    # These would add to the installed unit's lists.
+    emptied = "ExecStartPre", "ExecStart", "BindReadOnlyPaths", "CacheDirectory"
+    return "\n".join(["[Service]", *(f"{key}=" for key in emptied), section])
 
 
 def _escaped(path: str) -> str:

@@ -1,5 +1,7 @@
+import contextlib
 import json
 import logging
+import os
 import re
 import shutil
 import subprocess
@@ -18,10 +20,10 @@ from edgespec.errors import (
 from edgespec.service import installer
 from edgespec.service.installer import Installer
 from edgespec.service.layout import Installed, Layout
-from edgespec.service.unit import unit_text
+from edgespec.service.unit import as_drop_in, unit_text, with_next_config
 from tests.support import checkpoints
 from tests.support.commands import assert_one_sentence
-from tests.support.systemd import StandIn
+from tests.support.systemd import StandIn, command_of
 
 
 def files_of(root):
@@ -32,10 +34,11 @@ def files_of(root):
     }
 
 
-def analyse(*arguments):
+def analyse(*arguments, **variables):
     if not shutil.which("systemd-analyze"):
         pytest.skip("needs the package systemd")
-    return subprocess.run(["systemd-analyze", *map(str, arguments)], capture_output=True, text=True)
+    command = ["systemd-analyze", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
 
 
 @pytest.fixture
@@ -111,6 +114,46 @@ def test_a_failed_upgrade_leaves_the_old_one_serving(
         service.install(wrong_answer if fault == "wrong answer" else new, config)
     assert (files_of(layout.root), systemd.serving) == (before, old)
     assert systemd.stops == (fault == "start")
+
+
+@pytest.mark.parametrize("starts", [True, False])
+def test_a_power_cut_at_any_moment_leaves_one_whole_service(
+    machine, bundles, starts, tmp_path, monkeypatch
+):
+    layout, systemd, service = machine
+    service.install(bundles["int8"])
+    (tmp_path / "new.toml").write_text("port = 1")
+    old, new = command_of(layout), (Bundle(bundles["int4"]).id, b"port = 1")
+    systemd.refused, write, disks = None if starts else new[0], installer._write_file, []
+
+    def write_and_cut(*arguments, **options):
+        write(*arguments, **options)
+        disks.append(Layout(tmp_path / f"cut-{len(disks)}"))
+        shutil.copytree(layout.root, disks[-1].root, True, shutil.ignore_patterns("run", "var"))
+
+    with monkeypatch.context() as patch, contextlib.suppress(SetupError):
+        patch.setattr(installer, "_write_file", write_and_cut)
+        service.install(bundles["int4"], tmp_path / "new.toml")
+    assert {command_of(disk) for disk in disks} == ({old, new} if starts else {old})
+    for disk in disks:
+        bundle, config = command_of(disk)
+        assert Bundle(disk.bundles / bundle, recheck=True).id == bundle
+        Installer(disk, None).install(disk.bundles / bundle)
+        assert (disk.config.read_bytes(), disk.next_config.exists()) == (config, False)
+    assert not layout.trial.exists()
+
+
+def test_systemd_takes_the_trial_in_place_of_the_installed_unit(tmp_path):
+    old, new = (unit_text("a", Installed(bundle, None), None) for bundle in ("aa", "bb"))
+    (tmp_path / "edgespec.service").write_text(old)
+    (tmp_path / "edgespec.service.d").mkdir()
+    (tmp_path / "edgespec.service.d/00-trial.conf").write_text(as_drop_in(with_next_config(new)))
+    verified = analyse("verify", tmp_path / "edgespec.service")
+    assert (verified.returncode, verified.stderr) == (0, "")
+    dump = analyse("verify", tmp_path / "edgespec.service", SYSTEMD_LOG_LEVEL="debug").stdout
+    (command,) = re.findall(r"Command Line: .* serve (.*)", dump)
+    assert command == "/opt/edgespec/bundles/bb --config /etc/edgespec/.next.toml"
+    assert "edgespec/aa" not in dump
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])

@@ -1,4 +1,13 @@
+import re
+
 from edgespec.errors import SetupError
+
+
+def command_of(layout):
+    """The bundle and the configuration that systemd would start."""
+    text = "".join(path.read_text() for path in (layout.unit, layout.trial) if path.exists())
+    *_, (bundle, config) = re.findall(r"^ExecStart=.*/bundles/(\w+) --config /(.*)$", text, re.M)
+    return bundle, (layout.root / config).read_bytes()
 
 
 class StandIn:
@@ -11,7 +20,7 @@ class StandIn:
         assert layout.sysusers.exists()
 
     def restart(self):
-        bundle = self.layout.installed().bundle
+        bundle, _ = command_of(self.layout)
         assert list((self.layout.caches / bundle).glob("edgespec/builds/*/*/build.json"))
         if bundle == self.refused:
             raise SetupError("It did not start; see the journal.")
