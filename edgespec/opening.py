@@ -1,13 +1,7 @@
 """From a bundle, a checkpoint or a Hub id to a backend and its tokenizer."""
 
-import hashlib
-import importlib.util
-import logging
 import os
-import shutil
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from edgespec.backends.base import Backend
 from edgespec.backends.builder import Builder
@@ -16,17 +10,14 @@ from edgespec.backends.select import choose_builder
 from edgespec.bundle.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
 from edgespec.bundle.reader import Bundle
 from edgespec.device.host import default_threads, release_free_memory
-from edgespec.errors import BundleError, ExportError, OptionError, first_line
-from edgespec.files import cache_home, is_hub_id, user_path
+from edgespec.errors import OptionError, first_line
+from edgespec.export_cache import export_of_folder, export_of_repository
+from edgespec.files import is_hub_id, user_path
 from edgespec.ranges import check_integer
 from edgespec.text.prompt import PromptEncoder
 from edgespec.text.tokenizer import Tokenizer
 
-logger = logging.getLogger(__name__)
-
 DEFAULT_CONTEXT = 4096
-
-_EXPORT_PACKAGES = ("torch", "transformers", "safetensors", "huggingface_hub")
 
 
 @dataclass(frozen=True)
@@ -81,51 +72,14 @@ def resolve_context(context: int | None, manifest: Manifest) -> int:
     return min(DEFAULT_CONTEXT, limit) if context is None else context
 
 
-def export(
-    model: str, output: Path, weights: str, progress: Callable[[str, int, int], None]
-) -> Manifest:
-    """The one way into the exporter, which needs torch and takes seconds to import."""
-    if missing := [name for name in _EXPORT_PACKAGES if importlib.util.find_spec(name) is None]:
-        raise ExportError(
-            f"{model} is not a bundle here, and exporting it needs {missing[0]}; run "
-            "`pip install '.[export]'` in edgespec's folder, or copy a bundle from a workstation."
-        )
-    from edgespec_export import export_bundle
-
-    return export_bundle(model, output, weights, progress)
-
-
 def open_bundle(given: str | os.PathLike[str]) -> Bundle:
     name, path = os.fspath(given), user_path(given)
     # If there is a folder `models`, then `models/smol` is a mistyped path and no stranger's model.
     if isinstance(given, str) and is_hub_id(name) and not path.parent.exists():
-        label = name.replace("/", "--")
-    elif os.access(path / "config.json", os.F_OK) and not (path / MANIFEST_FILE).exists():
-        label = f"{path.resolve().name}-{_fingerprint(path)}"
-    else:
-        return Bundle(path)
-    cached = cache_home() / "bundles" / label
-    if cached.exists():
-        try:
-            return Bundle(cached)
-        except BundleError:
-            logger.warning("The cached export is damaged; exporting again.")
-            shutil.rmtree(cached)
-    export(name, cached, "int8", _log_stage)
-    logger.info("Exported %s to %s.", name, cached)
-    return Bundle(cached)
-
-
-def _fingerprint(folder: Path) -> str:
-    """Changes when a checkpoint does."""
-    files = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file()]
-    facts = [folder.resolve(), *((name, s.st_size, s.st_mtime_ns) for name, s in files)]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
-
-
-def _log_stage(stage: str, done: int, total: int) -> None:
-    if done == 0:
-        logger.info("%s ...", stage)
+        return export_of_repository(name)
+    if os.access(path / "config.json", os.F_OK) and not (path / MANIFEST_FILE).exists():
+        return export_of_folder(path)
+    return Bundle(path)
 
 
 def open_tokenizer(bundle: Bundle) -> Tokenizer:

@@ -53,6 +53,14 @@ class SamplingDefaults:
 
 
 @dataclass(frozen=True)
+class AnswerDefaults:
+    max_tokens: int | None
+    stop: list[str]
+    #: Tokens that are never chosen.
+    suppressed: list[int]
+
+
+@dataclass(frozen=True)
 class FileRecord:
     bytes: int
     sha256: str
@@ -93,6 +101,7 @@ class Manifest:
     quality: Quality
     known_answer: KnownAnswer
     files: dict[str, FileRecord]
+    answer: AnswerDefaults | None = None
 
     def to_json(self) -> str:
         fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -125,6 +134,12 @@ class Manifest:
             "weights": self.weights in WEIGHT_BITS,
             "sizes": min(dataclasses.astuple(self.sizes)) > 0,
             "files": REQUIRED_FILES <= self.files.keys() <= BUNDLE_FILES,
+            "answer": not self.answer
+            or (
+                (self.answer.max_tokens is None or self.answer.max_tokens > 0)
+                and all(self.answer.stop)
+                and all(0 <= token < self.sizes.vocab_size for token in self.answer.suppressed)
+            ),
             "known_answer": 0 < len(known.ids) == len(known.logits) <= len(known.prompt)
             and len(known.ids) <= KNOWN_ROWS
             and len(widths) == 1

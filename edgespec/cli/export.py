@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from edgespec import opening
+from edgespec import export_cache, opening
 from edgespec.backends.cache import open_backend
 from edgespec.backends.select import choose_builder
 from edgespec.bundle.reader import Bundle
@@ -26,11 +26,17 @@ def export(
     build: Annotated[
         bool, typer.Option(help="Also build it for this machine's GPU, if there is one.")
     ] = True,
+    drop_unsupported: Annotated[
+        bool,
+        typer.Option(
+            "--drop-unsupported", help="Do without generation settings that edgespec cannot apply."
+        ),
+    ] = False,
 ) -> None:
     """Turn a Hugging Face checkpoint into a bundle."""
     check_weights(weights)
     with progress_display() as progress:
-        manifest = opening.export(model, output, weights, progress)
+        manifest = export_cache.export(model, output, weights, progress, drop_unsupported)
     size = sum(record.bytes for record in manifest.files.values())
     quality = manifest.quality
     emit(f"{output}: {manifest.source.model}, {weights}, {format_bytes(size)}")

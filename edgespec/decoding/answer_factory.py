@@ -2,6 +2,7 @@
 
 from edgespec.bundle.manifest import Manifest
 from edgespec.decoding.answer import Answer
+from edgespec.decoding.model_defaults import with_model_defaults
 from edgespec.decoding.options import AnswerKeywords, AnswerOptions, resolve_options
 from edgespec.errors import OptionError, PromptError, PromptTooLongError
 from edgespec.grammar.compiler import GrammarCompiler
@@ -27,6 +28,7 @@ class AnswerFactory:
         self, prompt: Prompt, system: str | None, raw: bool, keywords: AnswerKeywords
     ) -> Answer:
         options = resolve_options(keywords, self._manifest.sampling)
+        options = with_model_defaults(options, self._manifest.answer)
         if max(options.logit_bias, default=0) >= (vocab_size := self._manifest.sizes.vocab_size):
             raise OptionError(f"logit_bias has an unknown token; give ids below {vocab_size}.")
         ids = self._encode(prompt, system, raw, options)

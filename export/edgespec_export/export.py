@@ -21,7 +21,7 @@ from edgespec_export.balance import Balance
 from edgespec_export.checkpoint import read_tensors
 from edgespec_export.config import family_name, read_config
 from edgespec_export.families import FAMILIES
-from edgespec_export.generation import read_generation_settings
+from edgespec_export.generation import GenerationConfig
 from edgespec_export.original import OriginalModel, quiet_transformers, widening_bytes
 from edgespec_export.quality import check_quality, compare
 from edgespec_export.refusals import refusal
@@ -37,7 +37,11 @@ _CALIBRATION_TOKENS = 2048
 
 @quiet_transformers()
 def export_bundle(
-    model: str, output: Path, weights: str = "int8", progress: Progress = lambda *_: None
+    model: str,
+    output: Path,
+    weights: str = "int8",
+    progress: Progress = lambda *_: None,
+    drop_unsupported: bool = False,
 ) -> Manifest:
     """`progress` gets a stage's name, the work done and its total, which is 0 if unknown."""
     output = user_path(output).resolve()
@@ -48,11 +52,13 @@ def export_bundle(
     family = family_name(config)
     decoder = FAMILIES[family](config)
     tokenizer = read_tokenizer(source.folder, config)
-    sampling, end_ids = read_generation_settings(source.folder, config, tokenizer.original)
+    generation = GenerationConfig(source.folder, drop_unsupported)
+    sampling, end_ids = generation.sampling(), generation.end_ids(config, tokenizer.original)
     # Rows that only pad the vocabulary are left out, so that they can never be chosen.
     vocab_size = min(config.vocab_size, tokenizer.size)
     if vocab_size < TOP_K:
         raise refusal("vocab_size", vocab_size, f"at least {TOP_K} tokens are needed")
+    answer_defaults = generation.answer_defaults(vocab_size)
 
     source.fetch_weights()
     tensors = read_tensors(source.folder)
@@ -112,6 +118,7 @@ def export_bundle(
             end_ids=end_ids,
             special_tokens=tokenizer.special_tokens,
             sampling=sampling,
+            answer=answer_defaults,
             quality=quality,
             known_answer=record_known_answer(graph, stored, tokens, logits),
             files={

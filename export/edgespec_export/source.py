@@ -13,9 +13,10 @@ from edgespec.files import is_hub_id, user_path
 from edgespec.typed_json import parse_json
 from edgespec_export.refusals import damaged_file, missing_file
 
-_CONFIG = "config.json"
+_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _SMALL_FILES = [
     _CONFIG,
+    _ADAPTER_CONFIG,
     "generation_config.json",
     "tokenizer*",
     "special_tokens_map.json",
@@ -49,6 +50,11 @@ class ModelSource:
                     f"{model} is neither a folder nor a Hub id; give the folder that holds "
                     "config.json, or an id such as HuggingFaceTB/SmolLM2-360M-Instruct."
                 )
+        if (self.folder / _ADAPTER_CONFIG).exists():
+            raise ExportError(
+                f"{model} holds an adapter ({_ADAPTER_CONFIG}), which edgespec would leave out; "
+                "merge it with PEFT's merge_and_unload(), and save that to a new folder."
+            )
 
     def fetch_weights(self) -> None:
         """Apart from the rest, so that an unsupported model is refused before gigabytes arrive."""

@@ -84,12 +84,12 @@ def test_a_window_that_no_layer_uses(tmp_path):
 def test_sampling_settings_in_an_old_config(checkpoint, tmp_path, caplog):
     folder = shutil.copytree(checkpoint, tmp_path / "model")
     (folder / "generation_config.json").unlink()
-    settings = {"do_sample": True, "temperature": 0.7, "suppress_tokens": [5], "num_beams": 1}
+    settings = {"do_sample": True, "temperature": 0.7, "min_length": 5, "num_beams": 1}
     checkpoints.edit_json(folder / "config.json", **settings)
-    sampling = export_bundle(str(folder), tmp_path / "bundle").sampling
+    sampling = export_bundle(str(folder), tmp_path / "bundle", drop_unsupported=True).sampling
     assert (sampling.temperature, sampling.top_k) == (0.7, 50)
     (warning,) = (r.getMessage() for r in caplog.records if r.name.startswith("edgespec"))
-    assert "sets suppress_tokens, which" in warning
+    assert "sets min_length, which" in warning
 
 
 def test_a_sliding_window_limits_the_context(tmp_path):
