@@ -125,6 +125,13 @@ class AnswerRequest(_Closed):
     timeout_s: Annotated[float, Field(gt=0)] | None = None
     n: One | None = None
     user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    cache_salt: str | None = None
+
+    def caller_labels(self) -> list[str | None]:
+        """Requests that differ in one of these share no cached prompt and no drafter."""
+        return [self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt]
 
     def given_prompt(self) -> Prompt:
         raise NotImplementedError
@@ -162,8 +169,6 @@ class ChatRequest(AnswerRequest):
     prediction: dict[str, Any] | None = None
     store: bool | None = None
     service_tier: str | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
 
     def given_prompt(self) -> Prompt:
