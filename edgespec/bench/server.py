@@ -21,6 +21,7 @@ from edgespec.text.prompt import Message
 from edgespec.text.tokenizer import Tokenizer
 from edgespec.typed_json import parse_json
 
+#: For the first server only. That of the second ends in _2, and so on.
 KEY_VARIABLE = "EDGESPEC_AGAINST_KEY"
 
 _SILENCE_S = 300
@@ -51,6 +52,7 @@ class ServerMethod(Method):
         self, number: int, url: str, model: str | None, tokenizer: Tokenizer, monitor: Monitor
     ) -> None:
         self.name = "server" if number == 1 else f"server-{number}"
+        self._key = os.environ.get(KEY_VARIABLE if number == 1 else f"{KEY_VARIABLE}_{number}")
         self._url, self._model, self._tokenizer = url, model, tokenizer
         # Our sensors say nothing of another machine.
         is_here = urllib.parse.urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
@@ -128,8 +130,8 @@ class ServerMethod(Method):
     def _open(self, route: str, data: bytes | None) -> Any:
         request = urllib.request.Request(f"{self._url}/{route}", data)
         request.add_header("Content-Type", "application/json")
-        if key := os.environ.get(KEY_VARIABLE):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        if self._key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
         # A proxy would be timed too.
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         return opener.open(request, timeout=_SILENCE_S)

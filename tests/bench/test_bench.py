@@ -182,7 +182,7 @@ data: {"choices": [{"delta": {}}], "usage": {"completion_tokens": 9}}
 
 
 @contextlib.contextmanager
-def server(fail):
+def server(fail, keys=None):
     """Streams three words. After the warm-up and one question, `fail` takes over."""
     bodies = []
 
@@ -200,6 +200,8 @@ def server(fail):
             return self.reply("".join(f"data: {json.dumps(e)}\n\n" for e in events).encode())
 
         def reply(self, body, status=200):
+            if keys is not None:
+                keys.add(self.headers["Authorization"])
             self.send_response(status)
             self.end_headers()
             self.wfile.write(body)
@@ -244,6 +246,16 @@ def test_each_of_several_servers_has_a_column(bench):
     with server(lambda handler: None) as (failing, _), server(None) as (sound, _):
         summary = bench("--drafters", "none", "--against", failing, "--against", sound)
     assert (list(summary["methods"]), list(summary["failed"])) == (["none", "server-2"], ["server"])
+
+
+def test_a_key_goes_only_to_its_own_server(bench, monkeypatch):
+    monkeypatch.setenv("EDGESPEC_AGAINST_KEY", "first")
+    monkeypatch.setenv("EDGESPEC_AGAINST_KEY_3", "third")
+    seen = [set(), set(), set()]
+    with contextlib.ExitStack() as stack:
+        urls = [stack.enter_context(server(None, keys))[0] for keys in seen]
+        bench("--drafters", "none", *(f"--against={url}" for url in urls))
+    assert seen == [{"Bearer first"}, {None}, {"Bearer third"}]
 
 
 def test_an_answer_in_one_piece_has_no_decoding_speed_and_no_warm_up_is_asked_again(bench):
