@@ -41,7 +41,7 @@ def load(
     `prefix_cache_mb` keeps several prompts' keys and values. Decoding slows near `max_celsius`.
     """
     files = DrafterFiles(drafter_state, datastore, draft_model)
-    drafter = choose_drafter(drafter, files)
+    drafter = choose_drafter(drafter, files, backend)
     files.check([drafter])
     rows = fixed_tree_size(tree_size)
     if prefix_cache_mb != "auto":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Generator
 from datetime import datetime, timezone
@@ -11,16 +12,16 @@ from typing import TYPE_CHECKING, Protocol
 from edgespec.backends.check import check_build
 from edgespec.decoding.answer import Answer
 from edgespec.decoding.answer_factory import AnswerFactory
+from edgespec.decoding.caller import OWNER, Caller
 from edgespec.decoding.loop import Decoder
 from edgespec.decoding.options import AnswerKeywords
 from edgespec.decoding.request import Request
 from edgespec.decoding.results import Chunk, Result
-from edgespec.decoding.tree_size import TreeSizer
+from edgespec.decoding.speculators import Speculators
 from edgespec.device.host import device_name, process_memory
 from edgespec.device.monitor import Monitor
 from edgespec.device.pacing import Pacer
 from edgespec.device.records import Recorder, RunRecord
-from edgespec.drafters.base import Drafter
 from edgespec.drafters.transcript import Transcript
 from edgespec.errors import OptionError, PromptError, PromptTooLongError
 from edgespec.opening import Target
@@ -44,13 +45,13 @@ class Model:
         target: Target,
         decoder: Decoder,
         *,
-        make_private: Callable[[], tuple[Drafter, TreeSizer]],
+        speculators: Speculators,
         on_close: Callable[[], None],
         max_celsius: float | None,
         record: bool,
     ) -> None:
         self._target, self._decoder = target, decoder
-        self._shared, self._make_private = (decoder.drafter, decoder.sizer), make_private
+        self._speculators, self._drafter_name = speculators, decoder.drafter.name
         self._on_close = on_close
         self._records, self.recorder = record, Recorder()
         self._device = decoder.backend.gpu_name or device_name()
@@ -75,7 +76,7 @@ class Model:
 
     @property
     def drafter(self) -> str:
-        return self._shared[0].name
+        return self._drafter_name
 
     @property
     def context(self) -> int:
@@ -96,11 +97,14 @@ class Model:
         system: str | None = None,
         raw: bool = False,
         cancel: Cancellation | None = None,
+        caller: str | None = None,
         **options: Unpack[AnswerKeywords],
     ) -> Result:
         """The whole answer. The arguments are those of `stream`."""
         with self._lock:
-            *_, last = self.stream(prompt, system=system, raw=raw, cancel=cancel, **options)
+            *_, last = self.stream(
+                prompt, system=system, raw=raw, cancel=cancel, caller=caller, **options
+            )
         assert last.result is not None
         return last.result
 
@@ -111,17 +115,22 @@ class Model:
         system: str | None = None,
         raw: bool = False,
         cancel: Cancellation | None = None,
+        caller: str | None = None,
         **options: Unpack[AnswerKeywords],
     ) -> Generator[Chunk, None, None]:
         """The answer, a step at a time. Bad input is refused at once, before the first chunk.
 
         A string is one user message, unless `raw` is true. Setting `cancel`, or leaving the loop,
-        ends the answer within one step.
+        ends the answer within one step. Requests that name different callers share no cached
+        prompt and no drafter.
         """
         answer = self.answers.make(prompt, system, raw, options)
         if cancel is not None and not hasattr(cancel, "is_set"):
             raise OptionError(f"cancel is {cancel!r}; give a threading.Event.")
-        return self._chunks(answer, (cancel or threading.Event()).is_set)
+        if not isinstance(caller, str | None):
+            raise OptionError(f"caller is of type {type(caller).__name__}; give a string.")
+        who = OWNER if caller is None else Caller(caller, self._control_tokens(answer.history))
+        return self._chunks(answer, who, (cancel or threading.Event()).is_set)
 
     def check(self) -> None:
         """Raises BackendError unless the bundle's known answer comes out right, here and now."""
@@ -149,7 +158,7 @@ class Model:
             )
         with self._lock:
             transcript = self._decoder.transcribe(prompt, answer)
-            transcript.teach(self._shared[0])
+            transcript.teach(self._speculators.of(OWNER.name)[0])
             return transcript
 
     def close(self) -> None:
@@ -164,12 +173,19 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _control_tokens(self, tokens: list[int]) -> set[int]:
+        tokenizer, end_ids = self._target.tokenizer, self._target.manifest.end_ids
+        return {token for token in set(tokens) if token in end_ids or tokenizer.is_silent(token)}
+
     def _chunks(
-        self, answer: Answer, cancelled: Callable[[], bool]
+        self, answer: Answer, caller: Caller, cancelled: Callable[[], bool]
     ) -> Generator[Chunk, None, None]:
         # Under Cactus the draft steers the text, so one visitor's words must not reach another's.
-        speculate = self._make_private if answer.cactus_delta else lambda: self._shared
-        request = Request(self._decoder, answer, cancelled, self.pacer, speculate, self.drafter)
+        choose = self._speculators.for_one_answer if answer.cactus_delta else self._speculators.of
+        speculate = functools.partial(choose, caller.name)
+        request = Request(
+            self._decoder, answer, caller, cancelled, self.pacer, speculate, self.drafter
+        )
         with self.monitor.watching() as watch:
             try:
                 while True:

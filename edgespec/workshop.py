@@ -10,6 +10,7 @@ from edgespec.backends.cache import open_backend
 from edgespec.decoding.chance_sizer import ChanceTreeSizer
 from edgespec.decoding.loop import Decoder
 from edgespec.decoding.row_costs import row_costs
+from edgespec.decoding.speculators import Speculator, Speculators
 from edgespec.decoding.tree_size import MeasuredTreeSizer, TreeSizer
 from edgespec.device.host import process_memory
 from edgespec.drafters import stored
@@ -72,9 +73,12 @@ class DrafterFiles:
                 )
 
 
-def choose_drafter(asked: DrafterChoice | None, files: DrafterFiles) -> DrafterChoice:
+def choose_drafter(asked: DrafterChoice | None, files: DrafterFiles, backend: str) -> DrafterChoice:
     if asked is not None:
         return asked
+    # There a drafter can change the text. A file for one is a request for it.
+    if backend == "onnxruntime" and not (files.state or files.datastore or files.draft_model):
+        return "none"
     return DraftModel.name if files.draft_model else DEFAULT_DRAFTER
 
 
@@ -130,22 +134,24 @@ class Workshop:
         prefix_bytes: int = 0,
         max_celsius: float | None = None,
     ) -> Model:
-        def make_private() -> tuple[Drafter, TreeSizer]:
+        def make(follows_times: bool) -> Speculator:
+            drafter = self._drafter(choice)
+            return drafter, self._sizer(drafter, rows, follows_times=follows_times)
+
+        def make_another(follows_times: bool) -> Speculator:
             if isinstance(choice, Drafter):
                 raise OptionError(
-                    "Cactus needs a new drafter for each request; give `load` the drafter's class, "
-                    "or a function that makes one."
+                    "Cactus needs a new drafter for each request, and so does each caller; give "
+                    "`load` the drafter's class, or a function that makes one."
                 )
-            # Live times would let the machine's load change a seed's text.
-            private = self._drafter(choice)
-            return private, self._sizer(private, rows, follows_times=False)
+            return make(follows_times)
 
-        target, drafter = self.target, self._drafter(choice)
-        sizer = self._sizer(drafter, rows, follows_times=True)
+        first, small = make(True), self.resources.small_model
         return Model(
-            target,
-            Decoder(target.backend, drafter, sizer, prefix_bytes),
-            make_private=make_private,
+            self.target,
+            Decoder(self.target.backend, *first, prefix_bytes),
+            # All drafters share the draft model's KV cache, whose reuse shows in the time.
+            speculators=Speculators(first, make_another, small.forget if small else lambda: None),
             on_close=self.close,
             max_celsius=max_celsius,
             record=record,

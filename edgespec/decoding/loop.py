@@ -7,6 +7,7 @@ import numpy as np
 
 from edgespec.backends.base import Backend
 from edgespec.decoding.answer import Answer
+from edgespec.decoding.caller import OWNER, Caller
 from edgespec.decoding.prefix_cache import PrefixCache
 from edgespec.decoding.steering import TokenLogprob
 from edgespec.decoding.tree_size import TreeSizer
@@ -28,6 +29,7 @@ class Decoder:
         self.sizer = sizer
         #: The tokens whose keys and values the backend holds. An interrupt may leave it with more.
         self.cached: list[int] = []
+        self._holder = OWNER.name
         #: The answer that `step` can continue.
         self.current: Answer | None = None
 
@@ -63,7 +65,7 @@ class Decoder:
                 return path
             path.append(child)
 
-    def start(self, answer: Answer, cancelled: Callable[[], bool]) -> int:
+    def start(self, answer: Answer, cancelled: Callable[[], bool], caller: Caller = OWNER) -> int:
         """Computes what the cache lacks of the answer's history, and adds one token.
 
         Returns the number of tokens that were in the cache already.
@@ -74,8 +76,8 @@ class Decoder:
         may_reuse = not (answer.cactus_delta and self.drafter.observes_prompt)
         held, self.cached = self.cached, []
         # The last token is always computed, for its logits.
-        reused = self.prefixes.switch(held, history[:-1] if may_reuse else [])
-        self.cached = history[:reused]
+        reused = self.prefixes.switch(held, self._holder, history[:-1] if may_reuse else [], caller)
+        self._holder, self.cached = caller.name, history[:reused]
         # Under Cactus, a draft that knew the noise would break the bound on the divergence.
         self.drafter.sampling = Sampling() if answer.cactus_delta else answer.sampling
         self.drafter.begin(history)
@@ -111,6 +113,7 @@ class Decoder:
 
     def transcribe(self, prompt: list[int], answer: list[int]) -> Transcript:
         self.forget()
+        self._holder = OWNER.name
         self.backend.rewind(0)
         tokens, parts = prompt + answer, []
         for start in range(0, len(tokens), self.backend.prefill_rows):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from edgespec.decoding.answer import Answer
+from edgespec.decoding.caller import Caller
 from edgespec.decoding.grammar_drafter import GrammarDrafter
 from edgespec.decoding.loop import Decoder
 from edgespec.decoding.results import Result
@@ -22,13 +23,14 @@ class Request:
         self,
         decoder: Decoder,
         answer: Answer,
+        caller: Caller,
         cancelled: Callable[[], bool],
         pacer: Pacer,
         speculate: Callable[[], tuple[Drafter, TreeSizer]],
         drafter_name: str,
     ) -> None:
         self._speculate, self._drafter_name = speculate, drafter_name
-        self.answer = answer
+        self.answer, self._caller = answer, caller
         self._decoder = decoder
         self._cancelled, self._pacer = cancelled, pacer
         self._cached_tokens = 0
@@ -54,7 +56,7 @@ class Request:
             else:
                 # Also after another request took the cache. Rows are exact, so the answer is too.
                 decoder.drafter, decoder.sizer = self._speculation
-                reused = decoder.start(answer, self._must_stop)
+                reused = decoder.start(answer, self._must_stop, self._caller)
                 self._cached_tokens = self._cached_tokens if chosen else reused
         end = time.perf_counter()
         self._unpaced_s = end - self._working_since

@@ -47,7 +47,8 @@ class Settings:
     allow_no_key: bool = False
     allow_origins: list[str] = dataclasses.field(default_factory=list)
     max_queue: int = 32
-    timeout_s: float = 600.0
+    # The official clients give up after 600 s, and then send the request again.
+    timeout_s: float = 570.0
     drain_s: float = 30.0
     prefix_cache_mb: int | str = "auto"
     max_celsius: float | None = None
@@ -99,7 +100,7 @@ def read_settings(
             "(EDGESPEC_API_KEY), or allow_no_key (--allow-no-key) to let everyone in."
         )
     files = DrafterFiles(settings.drafter_state, settings.datastore, settings.draft_model)
-    files.check([choose_drafter(settings.drafter, files)])
+    files.check([choose_drafter(settings.drafter, files, settings.backend)])
     return settings
 
 

@@ -48,4 +48,4 @@ def test_a_token_that_is_no_number(bundle, token):
 
 
 def test_lookahead_gets_the_rows_that_it_needs(bundle):
-    assert edgespec.load(bundle, drafter="lookahead")._shared[1].rows_to_draft() >= 8
+    assert edgespec.load(bundle, drafter="lookahead")._decoder.sizer.rows_to_draft() >= 8
