@@ -35,7 +35,7 @@ def serve(
         int | None, typer.Option(metavar="N", help="Requests that may wait. Default: 32.")
     ] = None,
     timeout_s: Annotated[
-        float | None, typer.Option(metavar="S", help="A request's deadline. Default: 600.")
+        float | None, typer.Option(metavar="S", help="A request's deadline. Default: 570.")
     ] = None,
     drain_s: Annotated[
         float | None, typer.Option(metavar="S", help="Time to finish after SIGTERM. Default: 30.")

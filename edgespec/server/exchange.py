@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from edgespec.decoding.results import Chunk
 from edgespec.server.bodies import Bodies, Json
+from edgespec.server.logs import log_refusal
 from edgespec.server.refusals import ApiError, json_response
 from edgespec.server.worker import Job, Worker
 
@@ -64,6 +65,7 @@ class Exchange(Response):
             if event.result:
                 return
         if self._has_begun:
+            log_refusal(event.code, event.status)
             await self._stream(send, [event.body()], is_last=True)
         else:
             await event.response()(scope, receive, send)

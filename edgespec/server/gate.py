@@ -19,13 +19,16 @@ MOST_BODY_BYTES, MOST_NESTING = 4 << 20, 64
 # Parsing takes about 100 bytes per value.
 _MOST_VALUES = 200_000
 _BODY_TIMEOUT_S = 30
+# Of all bodies together. Small ones pass anyway: the limit on connections bounds those.
+_MOST_ARRIVING_BYTES, _SMALL_BODY_BYTES = 32 << 20, 128 << 10
 
 
 class Gate:
-    """A request holds its place in the queue from its first byte, which bounds the memory."""
+    """A request takes its place in the queue once it is whole, so a slow sender holds none."""
 
     def __init__(self, app: ASGIApp, state: State) -> None:
         self._app, self._state, self._access = app, state, Access(state.settings)
+        self._arriving_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_begun = False
@@ -53,13 +56,12 @@ class Gate:
         if scope["method"] != "POST" or not scope["path"].endswith("/completions"):
             await self._app(scope, receive, send)
             return
+        self._state.ready_model()
+        try:
+            body = await asyncio.wait_for(self._read_body(headers, receive), _BODY_TIMEOUT_S)
+        except asyncio.TimeoutError as error:
+            raise ApiError(408, "slow_body", "The body took too long; send it again.") from error
         with self._state.place_in_queue():
-            try:
-                body = await asyncio.wait_for(_read_body(headers, receive), _BODY_TIMEOUT_S)
-            except asyncio.TimeoutError as error:
-                raise ApiError(
-                    408, "slow_body", "The body took too long; send it again."
-                ) from error
             _check_json(body)
             unread = [{"type": "http.request", "body": body}]
 
@@ -71,15 +73,24 @@ class Gate:
             as_json = {**scope, "headers": [*others, (b"content-type", b"application/json")]}
             await self._app(as_json, replaying, send)
 
-
-async def _read_body(headers: Headers, receive: Receive) -> bytes:
-    body, announced = bytearray(), int(headers.get("content-length", 0))
-    while max(announced, len(body)) <= MOST_BODY_BYTES:
-        message = await receive()
-        body += message.get("body", b"")
-        if not message.get("more_body") and len(body) <= MOST_BODY_BYTES:
-            return bytes(body)
-    raise ApiError(413, "body_too_large", f"The body has over {MOST_BODY_BYTES} bytes; shorten it.")
+    async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
+        body, announced = bytearray(), int(headers.get("content-length", 0))
+        try:
+            while max(announced, len(body)) <= MOST_BODY_BYTES:
+                if len(body) > _SMALL_BODY_BYTES and self._arriving_bytes > _MOST_ARRIVING_BYTES:
+                    message = "Too many large bodies are arriving; try again shortly."
+                    raise ApiError(429, "queue_full", message)
+                event = await receive()
+                if event["type"] == "http.disconnect":
+                    raise ApiError(408, "slow_body", "The body did not arrive; send it again.")
+                body += (piece := event.get("body", b""))
+                self._arriving_bytes += len(piece)
+                if not event.get("more_body") and len(body) <= MOST_BODY_BYTES:
+                    return bytes(body)
+        finally:
+            self._arriving_bytes -= len(body)
+        message = f"The body has over {MOST_BODY_BYTES} bytes; shorten it."
+        raise ApiError(413, "body_too_large", message)
 
 
 def _check_json(body: bytes) -> None:

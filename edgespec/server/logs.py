@@ -4,12 +4,42 @@ import logging
 import os
 import sys
 import traceback
+from dataclasses import dataclass
 from pathlib import Path
 
 from edgespec.decoding.results import Result
 from edgespec.errors import BackendError, ResourceError
 
+logger = logging.getLogger(__name__)
+
 _PRIORITIES = {logging.INFO: 6, logging.WARNING: 4}
+_WINDOW_S, _LINES_PER_WINDOW = 60, 10
+
+
+@dataclass
+class _Window:
+    start: float = 0.0
+    lines: int = 0
+
+
+class RateLimit(logging.Filter):
+    """For the lines that a caller can cause at will: refusals by code, and the libraries' own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._windows: dict[str, _Window] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        kind = getattr(record, "code", record.name)
+        if kind.startswith("edgespec"):
+            return True
+        window = self._windows.setdefault(kind, _Window())
+        if not 0 <= record.created - window.start < _WINDOW_S:
+            if (left_out := window.lines - _LINES_PER_WINDOW) > 0:
+                record.msg = f"{record.msg} left_out={left_out}"
+            window.start, window.lines = record.created, 0
+        window.lines += 1
+        return window.lines <= _LINES_PER_WINDOW
 
 
 class _Formatter(logging.Formatter):
@@ -30,14 +60,21 @@ def configure_logs() -> None:
     handler = logging.StreamHandler(sys.stderr)
     is_journal = os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
     handler.setFormatter(_Formatter(is_journal))
+    handler.addFilter(RateLimit())
     for name, level in (
         ("edgespec", logging.INFO),
         ("uvicorn", logging.ERROR),
         ("asyncio", logging.ERROR),
     ):
-        logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [handler], False
-        logger.setLevel(level)
+        source = logging.getLogger(name)
+        source.handlers, source.propagate = [handler], False
+        source.setLevel(level)
+
+
+def log_refusal(code: str, status: int | None = None) -> None:
+    """Without a status, the connection was closed instead."""
+    outcome = "dropped" if status is None else f"refused status={status}"
+    logger.warning("%s code=%s", outcome, code, extra={"code": code})
 
 
 def describe_failure(error: BaseException) -> str:

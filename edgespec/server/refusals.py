@@ -6,6 +6,7 @@ from typing import Any
 from starlette.responses import Response
 
 from edgespec.errors import OptionError, PromptError, PromptTooLongError, SchemaError
+from edgespec.server.logs import log_refusal
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -28,14 +29,17 @@ class ApiError(Exception):
         }
 
     def response(self) -> Response:
+        """Also logs the refusal."""
+        log_refusal(self.code, self.status)
         headers = {
             401: {"WWW-Authenticate": "Bearer"},
-            # The official clients would otherwise wait out the same deadline twice more.
-            408: {"X-Should-Retry": "false"},
             429: {"Retry-After": "1"},
             503: {"Retry-After": "2"},
-        }
-        return json_response(self.body(), self.status, headers.get(self.status))
+        }.get(self.status, {})
+        # The official clients would otherwise run into the same deadline or failure twice more.
+        if self.status not in (429, 503) and self.code != "slow_body":
+            headers["X-Should-Retry"] = "false"
+        return json_response(self.body(), self.status, headers)
 
 
 def json_response(

@@ -19,6 +19,7 @@ from edgespec.errors import OptionError, PromptError
 from edgespec.server.bodies import Bodies, ChatBodies, CompletionBodies
 from edgespec.server.exchange import TOO_LATE, Exchange
 from edgespec.server.gate import Gate
+from edgespec.server.peers import Peer
 from edgespec.server.protocol import AnswerRequest, ChatRequest, CompletionRequest, Error
 from edgespec.server.refusals import ApiError, json_response
 from edgespec.server.state import State
@@ -74,7 +75,9 @@ def _add_answer_routes(app: FastAPI, state: State) -> None:
     # Prompts and schemas are compiled beside the running answer, in order of arrival.
     preparer = ThreadPoolExecutor(1, "preparer")
 
-    async def answer(request: AnswerRequest, shape: type[Bodies], *, raw: bool) -> Response:
+    async def answer(
+        request: AnswerRequest, peer: Peer, shape: type[Bodies], *, raw: bool
+    ) -> Response:
         settings, model, start = state.settings, state.worker.model, time.monotonic()
         assert model is not None
         job = Job(state.worker, streams=bool(request.stream))
@@ -84,7 +87,8 @@ def _add_answer_routes(app: FastAPI, state: State) -> None:
             with state.worker.preparing():
                 if keywords.get("logprobs") is not None:
                     model.answers.grammars.token_bytes(0)  # a failure must come before the answer
-                job.chunks = model.stream(request.given_prompt(), raw=raw, cancel=job, **keywords)
+                prompt, caller = request.given_prompt(), peer.caller(request.caller_labels())
+                job.chunks = model.stream(prompt, raw=raw, cancel=job, caller=caller, **keywords)
 
         timeout_s = min(settings.timeout_s, request.timeout_s or settings.timeout_s)
         try:
@@ -98,12 +102,12 @@ def _add_answer_routes(app: FastAPI, state: State) -> None:
         return Exchange(state.worker, job, bodies, start + timeout_s - time.monotonic())
 
     @app.post("/v1/chat/completions", responses=_ANSWERS)
-    async def chat_completions(request: ChatRequest) -> Response:
-        return await answer(request, ChatBodies, raw=False)
+    async def chat_completions(request: ChatRequest, http: Request) -> Response:
+        return await answer(request, http.state.peer, ChatBodies, raw=False)
 
     @app.post("/v1/completions", responses=_ANSWERS)
-    async def completions(request: CompletionRequest) -> Response:
-        return await answer(request, CompletionBodies, raw=True)
+    async def completions(request: CompletionRequest, http: Request) -> Response:
+        return await answer(request, http.state.peer, CompletionBodies, raw=True)
 
 
 def _add_model_routes(app: FastAPI, state: State) -> None:

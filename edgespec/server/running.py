@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import signal
 import socket
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import uvicorn
 
 from edgespec.decoding.results import Result
 from edgespec.errors import BackendError, EdgespecError
 from edgespec.model import Model
+from edgespec.server.connections import ACCEPTED_AT_ONCE, KEEP_ALIVE_S, Connection, connection_limit
 from edgespec.server.listening import listening
 from edgespec.server.logs import configure_logs, describe_failure, describe_result
 from edgespec.server.routes import make_app
@@ -33,6 +36,12 @@ class _HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """They are ours, since a drain comes before uvicorn's shutdown."""
         yield
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        # asyncio has one number for what it accepts at a time, and for what may wait in the kernel.
+        for listener in sockets or ():
+            listener.listen(socket.SOMAXCONN)
 
 
 def serve(settings: Settings) -> None:
@@ -60,8 +69,13 @@ class _Server:
         self._loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, self._stop, self._settings.drain_s)
+        limit = connection_limit(self._settings.max_queue)
+        protocol: Any = functools.partial(Connection, limit=limit)
         config = uvicorn.Config(
             make_app(self._state),
+            http=protocol,
+            backlog=ACCEPTED_AT_ONCE,
+            timeout_keep_alive=KEEP_ALIVE_S,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -22,7 +22,7 @@ class State:
         self.settings, self.worker = settings, worker
         self.metrics = Metrics(worker)
         self.is_stopping = False
-        #: Requests that are being read, are waiting or are running.
+        #: Requests that are being prepared, are waiting or are running.
         self.admitted = 0
         self._stall_limit_s = stall_limit_s
 
