@@ -24,6 +24,7 @@ _MULTIPROCESSORS = {"p3701-0004": 14, "p3701": 16, "p3767-0004": 4, "p3767": 8, 
 # By the start of the L4T release. 6.1 and 6.2 share 36.4, up to the third number.
 _JETPACKS = {
     "36.4.0": "6.1",
+    "36.4.2": "6.1",
     "36.4": "6.2",
     "36.5": "6.2",
     "38.2": "7.0",

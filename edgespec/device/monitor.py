@@ -3,8 +3,8 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from edgespec.device.board import power_mode, read_board
 from edgespec.device.nvml import open_nvml
@@ -32,8 +32,9 @@ class Conditions:
 class Watch:
     """The sums of one answer's readings."""
 
-    def __init__(self, mode: str | None) -> None:
-        self._mode = mode
+    def __init__(self, mode: str | None, joules: Callable[[], float | None] = lambda: None) -> None:
+        self._mode, self._joules = mode, joules
+        self._start = time.monotonic(), joules()
         self._watt_sum, self._watt_count = 0.0, 0
         self._scope: str | None = None
         self._peak: float | None = None
@@ -55,6 +56,10 @@ class Watch:
 
     def conditions(self, seconds: float, tokens: int) -> Conditions:
         watts = self._watt_sum / self._watt_count if self._watt_count else None
+        (start, before), after = self._start, self._joules()
+        # The counter may not have moved during a very short answer.
+        if before is not None and after is not None and after > before:
+            watts = (after - before) / (time.monotonic() - start)
         return Conditions(
             watts=watts,
             power_scope=self._scope,
@@ -73,14 +78,20 @@ class Monitor:
         self.board = read_board(self._root)
         desktop_gpu = open_nvml(gpu_name) if gpu_name and not self.board else None
         self._sensors: Sensors = desktop_gpu or SysfsSensors(self._root)
+        self._joules = desktop_gpu.joules if desktop_gpu else lambda: None
+        # Thor has no load in sysfs.
+        self._thor = open_nvml(None) if self.board and self.board.module == "AGX Thor" else None
         self._lock = threading.RLock()
         self._watches: list[Watch] = []
         self._is_sampling = False
-        self.latest = self._sensors.read()
+        self.latest = self.read()
         self._has_sensors = self.board is not None or self.latest != Reading()
 
     def read(self) -> Reading:
-        self.latest = self._sensors.read()
+        reading = self._sensors.read()
+        if self._thor:
+            reading = replace(reading, gpu_load=self._thor.read().gpu_load)
+        self.latest = reading
         return self.latest
 
     def power_mode(self) -> str | None:
@@ -88,7 +99,7 @@ class Monitor:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[Watch]:
-        watch = Watch(self.power_mode())
+        watch = Watch(self.power_mode(), self._joules)
         with self._lock:
             self._watches.append(watch)
             if self._is_sampling:

@@ -1,4 +1,4 @@
-"""A desktop GPU's sensors. On Orin, NVML knows almost nothing."""
+"""A desktop GPU's sensors, and Thor's load. On Orin, NVML knows almost nothing."""
 
 import importlib
 import os
@@ -30,6 +30,11 @@ class NvmlSensors:
             gpu_load=None if use is None else use.gpu / 100,
             throttled=None if reasons is None else bool(reasons & _THROTTLING),
         )
+
+    def joules(self) -> float | None:
+        """Since the driver was loaded. The power is a mean over a second, so it lags an answer."""
+        millijoules = self._ask(self._nvml.nvmlDeviceGetTotalEnergyConsumption)
+        return None if millijoules is None else float(millijoules) / 1000
 
     def _ask(self, query: Callable[..., Any], *arguments: object) -> Any:
         try:

@@ -32,7 +32,11 @@ class Metrics(Collector):
         self._joules = counter("energy_joules", "Taken during answers", "scope")
         self._decode_seconds = counter("decode_seconds", "Time of the steps")
         self._first_token = prometheus.Histogram(
-            "edgespec_time_to_first_token_seconds", "Without the queue", registry=registry
+            "edgespec_time_to_first_token_seconds",
+            "Without the queue",
+            registry=registry,
+            # A long prompt takes a small board minutes.
+            buckets=(*prometheus.Histogram.DEFAULT_BUCKETS[:-1], 20, 40, 80, 160, 320, 640),
         )
         self._last: Result | None = None
         self._last_measured: Result | None = None

@@ -164,3 +164,46 @@ def test_a_desktop_gpu_is_found_by_name_and_process(monkeypatch):
     assert nvml.open_nvml("RTX").read() == Reading(201, "gpu", celsius={"gpu": 61}, throttled=True)
     monkeypatch.setattr(pynvml, "nvmlInit", unsupported)
     assert nvml.open_nvml("RTX") is None
+
+
+@pytest.fixture
+def one_gpu(monkeypatch):
+    """NVML's answers, which a test may change."""
+    answers = {
+        "nvmlInit": None,
+        "nvmlDeviceGetCount": 1,
+        "nvmlDeviceGetHandleByIndex": 0,
+        "nvmlDeviceGetName": "RTX",
+        "nvmlDeviceGetPowerUsage": 20_000,
+        "nvmlDeviceGetTotalEnergyConsumption": 5_000_000,
+        "nvmlDeviceGetUtilizationRates": types.SimpleNamespace(gpu=73),
+        "nvmlDeviceGetTemperature": 50,
+        "nvmlDeviceGetClockInfo": 900,
+        "nvmlDeviceGetCurrentClocksThrottleReasons": 0,
+    }
+    for name in answers:
+        monkeypatch.setattr(pynvml, name, lambda *_, name=name: answers[name])
+    return answers
+
+
+def test_a_gpus_energy_comes_from_its_counter_and_not_its_lagging_power(one_gpu, monkeypatch):
+    clock = types.SimpleNamespace(monotonic=iter([10.0, 12.0]).__next__, sleep=time.sleep)
+    monkeypatch.setattr("edgespec.device.monitor.time", clock)
+    with Monitor("RTX").watching() as watch:
+        one_gpu["nvmlDeviceGetTotalEnergyConsumption"] += 600_000
+        conditions = watch.conditions(seconds=2, tokens=100)
+    assert (conditions.watts, conditions.joules_per_token) == (300, 6)
+
+
+@pytest.mark.usefixtures("one_gpu")
+def test_thors_load_comes_from_nvml(tmp_path, monkeypatch):
+    monkeypatch.setenv("EDGESPEC_SYSROOT", str(boards.make_tree(tmp_path, "thor")))
+    reading = Monitor().read()
+    assert (reading.gpu_load, reading.power_scope) == (0.73, "board")
+
+
+@pytest.mark.parametrize(("revision", "jetpack"), [("4.0", "6.1"), ("4.2", "6.1"), ("4.3", "6.2")])
+def test_jetpacks_that_share_a_release_of_l4t(revision, jetpack, tmp_path):
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/nv_tegra_release").write_text(f"# R36 (release), REVISION: {revision}, GCID")
+    assert read_board(tmp_path).jetpack == jetpack
