@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import glob
 import hashlib
 import json
 import logging
@@ -19,6 +20,9 @@ from edgespec.errors import DataError, ResourceError
 from edgespec.typed_json import parse_json
 
 logger = logging.getLogger(__name__)
+
+#: Of a prompt, a schema, a configuration or a file of questions.
+MOST_TEXT_BYTES = 100 * 10**6
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -90,9 +94,20 @@ def decode_text(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
+def read_at_most(file: IO[bytes], most_bytes: int, name: object) -> bytes:
+    """In pieces, since a pipe may never end, and one large read would reserve all of it."""
+    data = bytearray()
+    while len(data) <= most_bytes and (piece := file.read(1 << 20)):
+        data += piece
+    if len(data) > most_bytes:
+        raise DataError(f"{name} has more than {format_bytes(most_bytes)}; give a shorter text.")
+    return bytes(data)
+
+
+def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
     try:
-        return decode_text(path.read_bytes())
+        with path.open("rb") as file:
+            return decode_text(read_at_most(file, most_bytes, path))
     except OSError as error:
         raise DataError(f"Cannot read {path} ({error.strerror}); check the path.") from error
     except ValueError as error:
@@ -104,10 +119,13 @@ def replacing_file(target: Path, remedy: str = "choose another --output") -> Ite
     """The file takes the place of `target` if the block succeeds."""
     scratch = target.with_name(f".{target.name}.{os.getpid()}")
     try:
+        _remove_abandoned_scratch(target)
         with scratch.open("wb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
             yield file
-        _sync(scratch)
-        scratch.replace(target)
+            file.flush()
+            os.fsync(file.fileno())
+            scratch.replace(target)
     except OSError as error:
         raise ResourceError(
             f"Cannot write {target} ({error.strerror}); check it, or {remedy}."
@@ -115,6 +133,15 @@ def replacing_file(target: Path, remedy: str = "choose another --output") -> Ite
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()
+
+
+def _remove_abandoned_scratch(target: Path) -> None:
+    """A writer that was killed no longer holds the lock on its file."""
+    for path in target.parent.glob(f".{glob.escape(target.name)}.*"):
+        if path.name.removeprefix(f".{target.name}.").isdecimal():
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
 
 
 def require_disk(folder: Path, needed: int, remedy: str) -> None:

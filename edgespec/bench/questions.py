@@ -50,9 +50,10 @@ def read_questions(path: Path | None) -> list[Question]:
         raise DataError(f"{path} has no questions; give a prompt per line, as text or as JSON.")
     is_json = path.suffix.lower() in (".jsonl", ".json", ".ndjson") or _OBJECT.match(lines[0][1])
     questions: dict[int, Question] = {}
+    unused = 1
     for position, (number, line) in enumerate(lines, 1):
         try:
-            unused = next(n for n in itertools.count(position) if n not in questions)
+            unused = next(n for n in itertools.count(max(position, unused)) if n not in questions)
             question = _parse(parse_json(line) if is_json else line, unused)
             if question.question_id in questions:
                 raise ValueError(f"question_id {question.question_id} occurs twice")

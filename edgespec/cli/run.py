@@ -28,7 +28,7 @@ from edgespec.cli.output import emit, note
 from edgespec.decoding.options import AnswerKeywords, resolve_options
 from edgespec.decoding.results import Chunk, Result
 from edgespec.errors import DataError, PromptError, first_line
-from edgespec.files import decode_text, read_text
+from edgespec.files import MOST_TEXT_BYTES, decode_text, read_at_most, read_text
 from edgespec.loading import load
 from edgespec.text.prompt import Prompt, check_raw
 from edgespec.typed_json import parse_json
@@ -122,7 +122,8 @@ def run(
     if raw:
         check_raw("", system)
     if prompt is None and not (sys.stdin and sys.stdin.isatty()):
-        prompt = decode_input(sys.stdin.buffer.read() if sys.stdin else b"")
+        data = sys.stdin and read_at_most(sys.stdin.buffer, MOST_TEXT_BYTES, "Standard input")
+        prompt = decode_input(data or b"")
     if prompt is not None and not (prompt if raw else prompt.strip()):
         raise PromptError("The prompt is empty; give one as an argument or on standard input.")
 
