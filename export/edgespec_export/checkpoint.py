@@ -9,7 +9,7 @@ import torch
 
 from edgespec.errors import ExportError, first_line
 from edgespec_export.refusals import damaged_file, missing_file
-from edgespec_export.source import read_json
+from edgespec_export.source import WEIGHT_FILES, shard_names
 
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -30,14 +30,11 @@ def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
+    for name in WEIGHT_FILES:
         if (folder / name).exists():
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
-            shards = read_json(index).get("weight_map")
-            if not isinstance(shards, dict):
-                raise damaged_file(index, "it has no weight_map")
-            return [folder / shard for shard in sorted(set(map(str, shards.values())))]
+            return [folder / shard for shard in shard_names(index)]
     raise ExportError(
         f"{folder} has neither model.safetensors nor pytorch_model.bin, nor an index of their "
         "shards; give a complete Hugging Face checkpoint."

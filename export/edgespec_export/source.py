@@ -1,6 +1,8 @@
 """Where a checkpoint is: a folder, or a Hub repository. Code is never downloaded."""
 
 import contextlib
+import errno
+import glob
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,12 +26,11 @@ _SMALL_FILES = [
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 ]
 # Many repositories hold the weights twice, so the second kind is fetched only if need be.
-_WEIGHT_FILES = [
-    ["model*.safetensors", "model.safetensors.index.json"],
-    ["pytorch_model*.bin", "pytorch_model.bin.index.json"],
-]
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class ModelSource:
@@ -58,8 +59,12 @@ class ModelSource:
 
     def fetch_weights(self) -> None:
         """Apart from the rest, so that an unsupported model is refused before gigabytes arrive."""
-        for patterns in _WEIGHT_FILES if self.on_hub else []:
-            if any(self._download(patterns).glob(patterns[0])):
+        for name in WEIGHT_FILES if self.on_hub else ():
+            index = self._download([name, f"{name}.index.json"]) / f"{name}.index.json"
+            if index.with_name(name).exists():
+                return
+            if index.exists():
+                self._download([glob.escape(shard) for shard in shard_names(index)])
                 return
 
     def _download(self, patterns: list[str]) -> Path:
@@ -81,7 +86,7 @@ class ModelSource:
                 f"{self.name} is gated; accept its licence on the Hub and run `hf auth login`."
             ) from error
         except Exception as error:  # the client passes on those of its HTTP library too
-            if isinstance(error, OSError) and error.errno is not None and error.filename:
+            if isinstance(error, OSError) and (error.filename or error.errno in _CANNOT_WRITE):
                 raise ResourceError(
                     f"Cannot store {self.name} ({error.strerror}); "
                     "free some disk space, or set HF_HOME to another folder."
@@ -90,6 +95,13 @@ class ModelSource:
                 f"{self.name} is not a folder and cannot be downloaded ({first_line(error)}); "
                 "check the name and the network, and run `hf auth login` if it is private."
             ) from error
+
+
+def shard_names(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise damaged_file(index, "it has no weight_map")
+    return sorted(set(map(str, shards.values())))
 
 
 def read_json(path: Path) -> dict[str, Any]:
