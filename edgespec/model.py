@@ -143,6 +143,11 @@ class Model:
         with self._lock:
             self._decoder.forget()
 
+    def prepare_for_new_caller(self) -> None:
+        """For idle moments: a new caller's drafter takes a while to learn the warm start."""
+        with self._lock:
+            self._speculators.prepare()
+
     def learn(self, prompt: list[int], answer: list[int]) -> Transcript:
         """Teaches the drafter an answer, as token ids, with one pass of the model over it."""
         prompt, answer = list(prompt), list(answer)

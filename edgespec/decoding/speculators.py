@@ -38,6 +38,11 @@ class Speculators:
         self._by_age.move_to_end(caller)
         return self._by_age[caller]
 
+    def prepare(self) -> None:
+        """Makes the next caller's now, unless there has only ever been one caller."""
+        if len(self._by_age) > 1 and not self._unused:
+            self._unused.append(self._make(True))
+
     def for_one_answer(self, caller: str | None) -> Speculator:
         """Neither earlier answers nor the machine's load shape its drafts."""
         self._turn_to(caller)

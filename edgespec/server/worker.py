@@ -117,12 +117,16 @@ class Worker:
             self._on_ready(model)
             while True:
                 self._run(model, self._next_job())
+                self._running = None
+                if not self._waiting:
+                    # A lack of memory is left for the request that needs the drafter.
+                    with contextlib.suppress(EdgespecError, MemoryError):
+                        model.prepare_for_new_caller()
         except BaseException as error:
             self._on_fatal(error)
 
     def _next_job(self) -> Job:
         with self._changed:
-            self._running = None
             self._changed.wait_for(lambda: self._waiting)
             self.note_progress()
             self._running = self._waiting.popleft()

@@ -131,6 +131,22 @@ def test_the_number_of_drafters_is_bounded_and_a_regular_caller_keeps_its_own(bu
     assert len(alive) == MOST_REMEMBERED_CALLERS
 
 
+def test_a_drafter_is_made_ahead_only_once_there_are_several_callers(bundle):
+    made = []
+
+    def make():
+        made.append(PromptLookup())
+        return made[-1]
+
+    model, counts = edgespec.load(bundle, drafter=make, tree_size=4), []
+    for caller in "aabbc":
+        model.generate("Why?", max_tokens=1, caller=caller)
+        model.prepare_for_new_caller()
+        counts.append(len(made))
+    assert counts == [1, 1, 3, 3, 4]
+    assert model._decoder.drafter is made[2]
+
+
 def test_one_drafter_object_serves_one_caller(bundle):
     model = edgespec.load(bundle, drafter=PromptLookup(), tree_size=4)
     model.generate("Why?", max_tokens=1, caller="a")
