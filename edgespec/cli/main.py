@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import signal
 import sys
 from typing import NoReturn
@@ -23,6 +24,9 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
             signal.signal(number, lambda caught, _: sys.exit(128 + caught))
+    if sys.argv[1:2] == ["serve"]:
+        # A stop is no failure, and until the server takes the signal over, nothing needs finishing.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     try:
         # Imported here, so that Ctrl-C is quiet while the libraries load too.
         from edgespec.cli.app import run_command

@@ -6,7 +6,9 @@ import fcntl
 import logging
 import os
 import re
+import shlex
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -52,7 +54,7 @@ class Installer:
         import_extra("llguidance", "serve", "The service")
         if layout.next_config.exists():
             with self._alone():
-                self._settle()
+                self._end_interrupted_switch()
         config = config or (layout.config if layout.config.exists() else template("edgespec.toml"))
         settings, config_text = service_settings(config), read_text(config).encode()
         if tuning_progress:
@@ -78,13 +80,16 @@ class Installer:
                 self._switch(unit, config_text, cache, bundle.id, was_active)
                 if could_gain:
                     logger.info(
-                        "It is not tuned for this GPU; `sudo edgespec service install %s --tune` "
-                        "takes about two minutes.",
+                        "It is not tuned for this GPU; `sudo %s -m edgespec service install %s "
+                        "--tune` takes about two minutes.",
+                        shlex.quote(sys.executable),
                         copy,
                     )
             else:
                 load_checked(dataclasses.replace(_ON_ANY_MACHINE, bundle=str(copy))).close()
                 self._write_next_config(config_text)
+                # A system that has booted before makes users and groups only if this is missing.
+                layout.updated_stamp.unlink(missing_ok=True)
                 self._adopt(unit)
         return name
 
@@ -96,7 +101,8 @@ class Installer:
 
     def uninstall(self, *, purge: bool) -> None:
         layout = self._layout
-        if not (layout.unit.exists() or layout.bundles.exists()):
+        purged = [layout.config.parent, layout.records, *layout.drop_ins] if purge else []
+        if not any(path.exists() for path in (layout.unit, layout.bundles, *purged)):
             raise SetupError(
                 f"No service is installed in {layout.root}; there is nothing to remove."
             )
@@ -106,10 +112,15 @@ class Installer:
             self._settle()
             for path in (layout.enabled, layout.unit, layout.sysusers, layout.tmpfiles):
                 path.unlink(missing_ok=True)
+            for folder in purged:
+                shutil.rmtree(folder, ignore_errors=True)
             if self._systemd:
                 self._systemd.reload()
-            for folder in (layout.config.parent, layout.records) if purge else ():
-                shutil.rmtree(folder, ignore_errors=True)
+        if purge:
+            # What is still in them is the user's own, or a kit's program.
+            for folder in (layout.caches, layout.tunings, layout.bundles, layout.bundles.parent):
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
@@ -222,10 +233,18 @@ class Installer:
             else:
                 logger.warning("The service did not start, so the earlier one is put back.")
             self._settle()
-            with contextlib.suppress(SetupError):
-                (systemd.restart if was_active else systemd.reload)()
+            if was_active:
+                with contextlib.suppress(SetupError):
+                    systemd.restart()
             raise
-        systemd.reload()
+
+    def _end_interrupted_switch(self) -> None:
+        """A killed installer can leave the trial running, from a bundle that is about to go."""
+        was_on_trial = self._layout.trial.exists()
+        self._settle()
+        if was_on_trial and self._systemd:
+            with contextlib.suppress(SetupError):
+                self._systemd.restart()
 
     def _write_next_config(self, config: bytes) -> None:
         layout = self._layout
@@ -260,6 +279,9 @@ class Installer:
             _write_file(layout.unit, settled.encode())
             os.sync()
         layout.trial.unlink(missing_ok=True)
+        if self._systemd:
+            # First, since systemd would restart a crashed service with the file below.
+            self._systemd.reload()
         layout.next_config.unlink(missing_ok=True)
 
 

@@ -35,6 +35,13 @@ class Layout:
         self.next_config = self._inside(NEXT_CONFIG)
         # First by name, so that the operator's own drop-ins still override it.
         self.trial = self._inside(f"run/systemd/system/{UNIT_NAME}.d/00-trial.conf")
+        # Where `systemctl edit` and `systemctl set-property` write.
+        self.drop_ins = [
+            self._inside(f"{top}/systemd/{name}/{UNIT_NAME}.d")
+            for top in ("etc", "run")
+            for name in ("system", "system.control")
+        ]
+        self.updated_stamp = self._inside("etc/.updated")
         self.sysusers = self._inside("etc/sysusers.d/edgespec.conf")
         self.tmpfiles = self._inside("etc/tmpfiles.d/edgespec.conf")
         self.bundles = self._inside("opt/edgespec/bundles/any").parent

@@ -1,5 +1,6 @@
 """The running systemd."""
 
+import contextlib
 import os
 import subprocess
 from pathlib import Path
@@ -31,7 +32,10 @@ class Systemd:
         self._run("systemctl", "restart", UNIT_NAME)
 
     def stop(self) -> None:
+        """Also forgets a failure, which would leave the whole system `degraded`."""
         self._run("systemctl", "stop", UNIT_NAME)
+        with contextlib.suppress(SetupError):  # systemd unloads a unit that stopped cleanly
+            self._run("systemctl", "reset-failed", UNIT_NAME)
 
     def reload(self) -> None:
         self._run("systemctl", "daemon-reload")

@@ -1,7 +1,9 @@
 """The unit's text."""
 
+import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import edgespec
@@ -14,10 +16,8 @@ HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 
 def unit_text(model: str, bundles: Installed, python: str | None) -> str:
     """Without `python`, the unit runs this installation."""
-    own = [Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable).resolve().parent]
-    own += [Path(folder).parent for folder in edgespec.__path__]
     folders = (
-        {Path(str(python)).parent.parent} if python not in (None, sys.executable) else set(own)
+        {Path(python).parent.parent} if python and python != sys.executable else _own_folders()
     )
     hidden = sorted(
         folder
@@ -50,6 +50,22 @@ def as_drop_in(unit: str) -> str:
     # These would add to the installed unit's lists.
     emptied = "ExecStartPre", "ExecStart", "BindReadOnlyPaths", "CacheDirectory"
     return "\n".join(["[Service]", *(f"{key}=" for key in emptied), section])
+
+
+def _own_folders() -> set[Path]:
+    """Those of this installation, and those that hold a link on the way to it."""
+    named = [Path(sys.prefix), Path(sys.base_prefix)]
+    named += [Path(folder).parent for folder in edgespec.__path__]
+    folders = {path for folder in named for path in _spellings(folder)}
+    return folders | {path.parent for path in _spellings(Path(sys.executable))}
+
+
+def _spellings(path: Path) -> Iterator[Path]:
+    """The path, and what it becomes as each link in it is followed."""
+    yield path
+    if link := next(filter(os.path.islink, [*reversed(path.parents), path]), None):
+        followed = link.parent / link.readlink() / path.relative_to(link)
+        yield from _spellings(Path(os.path.normpath(followed)))
 
 
 def _escaped(path: str) -> str:

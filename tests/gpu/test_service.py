@@ -62,7 +62,7 @@ def test_a_tuning_is_offered_and_then_kept(machine, install, bundles, monkeypatc
     tuning.script_the_tuner(monkeypatch, ("spin_s", 1))
     monkeypatch.setattr(Search, "gains", lambda *_: [])
     copy = layout.bundles / Bundle(bundle).id
-    assert f"`sudo edgespec service install {copy} --tune`" in install(bundle, "cuda")
+    assert f" -m edgespec service install {copy} --tune`" in install(bundle, "cuda")
     assert not start(bundle, "cuda", caplog).is_tuned
 
     def in_little_memory(*arguments):

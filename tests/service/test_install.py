@@ -22,7 +22,7 @@ from edgespec.service.installer import Installer
 from edgespec.service.layout import Installed, Layout
 from edgespec.service.unit import as_drop_in, unit_text, with_next_config
 from tests.support import checkpoints
-from tests.support.commands import assert_one_sentence
+from tests.support.commands import assert_one_sentence, edgespec
 from tests.support.systemd import StandIn, command_of
 
 
@@ -89,8 +89,10 @@ def test_an_image_from_install_to_uninstall(command, bundles, fresh_home):
 
     assert service("uninstall").returncode == 0
     assert files_of(root) == {"etc/edgespec/edgespec.toml": b"port = 9000\n"}
+    (root / "etc/systemd/system/edgespec.service.d").mkdir()
+    (root / "etc/systemd/system/edgespec.service.d/override.conf").write_text("[Service]\n")
     assert service("uninstall", "--purge").returncode == 0
-    assert files_of(root) == {}
+    assert (files_of(root), list(root.rglob("*edgespec*"))) == ({}, [])
     assert_one_sentence(service("rollback"), "No earlier bundle")
 
 
@@ -141,6 +143,62 @@ def test_a_power_cut_at_any_moment_leaves_one_whole_service(
         Installer(disk, None).install(disk.bundles / bundle)
         assert (disk.config.read_bytes(), disk.next_config.exists()) == (config, False)
     assert not layout.trial.exists()
+
+
+def test_the_trial_of_a_killed_installer_is_ended_by_the_next(machine, bundles, wrong_answer):
+    layout, systemd, service = machine
+    service.install(bundles["int8"])
+    old, unit = systemd.serving, unit_text("a", Installed("bb", None), None)
+    layout.trial.parent.mkdir(parents=True)
+    layout.trial.write_text(as_drop_in(with_next_config(unit)))
+    layout.next_config.write_text("port = 1")
+    systemd.serving = "bb"
+    with pytest.raises(BackendError, match="known answer"):
+        service.install(wrong_answer)
+    assert (systemd.serving, layout.trial.exists()) == (old, False)
+
+
+def test_only_the_service_is_in_the_group_that_reads_the_key(bundle, tmp_path):
+    if os.geteuid() != 0 or not shutil.which("systemd-sysusers"):
+        pytest.skip("needs root, and the package systemd")
+    layout = Layout(tmp_path)
+    Installer(layout, None).install(bundle)
+    subprocess.run(["systemd-sysusers", "--root", tmp_path], check=True)
+    subprocess.run(["systemd-tmpfiles", "--create", "--root", tmp_path], check=True)
+    groups, status = (tmp_path / "etc/group").read_text(), layout.config.stat()
+    assert f"edgespec-config:x:{status.st_gid}:edgespec\n" in groups
+    assert (status.st_uid, status.st_mode & 0o777) == (0, 0o640)
+
+
+def test_the_unit_follows_the_driver_and_holds_up_no_target(tmp_path):
+    (tmp_path / "edgespec.service").write_text(unit_text("a", Installed("aa", None), None))
+    (tmp_path / "screen.target").write_text("[Unit]\nWants=edgespec.service\n")
+    units = tmp_path / "screen.target", tmp_path / "edgespec.service"
+    dump = analyse("verify", *units, SYSTEMD_LOG_LEVEL="debug").stdout
+    assert "Wants: edgespec.service" in dump
+    assert "After: edgespec.service" not in dump
+    for line in ("After: nv-load-display-modules", "After: basic", "Conflicts: shutdown"):
+        assert line in dump
+
+
+def test_the_sandbox_shows_every_link_on_the_way_to_python(tmp_path, monkeypatch):
+    monkeypatch.setattr("edgespec.service.unit.HIDDEN", (str(tmp_path),))
+    links = {"venv/bin/python": "../../local/python3", "local/python3": tmp_path / "3/bin/python"}
+    for folder in ("venv/bin", "local", "3.11/bin"):
+        (tmp_path / folder).mkdir(parents=True)
+    for name, target in (links | {"3": "3.11"}).items():
+        (tmp_path / name).symlink_to(target)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "venv/bin/python"))
+    (shown,) = re.findall("BindReadOnlyPaths=(.*)", unit_text("a", Installed("aa", None), None))
+    folders = ("3/bin", "3.11/bin", "local", "venv/bin")
+    assert shown == " ".join(f'"{tmp_path / folder}"' for folder in folders)
+
+
+def test_a_stop_while_the_server_is_imported_is_no_failure(tmp_path):
+    (tmp_path / "typer.py").write_text("import signal; signal.raise_signal(signal.SIGTERM)")
+    for name, status in [("serve", 0), ("export", 143)]:
+        done = edgespec(name, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+        assert (done.returncode, done.stderr) == (status, "")
 
 
 def test_systemd_takes_the_trial_in_place_of_the_installed_unit(tmp_path):
