@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,8 +85,8 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = first_line(self._matcher.get_error())
-            # Its own advice is an option that would let invalid answers through.
-            if "coerce_one_of" in reason:
-                raise SchemaError("This oneOf cannot be enforced; use anyOf, or enum.")
+            # The reason why a pattern is bad comes some lines below the pattern.
+            error = self._matcher.get_error()
+            why = re.search("^error: (.*)", error, re.MULTILINE)
+            reason = f"a pattern is bad: {first_line(why[1])}" if why else first_line(error)
             raise SchemaError(f"The schema cannot be enforced ({reason}); simplify it.")

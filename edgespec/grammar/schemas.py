@@ -1,4 +1,4 @@
-"""A user's JSON Schema, in a form that llguidance enforces rightly and survives."""
+"""A user's JSON Schema, as rules that llguidance enforces rightly and survives."""
 
 import functools
 import json
@@ -8,23 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from edgespec.errors import SchemaError
+from edgespec.errors import SchemaError, first_line
+from edgespec.grammar.lark import TOO_COSTLY, Lark
+from edgespec.grammar.values import Values
 
 MOST_SCHEMA_BYTES = 256 << 10
-
-# Fixed spacing is forced, and so is drafted for free. No schema may turn the strictness off.
-_OPTIONS = {
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "whitespace_flexible": False,
-    "lenient": False,
-    "coerce_one_of": False,
-}
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_DATA = ("const", "enum", "default", "examples")
-# llguidance keeps numbers as floats.
-_EXACT_INTEGERS = 2**53
-_BOUNDS = (("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -1))
+_MOST_RULE_BYTES = 4 << 20
+_WRAPPER = {"type", "name", "description", "strict", "schema", "json_schema"}
 _TRIAL = Path(__file__).with_name("trial.py")
 _TRIAL_TIMEOUT_S = 20
 
@@ -32,80 +22,85 @@ _TRIAL_TIMEOUT_S = 20
 def schema_rule(
     name: str, schema: Mapping[str, Any], *, tool: str | None = None, strict: bool = True
 ) -> str:
-    """Lark rules, of which `name` matches the JSON value and the others begin with `name`."""
-    is_whole = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
-    closed = {"additionalProperties": False} if tool is not None and is_whole else {}
-    return f"{name}: %json {schema_text({**closed, **schema})}"
+    """Lark rules, of which `name` matches the JSON value and the others begin with `name`.
 
-
-def schema_text(schema: Mapping[str, Any]) -> str:
+    In the arguments of a `tool`, an object that lists its keys gets no others, since models invent
+    them. A keyword that cannot be enforced is refused if `strict`, and is otherwise passed over.
+    """
     try:
-        return json.dumps({**_mended(schema), "x-guidance": _OPTIONS}, allow_nan=False)
-    except SchemaError:
-        raise
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise SchemaError("The schema is not JSON; give a JSON Schema object.") from error
+        text = json.dumps(schema, allow_nan=False, default=_as_dict)
+    except (TypeError, ValueError, RecursionError):
+        rules, refusal = "", "The schema is not JSON; give a JSON Schema object."
+    else:
+        if len(text) > MOST_SCHEMA_BYTES:
+            size = f"The schema has {len(text)} bytes, and the limit is {MOST_SCHEMA_BYTES}"
+            rules, refusal = "", f"{size}; shorten it."
+        else:
+            rules, refusal = _rules_or_refusal(name, text, tool is not None, strict)
+    if refusal:
+        raise SchemaError(
+            f"In the tool {tool}, {refusal[0].lower()}{refusal[1:]}" if tool else refusal
+        )
+    return rules
 
 
 def check_affordable(rules: list[str]) -> None:
-    if (size := sum(map(len, rules))) > MOST_SCHEMA_BYTES:
-        raise SchemaError(
-            f"The schemas have {size} bytes, and the limit is {MOST_SCHEMA_BYTES}; shorten them."
-        )
-    _try_in_a_child(json.dumps(rules))
+    if sum(map(len, rules)) > _MOST_RULE_BYTES or not _passes_in_a_child(json.dumps(rules)):
+        raise SchemaError(TOO_COSTLY)
 
 
-@functools.lru_cache(64)
-def _try_in_a_child(lines: str) -> None:
-    """A long chain of references overflows llguidance's stack, and some schemas take it minutes."""
-    command = [sys.executable, "-S", "-c", _TRIAL.read_text(), *sys.path]
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError
+    return dict(value)
+
+
+@functools.lru_cache(128)
+def _rules_or_refusal(name: str, text: str, closes: bool, strict: bool) -> tuple[str, str]:
+    """A refusal is returned, so that it is remembered too."""
     try:
-        done = subprocess.run(
-            command, input=lines.encode(), capture_output=True, timeout=_TRIAL_TIMEOUT_S
-        )
-    except subprocess.TimeoutExpired:
-        done = None
-    if done is None or done.returncode:
-        raise SchemaError("The schema takes too much time or memory to compile; simplify it.")
+        return _rules(name, _unwrapped(json.loads(text)), closes, strict), ""
+    except SchemaError as error:
+        return "", str(error)
+    except RecursionError:
+        return "", TOO_COSTLY
+    except (ValueError, OverflowError) as error:
+        return "", f"The schema is malformed ({first_line(error)}); correct it."
 
 
-def _mended(node: Any) -> Any:
-    if isinstance(node, list | tuple):
-        return [_mended(item) for item in node]
-    if not isinstance(node, Mapping):
-        return node
-    schema = dict(node)
-    for key, value in node.items():
-        if key in _NAMED_SCHEMAS and isinstance(value, Mapping):
-            schema[key] = {name: _mended(inner) for name, inner in value.items()}
-        elif key not in _DATA:
-            schema[key] = _mended(value)
-        elif key in ("const", "enum"):
-            json.loads(json.dumps(value), parse_int=lambda digits: _exact(int(digits)))
-    _close_bounds(schema)
+def _rules(name: str, root: Any, closes: bool, strict: bool, with_conditions: bool = True) -> str:
+    lark = Lark(name)
+    try:
+        values = Values(root, lark, closes=closes, strict=strict, with_conditions=with_conditions)
+        if not (value := values.rule([root])):
+            raise SchemaError("The schema admits no value; correct it.")
+    except SchemaError:
+        if strict or not with_conditions:
+            raise
+        return _rules(name, root, closes, strict, with_conditions=False)
+    return "\n".join([f"{name}: {value}", *lark.lines])
+
+
+def _unwrapped(schema: Any) -> Any:
+    """OpenAI's wrappers would read as annotations, and nothing would be enforced."""
+    while (
+        isinstance(schema, dict)
+        and schema.keys() <= _WRAPPER
+        and schema.get("type", "json_schema") == "json_schema"
+        and isinstance(inner := schema.get("schema", schema.get("json_schema")), dict)
+    ):
+        schema = inner
     return schema
 
 
-def _close_bounds(schema: dict[str, Any]) -> None:
-    """Exclusive bounds move inwards by a millionth.
-
-    llguidance lets 0 into (0, 0.5], and 0.99999999999999999 is 1 to whoever parses it.
-    """
-    keys = [key for closed, opened, _ in _BOUNDS for key in (closed, opened)]
-    given = {key: schema[key] for key in keys if type(schema.get(key)) in (int, float)}
-    width = max(given.values(), default=0) - min(given.values(), default=0)
-    for closed, opened, inwards in _BOUNDS:
-        bounds = [given[closed]] if closed in given else []
-        if opened in given:
-            bound = schema.pop(opened)
-            step = min(max(1e-6 * min(width or 1, 1), abs(bound) * 1e-12), 1)
-            bounds.append(float(f"{bound + inwards * step:.16g}"))
-        if bounds:
-            tightest = max(inwards * bound for bound in [*bounds, -inwards * _EXACT_INTEGERS])
-            schema[closed] = _exact(inwards * tightest)
-
-
-def _exact(number: float) -> float:
-    if abs(number) > _EXACT_INTEGERS:
-        raise SchemaError("The schema demands a number beyond 2^53; make it a string.")
-    return number
+@functools.lru_cache(32)
+def _passes_in_a_child(rules: str) -> bool:
+    """A long chain of rules overflows llguidance's stack, and some patterns take it minutes."""
+    command = [sys.executable, "-S", "-c", _TRIAL.read_text(), *sys.path]
+    try:
+        done = subprocess.run(
+            command, input=rules.encode(), capture_output=True, timeout=_TRIAL_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        return False
+    return done.returncode == 0

@@ -1,0 +1,187 @@
+"""Terminals for JSON strings, with their escapes."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from enum import Enum
+
+from edgespec.errors import import_extra
+from edgespec.grammar.lark import Lark, digits_between, literal, repeated
+from edgespec.grammar.patterns import (
+    END,
+    LAST_CHARACTER,
+    START,
+    Character,
+    Choice,
+    Lookahead,
+    Pattern,
+    PatternError,
+    Ranges,
+    Repeat,
+    Series,
+    clipped,
+    parse,
+)
+
+_QUOTE = literal('"')
+_SHORT = {'"': '"', "\\": r"\\", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+_RAW = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, LAST_CHARACTER))
+# Under a pattern, printable ASCII has one spelling, so that it can be forced.
+_ESCAPED = ((0, 0x1F), (0x7F, 0xD7FF), (0xE000, 0xFFFF))
+_EVERY = Character(((0, LAST_CHARACTER),))
+_FREE = (
+    r'/[^"\\\x00-\x1F]|\\(["\\\/bfnrt]|u([0-9a-cA-CefEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}'
+    r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}))/"
+)
+# Probes run in this process, so their patterns are short, and their work is limited.
+_MOST_PROBED, _PROBE_STEPS, _PROBE_FUEL = 4000, 1000, 50_000
+
+
+class _Side(Enum):
+    """What lies between a part of a pattern and one end of the string."""
+
+    ANYTHING, NOTHING, PATTERN = range(3)
+
+
+def spellings(value: object) -> list[str]:
+    """As json.dumps writes it, with and without ensure_ascii."""
+    escaped, raw = json.dumps(value), json.dumps(value, ensure_ascii=False)
+    has_half_a_pair = any("\ud800" <= character <= "\udfff" for character in raw)
+    return [literal(text) for text in ([escaped] if has_half_a_pair else [raw, escaped])]
+
+
+class Strings:
+    def __init__(self, lark: Lark) -> None:
+        self._lark = lark
+        self._characters: dict[Ranges, str] = {}
+
+    def terminal(
+        self,
+        least: int = 0,
+        most: float = math.inf,
+        patterns: Sequence[str] = (),
+        not_patterns: Sequence[str] = (),
+        not_values: Sequence[str] = (),
+    ) -> str | None:
+        """None if no string meets all the demands, since an answer would get stuck there."""
+        if least > most:
+            return None
+        demands = (least, most, patterns, not_patterns, not_values)
+        count = (
+            len(patterns) + len(not_patterns) + bool(not_values) + (least > 0 or most < math.inf)
+        )
+        may_clash = bool(not_patterns) or any("(?" in text for text in patterns)
+        may_clash |= count > 1 and (bool(patterns) or most == 0)
+        if may_clash and sum(map(len, [*patterns, *not_patterns])) <= _MOST_PROBED:
+            probe = Lark("probe")
+            name = Strings(probe)._terminal(*demands)
+            self._lark.spend(_PROBE_STEPS)
+            if _matches_nothing("\n".join([f"start: {name}", *probe.lines])):
+                return None
+        return self._terminal(*demands)
+
+    def _terminal(
+        self,
+        least: int,
+        most: float,
+        patterns: Sequence[str],
+        not_patterns: Sequence[str],
+        not_values: Sequence[str],
+    ) -> str:
+        wanted = [self.matching(pattern) for pattern in patterns]
+        unwanted = [self.matching(pattern) for pattern in not_patterns]
+        unwanted += [self._exactly(value) for value in not_values]
+        if least or most < math.inf or not wanted:
+            character = self._character(_EVERY.ranges) if wanted or unwanted else _FREE
+            wanted.append(repeated(self._lark.terminal(character), least, most))
+        if unwanted:
+            wanted.append(f"~{self._lark.terminal(*unwanted)}")
+        return self._lark.terminal(f"{_QUOTE} {self._lark.terminal(' & '.join(wanted))} {_QUOTE}")
+
+    def matching(self, pattern: str) -> str:
+        """What stands between the quotes."""
+        self._lark.spend(2 * len(pattern))
+        return self._part(parse(pattern), _Side.ANYTHING, _Side.ANYTHING)
+
+    def _exactly(self, value: str) -> str:
+        if value.isascii() and value.isprintable():
+            return literal(json.dumps(value)[1:-1])
+        return " ".join(self._character(((ord(character),) * 2,)) for character in value)
+
+    def _part(self, node: Pattern, before: _Side, after: _Side) -> str:
+        if isinstance(node, Choice):
+            return self._lark.terminal(*(self._part(item, before, after) for item in node.items))
+        if isinstance(node, Character):
+            body = self._character(node.ranges)
+        elif isinstance(node, Repeat):
+            item = self._lark.terminal(self._part(node.item, _Side.PATTERN, _Side.PATTERN))
+            body = repeated(item, node.least, node.most)
+        else:
+            return self._series(node.items if isinstance(node, Series) else (node,), before, after)
+        return " ".join([*self._padding(before), body, *self._padding(after)])
+
+    def _series(self, items: tuple[Pattern, ...], before: _Side, after: _Side) -> str:
+        while items[:1] == (START,) and before != _Side.PATTERN:
+            items, before = items[1:], _Side.NOTHING
+        while items[-1:] == (END,) and after != _Side.PATTERN:
+            items, after = items[:-1], _Side.NOTHING
+        for at, item in enumerate(items):
+            if isinstance(item, Lookahead) and after != _Side.PATTERN:
+                head = self._series(items[:at], before, _Side.PATTERN)
+                start = before if (at, before) == (0, _Side.NOTHING) else _Side.PATTERN
+                ahead = self._lark.terminal(self._part(item.item, start, _Side.ANYTHING))
+                rest = self._series(items[at + 1 :], start, after)
+                return (
+                    f"{head} {self._lark.terminal(f'{rest} & ' + '~' * item.is_negative + ahead)}"
+                )
+            if not isinstance(item, Character | Choice | Repeat):
+                raise PatternError("an anchor or a look-ahead is not supported in that place")
+        parts = [
+            self._part(
+                item,
+                before if at == 0 else _Side.PATTERN,
+                after if at == len(items) - 1 else _Side.PATTERN,
+            )
+            for at, item in enumerate(items)
+        ]
+        return " ".join(parts or self._padding(before) or self._padding(after) or ['""'])
+
+    def _padding(self, side: _Side) -> list[str]:
+        return [f"{self._character(_EVERY.ranges)}*"] if side == _Side.ANYTHING else []
+
+    def _character(self, ranges: Ranges) -> str:
+        if ranges not in self._characters:
+            self._lark.spend(10 * len(ranges))
+            if not (ways := "|".join(_ways_to_write(ranges))):
+                raise PatternError("a class holds no character")
+            self._characters[ranges] = self._lark.terminal(f"/{ways}/")
+        return self._characters[ranges]
+
+
+def _matches_nothing(grammar: str) -> bool:
+    library = import_extra("llguidance", "serve", "Schemas and tools")
+    limits = library.LLParserLimits(initial_lexer_fuel=_PROBE_FUEL, step_lexer_fuel=_PROBE_FUEL)
+    matcher = library.LLMatcher(library.LLTokenizer("byte"), grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()
+    return bool(matcher.get_error().startswith("NoExtension"))
+
+
+def _ways_to_write(ranges: Ranges) -> Iterator[str]:
+    if raw := clipped(ranges, *_RAW):
+        yield "[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in raw) + "]"
+    for character, letter in _SHORT.items():
+        if clipped(ranges, (ord(character), ord(character))):
+            yield rf"\\{letter}"
+    for low, high in clipped(ranges, *_ESCAPED):
+        yield _escapes(low, high)
+    for low, high in clipped(ranges, (0x10000, LAST_CHARACTER)):
+        (first, start), (last, end) = divmod(low - 0x10000, 1024), divmod(high - 0x10000, 1024)
+        pairs = [(first, first, start, end if first == last else 1023)]
+        pairs += [(first + 1, last - 1, 0, 1023), (last, last, 0, end)] if first < last else []
+        for a, b, c, d in pairs:
+            if a <= b:
+                yield _escapes(0xD800 + a, 0xD800 + b) + _escapes(0xDC00 + c, 0xDC00 + d)
+
+
+def _escapes(low: int, high: int) -> str:
+    return rf"\\u{digits_between(low, high, 4, 16)}"
