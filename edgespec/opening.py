@@ -49,7 +49,8 @@ def open_target(
     manifest, template = opened.manifest, opened.read_chat_template()
     context = resolve_context(context, manifest)
     tokenizer = open_tokenizer(opened)
-    encoder = PromptEncoder(tokenizer, template, manifest.special_tokens, context)
+    for_tools = opened.read_tool_template()
+    encoder = PromptEncoder(tokenizer, template, manifest.special_tokens, context, for_tools)
     release_free_memory()
     engine = open_backend(builder, opened, context=context)
     return Target(manifest, tokenizer, encoder, template is not None, builder, engine)
@@ -84,6 +85,7 @@ def open_bundle(given: str | os.PathLike[str]) -> Bundle:
 
 def open_tokenizer(bundle: Bundle) -> Tokenizer:
     definition, template = bundle.read_tokenizer(), bundle.read_chat_template() or ""
+    template += bundle.read_tool_template() or ""
     try:
         return Tokenizer(definition, bundle.manifest.end_ids, template)
     except Exception as error:  # the library raises no narrower type

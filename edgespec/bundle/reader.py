@@ -10,6 +10,7 @@ from edgespec.bundle.manifest import (
     MANIFEST_FILE,
     TEMPLATE_FILE,
     TOKENIZER_FILE,
+    TOOL_TEMPLATE_FILE,
     WEIGHTS_FILE,
     Manifest,
     NewerFormatError,
@@ -60,6 +61,10 @@ class Bundle:
 
     def read_chat_template(self) -> str | None:
         return self._read_text(TEMPLATE_FILE) if TEMPLATE_FILE in self.manifest.files else None
+
+    def read_tool_template(self) -> str | None:
+        is_there = TOOL_TEMPLATE_FILE in self.manifest.files
+        return self._read_text(TOOL_TEMPLATE_FILE) if is_there else None
 
     def copy_files(self, folder: Path) -> None:
         for name in (MANIFEST_FILE, *self.manifest.files):

@@ -29,7 +29,7 @@ class Answer:
         self.history = list(prompt)
         self.prompt_tokens = len(prompt)
         self.sampling, self.cactus_delta = options.sampling, options.cactus_delta
-        self.reply, self.constraint = reply or Reply(), constraint
+        self.reply, self.constraint = reply or Reply(stop=options.stop), constraint
         self.steering = Steering(options, constraint)
         self.top_logprobs = options.logprobs
         self.logprobs: list[TokenLogprob] = []
@@ -41,10 +41,10 @@ class Answer:
         self._options = options
         self._limit = min(context, len(prompt) + (options.max_tokens or context))
         self._end_ids = end_ids
-        self._stream = TextStream(
-            tokenizer, options.stop, continuing=prompt if raw else (), shown=self.reply.markers
-        )
-        self._sent_content = self._sent_reasoning = self._sent_tokens = 0
+        self._tokenizer = tokenizer
+        continuing = prompt if raw or options.continue_final_message else ()
+        self._stream = TextStream(tokenizer, continuing, shown=self.reply.markers)
+        self._sent_content = self._sent_reasoning = self._sent_tokens = self._sent_logprobs = 0
         self._content_before_last = 0
 
     @property
@@ -83,13 +83,23 @@ class Answer:
         if self._penalises and token not in self.penalised:
             self.penalised = np.append(self.penalised, np.int32(token))
         self.steering.add(token)
-        self.reply.add(self._stream.add(token))
-        if self.reply.is_calling:
-            self._stream.ignore_stop_strings()
-        if self._stream.stopped or (self.constraint and self.constraint.is_complete):
+        stops = self._read(token)
+        if self._options.split_reasoning and self.reply.is_before_answer:
+            del self.logprobs[self._sent_logprobs :]
+        if stops or (self.constraint and self.constraint.is_complete):
             self.finish("stop")
         elif self.room == 0:
             self.finish("length")
+
+    def _read(self, token: int) -> bool:
+        """Whether it completes a stop string."""
+        reply, tokenizer = self.reply, self._tokenizer
+        reply.add(self._stream.add(token))
+        if not self._options.stop:
+            return False
+        spelling = tokenizer.spelling(token) if tokenizer.is_silent(token) else None
+        is_stop_token = spelling is not None and reply.stops_at_token(spelling)
+        return reply.stopped or is_stop_token or reply.would_stop(self._stream.unsettled)
 
     def finish(self, reason: str) -> None:
         self.reply.add(self._stream.finish())
@@ -99,13 +109,16 @@ class Answer:
     def take_chunk(self, result: Result | None = None) -> Chunk:
         """All that was added since the last call, which is one step."""
         reply = self.reply
+        waits = self._options.split_reasoning and reply.is_undecided
+        logprobs = [] if waits else self.logprobs[self._sent_logprobs :]
+        self._sent_logprobs += len(logprobs)
         chunk = Chunk(
             text=reply.content[self._sent_content :],
             token_ids=self.history[self.prompt_tokens + self._sent_tokens :],
             result=result,
             reasoning=reply.reasoning[self._sent_reasoning :],
             drafted_characters=max(0, self._content_before_last - self._sent_content),
-            logprobs=None if self.top_logprobs is None else self.logprobs[self._sent_tokens :],
+            logprobs=None if self.top_logprobs is None else logprobs,
         )
         self._sent_content, self._sent_reasoning = len(reply.content), len(reply.reasoning)
         self._sent_tokens += len(chunk.token_ids)

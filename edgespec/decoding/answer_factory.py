@@ -1,17 +1,22 @@
 """From a prompt and its options to an answer that is ready to start."""
 
+from dataclasses import replace
+
 from edgespec.bundle.manifest import Manifest
 from edgespec.decoding.answer import Answer
 from edgespec.decoding.model_defaults import with_model_defaults
 from edgespec.decoding.options import AnswerKeywords, AnswerOptions, resolve_options
 from edgespec.errors import OptionError, PromptError, PromptTooLongError
 from edgespec.grammar.compiler import GrammarCompiler
+from edgespec.text.history import normalised
+from edgespec.text.layout import Layout
 from edgespec.text.prompt import Prompt, PromptEncoder
-from edgespec.text.reply import THINK_END, THINK_START, Reply, Thinking
+from edgespec.text.reasoning import Thinking, switches
+from edgespec.text.reply import Reply
 from edgespec.text.tokenizer import Tokenizer
 
-# What the templates of Qwen and of Granite call the switch.
-_NO_THINKING = {"enable_thinking": False, "thinking": False}
+# A history can name any number of tools, and each is a part of the grammar.
+_MOST_BARRED = 256
 
 
 class AnswerFactory:
@@ -32,35 +37,82 @@ class AnswerFactory:
         if max(options.logit_bias, default=0) >= (vocab_size := self._manifest.sizes.vocab_size):
             raise OptionError(f"logit_bias has an unknown token; give ids below {vocab_size}.")
         ids = self._encode(prompt, system, raw, options)
-        thinking: Thinking = "possible" if options.split_reasoning else "ignored"
-        if not raw and self._tokenizer.spell(ids[-8:]).rstrip().endswith(THINK_START):
+        style = self._encoder.reasoning
+        is_open = not raw and self._opens_reasoning(prompt, ids, options)
+        if is_open and options.thinks is False and not options.continue_final_message:
             # Some templates open the reasoning themselves, and have no switch.
-            if not options.may_think:
-                ids += self._tokenizer.encode_continuation(f"\n{THINK_END}\n\n")
-            elif options.split_reasoning:
-                thinking = "begun"
+            ids += self._tokenizer.encode_continuation(f"\n{style.end}\n\n")
+            is_open = False
         self._check_prompt(ids)
 
-        constraint, form = None, self._encoder.call_format if options.tool_use else None
-        if options.schema is not None:
-            constraint = self.grammars.for_schema(options.schema)
-        elif options.tool_use and form:
-            constraint = self.grammars.for_tools(options.tool_use, form)
-        reply, end_ids = Reply(thinking, form), self._manifest.end_ids
+        layout = Layout("begun" if is_open else self._thinking(raw, options), style, options.schema)
+        layout = layout if raw else self._with_tools(layout, prompt, options)
+        constraint = self.grammars.for_turn(layout) if layout.needs_grammar else None
+        reply = Reply(
+            layout,
+            options.stop,
+            # Under a schema, the text must be nothing but the JSON.
+            split=options.split_reasoning or options.is_bound,
+            silent=[marker for marker in (style.start, style.end) if self._is_silent(marker)],
+            admits=self.grammars.admits,
+        )
+        end_ids = self._manifest.end_ids
         return Answer(ids, options, self._tokenizer, end_ids, self._context, raw, reply, constraint)
 
     def _encode(
         self, prompt: Prompt, system: str | None, raw: bool, options: AnswerOptions
     ) -> list[int]:
-        tools = [tool.description for tool in options.tool_use.tools] if options.tool_use else []
-        if raw and (tools or options.template_variables):
+        tools = options.tool_use.shown if options.tool_use else []
+        variables, effort = options.template_variables, options.reasoning_effort
+        if raw and (tools or variables or effort or options.continue_final_message):
             raise OptionError(
-                "Tools and chat_template_kwargs need the chat template; leave out --raw (raw=True)."
+                "Tools, chat_template_kwargs, reasoning_effort and continue_final_message need "
+                "the chat template; leave out --raw (raw=True)."
             )
-        variables = {**options.template_variables, **({} if options.may_think else _NO_THINKING)}
+        if options.thinks is not None:
+            variables = {**variables, **switches(thinks=options.thinks)}
         return self._encoder.encode(
-            prompt, system=system, raw=raw, tools=tools, variables=variables
+            prompt,
+            system=system,
+            raw=raw,
+            tools=tools,
+            variables=variables,
+            effort=effort,
+            continuing=options.continue_final_message,
         )
+
+    def _opens_reasoning(self, prompt: Prompt, ids: list[int], options: AnswerOptions) -> bool:
+        style = self._encoder.reasoning
+        if options.continue_final_message and not isinstance(prompt, str):
+            begun = normalised(prompt[-1:])[0]["content"]
+            if begun.strip():
+                return bool(begun.lstrip().startswith(style.start) and style.end not in begun)
+        return self._tokenizer.spell(ids[-8:]).rstrip().endswith(style.start)
+
+    def _thinking(self, raw: bool, options: AnswerOptions) -> Thinking:
+        reasons = self._encoder.reasons and not raw
+        if options.is_bound:
+            return "possible" if reasons and options.thinks else "off"
+        return "possible" if reasons or options.split_reasoning else "off"
+
+    def _with_tools(self, layout: Layout, prompt: Prompt, options: AnswerOptions) -> Layout:
+        use = options.tool_use
+        if use and use.allowed:
+            layout = replace(
+                layout, tools=use.allowed, must_call=use.required, parallel=use.parallel
+            )
+            return replace(layout, form=self._encoder.call_format)
+        # A model that sees earlier calls imitates them, though nobody would read another.
+        turns = [] if isinstance(prompt, str) else normalised(prompt)
+        called = [call["function"]["name"] for turn in turns for call in turn.get("tool_calls", ())]
+        if not (called or (use and use.tools)):
+            return layout
+        names = dict.fromkeys([*called, *(tool.name for tool in (use.tools if use else ()))])
+        return replace(layout, form=self._encoder.call_format, barred=list(names)[-_MOST_BARRED:])
+
+    def _is_silent(self, spelling: str) -> bool:
+        token = self._tokenizer.id_of(spelling)
+        return token is not None and self._tokenizer.is_silent(token)
 
     def _check_prompt(self, ids: list[int]) -> None:
         sizes = self._manifest.sizes

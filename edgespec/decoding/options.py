@@ -9,6 +9,7 @@ from edgespec.bundle.manifest import SamplingDefaults
 from edgespec.errors import OptionError
 from edgespec.ranges import check_integer, check_number
 from edgespec.sampling import Sampling
+from edgespec.text.reasoning import EFFORTS
 from edgespec.text.tools import ToolUse, resolve_tools
 
 MOST_TOP_LOGPROBS = 20
@@ -36,6 +37,8 @@ class AnswerKeywords(TypedDict, total=False):
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     split_reasoning: bool | None
+    reasoning_effort: str | None
+    continue_final_message: bool | None
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,20 @@ class AnswerOptions:
     tool_use: ToolUse | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     split_reasoning: bool = False
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
 
     @property
-    def may_think(self) -> bool:
-        """Not if a grammar dictates the first token."""
-        return self.schema is None and not (self.tool_use and self.tool_use.required)
+    def is_bound(self) -> bool:
+        """Whether a grammar dictates the answer from its first token on."""
+        return self.schema is not None or bool(self.tool_use and self.tool_use.required)
+
+    @property
+    def thinks(self) -> bool | None:
+        """None leaves it to the template."""
+        if self.reasoning_effort:
+            return self.reasoning_effort != "none"
+        return False if self.is_bound else None
 
 
 def resolve_options(keywords: AnswerKeywords, defaults: SamplingDefaults) -> AnswerOptions:
@@ -77,6 +89,8 @@ def resolve_options(keywords: AnswerKeywords, defaults: SamplingDefaults) -> Ans
             raise OptionError(f"{name} is of type {type(value).__name__}; give a mapping.")
         return value
 
+    if (effort := given.get("reasoning_effort")) not in (None, *EFFORTS):
+        raise OptionError(f"reasoning_effort is {effort!r}; choose from {', '.join(EFFORTS)}.")
     options = AnswerOptions(
         sampling,
         max_tokens=count("max_tokens", 1),
@@ -97,11 +111,14 @@ def resolve_options(keywords: AnswerKeywords, defaults: SamplingDefaults) -> Ans
         ),
         template_variables=mapping("chat_template_kwargs"),
         split_reasoning=bool(given.get("split_reasoning")),
+        reasoning_effort=effort,
+        continue_final_message=bool(given.get("continue_final_message")),
     )
-    if options.schema is not None and options.tool_use:
-        raise OptionError("An answer cannot follow both a schema and tools; give one of them.")
-    if options.stop and not options.may_think:
-        raise OptionError("A stop string could cut the JSON short; leave out stop (--stop).")
+    if options.continue_final_message and options.is_bound:
+        raise OptionError(
+            "A schema or a required call governs a whole answer, not the rest of one; "
+            "leave out continue_final_message."
+        )
     return options
 
 

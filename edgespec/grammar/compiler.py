@@ -2,19 +2,18 @@
 
 import functools
 import json
-import re
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from edgespec.errors import SchemaError, import_extra
 from edgespec.grammar.constraint import Constraint
-from edgespec.grammar.schemas import check_affordable, schema_rule
-from edgespec.text.reply import THINK_END, THINK_START
+from edgespec.grammar.rules import LarkRules
+from edgespec.grammar.schemas import MOST_SCHEMA_BYTES, check_affordable, schema_rule
+from edgespec.grammar.turn import TurnGrammar
+from edgespec.text.layout import Layout
 from edgespec.text.tokenizer import Tokenizer
-from edgespec.text.tools import CallFormat, ToolUse
-
-_ANYTHING = r"/(.|\n)*/"
+from edgespec.text.tools import Tool
 
 
 class GrammarCompiler:
@@ -33,45 +32,23 @@ class GrammarCompiler:
         return bytes(self._vocabulary.decode_bytes([token]))
 
     def for_schema(self, schema: Mapping[str, Any]) -> Constraint:
-        (rules,) = _checked([schema_rule("answer", schema)])
-        return self._compile(f"start: answer\n{rules}")
+        return self.for_turn(Layout(schema=schema))
 
-    def for_tools(self, use: ToolUse, form: CallFormat) -> Constraint:
-        """The first of `form.markers` in the text starts valid calls, which end the answer."""
-        tools = [tool for tool in use.tools if use.name in (None, tool.name)]
-        named = {f"tool{index}": tool for index, tool in enumerate(tools)}
-        texts = _checked([schema_rule(n, tool.schema, tool=tool.name) for n, tool in named.items()])
-        calls = [_call(tool.name, rule, form) for rule, tool in named.items()]
-        more = f"({self._literal(form.between)} call)*" if use.parallel and form.between else ""
-        rest = f"{self._literal(form.opening)} call {more} {self._literal(form.closing)}"
-        rules = [
-            *self._start(form, use.required),
-            f"calls: {rest}",
-            f"call: {' | '.join(calls)}",
-            *texts,
-        ]
-        return self._compile("\n".join(rules))
+    def for_turn(self, layout: Layout) -> Constraint:
+        _library()  # its absence has a better message than a failed trial
+        _check_size([tool.schema for tool in layout.tools], layout.schema)
+        rules = LarkRules(self._special)
+        start = TurnGrammar(layout, rules).start()
+        if rules.given:
+            check_affordable(rules.given)
+        return self._compile(rules.text(start))
 
-    def _start(self, form: CallFormat, required: bool) -> Sequence[str]:
-        if required:
-            return [f"start: {self._literal(form.marker)} calls"]
-        if not form.markers:
-            return ["start: TEXT? | calls", r"TEXT: /\s*[^{\s](.|\n)*/"]
-        begin, end = self._special(THINK_START), self._special(THINK_END)
-        thought = f"({begin}? TEXT {end})?" if begin and end else ""
-        tokens = {marker: token for marker in form.markers if (token := self._special(marker))}
-        texts = [marker for marker in form.markers if marker not in tokens]
-        ways = ["FREE", *(f"FREE {token} calls" for token in tokens.values())]
-        rules = [f"TEXT: {_text_without(form.markers)}", f"FREE: {_text_without(tokens)}"]
-        if texts:
-            # A lazy lexeme ends at its first match, and wins over the free text.
-            ways.append("marked calls")
-            rules.append(f"marked[lazy]: FREE ({' | '.join(map(json.dumps, texts))})")
-        return [f"start: {thought} ({' | '.join(ways)})", *rules]
-
-    def _literal(self, text: str) -> str:
-        pieces = filter(None, re.split(r"(<[^<>]+>|\[[A-Z_]+\])", text))
-        return " ".join(self._special(piece) or json.dumps(piece) for piece in pieces)
+    def admits(self, tool: Tool, schema: Mapping[str, Any], text: str) -> bool:
+        """Whether JSON is valid under a schema that was part of some turn's grammar."""
+        rules = LarkRules(self._special)
+        matcher = self._matcher(rules.text(rules.value(tool, schema)))
+        tokens = self._vocabulary.tokenize_str(text)
+        return bool(matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting())
 
     def _special(self, spelling: str) -> str | None:
         """No text in a grammar matches such a token; only its number does."""
@@ -79,11 +56,13 @@ class GrammarCompiler:
         is_special = token is not None and self._vocabulary.is_special_token(token)
         return f"<[{token}]>" if is_special else None
 
-    def _compile(self, lark: str) -> Constraint:
+    def _matcher(self, lark: str) -> Any:
         library = _library()
         limits = library.LLParserLimits(verbose_errors=False)
-        matcher = library.LLMatcher(self._vocabulary, lark, log_level=0, limits=limits)
-        constraint = Constraint(matcher, self._vocab_size)
+        return library.LLMatcher(self._vocabulary, lark, log_level=0, limits=limits)
+
+    def _compile(self, lark: str) -> Constraint:
+        constraint = Constraint(self._matcher(lark), self._vocab_size)
         constraint.allowed()  # some faults show only now
         return constraint
 
@@ -106,20 +85,12 @@ def _library() -> Any:
     return import_extra("llguidance", "serve", "Schemas and tools")
 
 
-def _checked(texts: list[str]) -> list[str]:
-    _library()  # its absence has a better message than a failed trial
-    check_affordable(texts)
-    return texts
-
-
-def _text_without(markers: Collection[str]) -> str:
-    excluded = (f"~({_ANYTHING} {json.dumps(marker)} {_ANYTHING})" for marker in markers)
-    return " & ".join([_ANYTHING, *excluded])
-
-
-def _call(name: str, rule: str, form: CallFormat) -> str:
-    head = f'{{"name": {json.dumps(name)}, "{form.arguments_key}": '
-    return f'{json.dumps(head)} {rule} "}}"'
+def _check_size(tools: Sequence[object], answer: object) -> None:
+    """Each schema alone is measured when it becomes rules."""
+    if tools and (size := len(repr([tools, answer]))) > MOST_SCHEMA_BYTES:
+        raise SchemaError(
+            f"The schemas have {size} bytes, and the limit is {MOST_SCHEMA_BYTES}; shorten them."
+        )
 
 
 def _without_spellings(definition: str) -> str:

@@ -1,8 +1,8 @@
-"""The requests of the API. A field that is not listed here is refused."""
+"""The requests of the API. A field that is not listed here is refused, unless it is null."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from edgespec.decoding.options import MOST_TOP_LOGPROBS, AnswerKeywords
 from edgespec.errors import OptionError
@@ -22,24 +22,35 @@ Biases = dict[
 ]
 
 
-class _Closed(BaseModel):
+class _Body(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        """Many clients write out every field that they know, with null for those not set."""
+        if isinstance(given, dict):
+            return {key: value for key, value in given.items() if value is not None}
+        return given
+
+
+class _Closed(_Body):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
 
-class _Open(BaseModel):
+class _Open(_Body):
     """Clients send an earlier answer back with whatever their library added to it."""
 
     model_config = ConfigDict(strict=True, extra="ignore")
 
 
 class TextPart(_Open):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "input_text", "output_text", "refusal", "thinking", "reasoning"]
+    text: str | None = None
+    refusal: str | None = None
 
 
 class CalledFunction(_Open):
     name: str
-    arguments: str | dict[str, Any]
+    arguments: str | dict[str, Any] = ""
 
 
 class EarlierCall(_Open):
@@ -49,14 +60,17 @@ class EarlierCall(_Open):
 
 
 class Message(_Open):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[TextPart] | None = None
     name: str | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None
+    thinking: Any = None
     tool_calls: list[EarlierCall] | None = None
     tool_call_id: str | None = None
     audio: None = None
-    function_call: None = None
+    function_call: CalledFunction | None = None
 
 
 class Function(_Closed):
@@ -69,6 +83,7 @@ class Function(_Closed):
 class Tool(_Closed):
     type: Literal["function"]
     function: Function
+    cache_control: Any = None
 
 
 class FunctionName(_Closed):
@@ -78,6 +93,16 @@ class FunctionName(_Closed):
 class NamedTool(_Closed):
     type: Literal["function"]
     function: FunctionName
+
+
+class ToolList(_Closed):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], Field(max_length=MOST_TOOLS)]
+
+
+class AllowedTools(_Closed):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolList
 
 
 class JsonSchema(_Closed):
@@ -128,6 +153,18 @@ class AnswerRequest(_Closed):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     cache_salt: str | None = None
+    # Hints and labels, for OpenAI, llama.cpp, Ollama and vLLM. A server need not act on them.
+    metadata: dict[str, Any] | None = None
+    prediction: dict[str, Any] | None = None
+    store: bool | None = None
+    service_tier: str | None = None
+    prompt_cache_retention: str | None = None
+    verbosity: str | None = None
+    cache_prompt: bool | None = None
+    id_slot: int | None = None
+    keep_alive: str | float | None = None
+    priority: int | None = None
+    request_id: str | None = None
 
     def caller_labels(self) -> list[str | None]:
         """Requests that differ in one of these share no cached prompt and no drafter."""
@@ -160,33 +197,36 @@ class ChatRequest(AnswerRequest):
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     modalities: list[Literal["text"]] | None = None
-    # These change no answer.
-    metadata: dict[str, Any] | None = None
-    prediction: dict[str, Any] | None = None
-    store: bool | None = None
-    service_tier: str | None = None
-    prompt_cache_retention: str | None = None
+    reasoning_effort: str | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     def given_prompt(self) -> Prompt:
-        messages = [message.model_dump(exclude_none=True) for message in self.messages]
-        return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        return [message.model_dump(exclude_none=True) for message in self.messages]
 
     def keywords(self) -> AnswerKeywords:
         if self.top_logprobs and not self.logprobs:
             raise OptionError("top_logprobs needs logprobs; set logprobs to true.")
-        choice, unsaid = self.tool_choice, {"function": {"strict"}}
+        if self.add_generation_prompt == bool(self.continue_final_message):
+            raise OptionError(
+                "add_generation_prompt must be the opposite of continue_final_message; "
+                "leave it out."
+            )
+        choice = self.tool_choice
         return super().keywords() | AnswerKeywords(
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-            tools=[tool.model_dump(exclude_none=True, exclude=unsaid) for tool in self.tools or ()],
-            tool_choice=choice.model_dump() if isinstance(choice, NamedTool) else choice,
+            tools=[tool.model_dump(exclude_none=True) for tool in self.tools or ()],
+            tool_choice=choice.model_dump() if isinstance(choice, BaseModel) else choice,
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs,
             split_reasoning=True,
+            reasoning_effort=self.reasoning_effort,
+            continue_final_message=self.continue_final_message,
         )
 
 

@@ -1,15 +1,20 @@
 """From a string or a list of messages to token ids."""
 
-import contextlib
 import functools
-import json
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from edgespec.errors import OptionError, PromptError, PromptTooLongError
+from edgespec.text.fitting import fitted, fitted_tools, with_instruction
+from edgespec.text.formats.base import CallFormat
+from edgespec.text.formats.detection import refusal
+from edgespec.text.formats.fallback import FALLBACK, describe_tools
+from edgespec.text.history import Turn, normalised
+from edgespec.text.reasoning import ReasoningStyle
 from edgespec.text.template import ChatTemplate
 from edgespec.text.tokenizer import Protect, Tokenizer
-from edgespec.text.tools import OWN_FORMAT, CallFormat, call_format, describe_tools
+from edgespec.text.traits import Traits
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
@@ -27,12 +32,25 @@ class PromptEncoder:
         template: str | None,
         special_tokens: Mapping[str, str],
         context: int,
+        tool_template: str | None = None,
     ) -> None:
+        """As in transformers, a `tool_template` replaces the other when tools are given."""
         self._tokenizer = tokenizer
-        self._template_source = template
+        self._template_source, self._tool_source = template, tool_template
         self._special_tokens = special_tokens
         self._context = context
-        self.call_format = call_format(template or "")
+        sources = (template or "") + (tool_template or "")
+        self.reasoning = ReasoningStyle.of(sources)
+        #: Whether the model is known to reason.
+        self.reasons = any(
+            marker in sources or tokenizer.id_of(marker) is not None
+            for marker in (self.reasoning.start, self.reasoning.end)
+        )
+
+    @property
+    def call_format(self) -> CallFormat | None:
+        """None if the template's spelling is not implemented."""
+        return self._with_tools.call_format
 
     def encode(
         self,
@@ -42,6 +60,8 @@ class PromptEncoder:
         raw: bool = False,
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
+        effort: str | None = None,
+        continuing: bool = False,
     ) -> list[int]:
         if raw:
             check_raw(prompt, system)
@@ -49,23 +69,36 @@ class PromptEncoder:
                 raise _empty_prompt()
             return self._tokenizer.encode(self._bounded(_checked_text(str(prompt))))
         messages = _messages_of(prompt, system)
+        traits = self._with_tools if tools else self._without_tools
+        if tools and not traits.call_format:
+            raise refusal(traits.sample)
+        if effort and (level := traits.nearest_effort(effort)):
+            variables = {"reasoning_effort": level, **(variables or {})}
         extras = _map_strings([tools, variables or {}], _checked_text)
+        # A template may trim the last message, and so shows best itself where that ends.
+        end = f"{secrets.token_hex(8)} " if continuing else ""
+        if continuing:
+            if "tool_calls" in messages[-1]:
+                raise PromptError(
+                    "The last message has calls, and cannot be continued; add results."
+                )
+            messages[-1]["content"] += end
 
         def render(protect: Protect) -> str:
-            protected = [
+            turns = [
                 _map_strings(
                     m, functools.partial(protect, from_visitor=m["role"] in ("user", "tool"))
                 )
                 for m in messages
             ]
             offered, named = _map_strings(extras, functools.partial(protect, from_visitor=True))
-            # What a template has no place for goes into the messages' own text.
-            describes_tools = bool(offered) and self.call_format is OWN_FORMAT
-            if describes_tools or "tool_calls" not in (self._template_source or ""):
-                protected = [_with_calls_as_text(m, self.call_format) for m in protected]
-            if describes_tools:
-                protected, offered = _with_instruction(protected, describe_tools(offered)), []
-            return self._bounded(self._template.render(protected, offered, named))
+            has_calls = any("tool_calls" in turn for turn in turns)
+            form = (self.call_format if offered or has_calls else None) or FALLBACK
+            if offered and (form is FALLBACK or not traits.lists_tools):
+                turns, offered = with_instruction(turns, describe_tools(offered, form)), []
+            turns, offered = fitted(turns, traits, form), fitted_tools(offered, traits)
+            text = traits.template.render(turns, offered, named, opens_answer=not continuing)
+            return self._bounded(_cut_at(end, text) if continuing else text)
 
         return self._tokenizer.encode_rendered(render)
 
@@ -78,12 +111,18 @@ class PromptEncoder:
         return text
 
     @functools.cached_property
-    def _template(self) -> ChatTemplate:
+    def _without_tools(self) -> Traits:
         if self._template_source is None:
             raise PromptError(
                 "This model has no chat template; use --raw (raw=True) to continue plain text."
             )
-        return ChatTemplate(self._template_source, self._special_tokens)
+        return Traits(ChatTemplate(self._template_source, self._special_tokens))
+
+    @functools.cached_property
+    def _with_tools(self) -> Traits:
+        if self._tool_source is None:
+            return self._without_tools
+        return Traits(ChatTemplate(self._tool_source, self._special_tokens))
 
 
 def check_raw(prompt: Prompt, system: str | None) -> None:
@@ -94,71 +133,32 @@ def check_raw(prompt: Prompt, system: str | None) -> None:
         )
 
 
-def _messages_of(prompt: Prompt, system: str | None) -> list[dict[str, Any]]:
+def _messages_of(prompt: Prompt, system: str | None) -> list[Turn]:
     if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
+        # A blank turn in a chat has its answer, but a blank string is more likely a slip.
+        prompt = [{"role": "user", "content": prompt}] if prompt.strip() else []
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
         raise PromptError(
             f"The prompt is of type {type(prompt).__name__}; give a string or a list of messages."
         )
-    messages = [_normalised(message, index) for index, message in enumerate(prompt)]
-    if not messages or (messages[-1]["role"] == "user" and not messages[-1]["content"].strip()):
+    if not (messages := normalised(prompt)):
         raise _empty_prompt()
     if system is not None:
         if messages[0]["role"] == "system":
             raise OptionError("There are two system messages; give `system` or the message.")
-        messages.insert(0, _normalised({"role": "system", "content": system}, 0))
-    checked: list[dict[str, Any]] = _map_strings(messages, _checked_text)
+        messages = normalised([{"role": "system", "content": system}]) + messages
+    checked: list[Turn] = _map_strings(messages, _checked_text)
     return checked
 
 
-def _normalised(message: object, index: int) -> dict[str, Any]:
-    """Templates expect string contents and tool arguments as objects; clients send other forms."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+def _cut_at(end: str, text: str) -> str:
+    before, found, after = text.rpartition(end.rstrip())
+    if not found:
         raise PromptError(
-            f'Message {index} has no role; write it as {{"role": "user", "content": "..."}}.'
+            "This model's chat template leaves out the last message, so it cannot be continued; "
+            "leave out continue_final_message."
         )
-    normalised = {key: value for key, value in message.items() if value is not None}
-    content = normalised.get("content", "")
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise PromptError(f"The content of message {index} is not text; give a string.")
-    if isinstance(calls := normalised.get("tool_calls"), list):
-        normalised["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-    return normalised | {"content": content}
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
-
-
-def _with_parsed_arguments(call: object) -> object:
-    if not isinstance(call, Mapping):
-        return call
-    if "function" in call:
-        return {**call, "function": _with_parsed_arguments(call["function"])}
-    if isinstance(call.get("arguments"), str):
-        # A model's malformed call still belongs to the history, so it is passed on as it is.
-        with contextlib.suppress(ValueError, RecursionError):
-            return {**call, "arguments": json.loads(call["arguments"] or "{}")}
-    return call
-
-
-def _with_calls_as_text(message: dict[str, Any], form: CallFormat) -> dict[str, Any]:
-    calls = message.get("tool_calls")
-    if not isinstance(calls, list) or not calls:
-        return message
-    functions = [call.get("function", call) for call in calls if isinstance(call, Mapping)]
-    text = form.write([function for function in functions if isinstance(function, Mapping)])
-    return {"role": message["role"], "content": message["content"] + text}
-
-
-def _with_instruction(messages: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
-    first, *rest = messages
-    if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-    return [{"role": "system", "content": text}, *messages]
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def _map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:

@@ -1,82 +1,201 @@
-"""Sorts an answer's text, as it arrives, into reasoning, content and tool calls."""
+"""Sorts a turn's text, as it arrives, into reasoning, content and tool calls."""
 
-from typing import Literal
+import re
+from collections.abc import Collection, Sequence
 
-from edgespec.text.stream import overlap
-from edgespec.text.tools import CallFormat, ToolCall
-
-THINK_START, THINK_END = "<think>", "</think>"
-
-#: Whether reasoning is set apart: not at all, if the answer opens it, or from the first token on.
-Thinking = Literal["ignored", "possible", "begun"]
+from edgespec.text.formats.base import BLANK, Admits, UnmarkedFormat
+from edgespec.text.layout import Layout
+from edgespec.text.tools import ToolCall
 
 
 class Reply:
-    def __init__(self, thinking: Thinking = "ignored", calls: CallFormat | None = None) -> None:
+    """Its parts come in this order: opening, reasoning, start, content, calls."""
+
+    def __init__(
+        self,
+        layout: Layout | None = None,
+        stop: Sequence[str] = (),
+        *,
+        split: bool = False,
+        silent: Collection[str] = (),
+        admits: Admits | None = None,
+    ) -> None:
+        """Unless it is `split` off, reasoning stays in the content, less its `silent` markers."""
         self.reasoning = self.content = ""
-        self._format = calls
-        self._part = {"ignored": "content", "possible": "opening", "begun": "reasoning"}[thinking]
-        self._held = ""  # perhaps the start of a marker; or the calls
+        #: Whether a stop string came.
+        self.stopped = False
+        self._layout = layout = layout or Layout()
+        self._stop, self._split, self._silent, self._admits = stop, split, silent, admits
+        self._form = layout.form if layout.tools else None
+        self._call_markers = self._form.markers if self._form else ()
+        self._tags = layout.style.answer_tags if split and layout.schema is None else None
+        self._closing_tag: tuple[str, ...] = ()
+        first = "start" if self._form or self._tags else "content"
+        self._part = {"off": first, "possible": "opening", "begun": "reasoning"}[layout.thinking]
+        self._held = ""  # perhaps the start of a marker or a stop string; or the calls
         #: Blank space next to a marker belongs to no part.
-        self._after_marker = thinking == "begun"
+        self._after_marker = layout.thinking == "begun"
+        self._calls: list[ToolCall] = []
 
     @property
     def markers(self) -> list[str]:
         """Special tokens with these spellings must show in the text."""
-        thinking = [THINK_START, THINK_END] if self._part != "content" else []
-        return thinking + (self._format.markers if self._format else [])
+        style = self._layout.style
+        thinking = [] if self._layout.thinking == "off" else [style.start, style.end]
+        calling = [*self._call_markers, *self._form.markup] if self._form else []
+        return [*thinking, *(self._tags or ()), *calling]
 
     @property
-    def is_calling(self) -> bool:
-        return self._part == "calls"
+    def is_undecided(self) -> bool:
+        """Whether the latest text may yet turn out to be a marker before the answer."""
+        return self._part in ("opening", "start") and bool(self._held)
+
+    @property
+    def is_before_answer(self) -> bool:
+        """Whether all text so far was reasoning, or the markers and blanks around it."""
+        is_between = self._part == "start" and self._after_marker
+        return self._part == "reasoning" or is_between
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        return self._format.read(self._held) if self._format and self.is_calling else []
+        """Once it is finished."""
+        return self._calls
 
-    def add(self, text: str) -> None:
+    def add(self, text: str, *, is_last: bool = False) -> None:
+        if self.stopped:
+            return
         self._held += text
         if self._part == "opening":
-            start = self._held.lstrip()
-            if start.startswith(THINK_START):
-                self._enter("reasoning", start.removeprefix(THINK_START))
-            elif not THINK_START.startswith(start):
-                self._part = "content"
+            self._open(is_last)
         if self._part == "reasoning":
-            self.reasoning += self._take_until([THINK_END], then="content")
+            self._reason(is_last)
+        if self._part == "start":
+            self._start(is_last)
         if self._part == "content":
-            self.content += self._take_content()
+            self._answer(is_last)
+
+    def would_stop(self, text: str) -> bool:
+        """Whether `text`, which is not certain to stay as it is, completes a stop string."""
+        whole = self._held + text
+        return self._part == "content" and any(stop in whole for stop in self._stop)
+
+    def stops_at_token(self, spelling: str) -> bool:
+        """For a special token, which the text leaves out."""
+        return self._part != "calls" and any(spelling in stop for stop in self._stop)
 
     def finish(self) -> None:
-        if self._part == "reasoning":
-            self.reasoning += self._held.rstrip()
-        elif self._part != "calls":
-            self.content += self._held
-        if self._part != "calls":
-            self._held = ""
+        self.add("", is_last=True)
+        if self._part == "calls" and self._form and self._admits:
+            self._calls = self._form.read(self._held, self._layout.tools, self._admits)
+            if not self._call_markers and self._layout.schema is not None and not self._is_valid():
+                # The schema let an answer through that only looks like a call.
+                self._calls, self.content = [], self.content + self._held
+        self._held, self._part = "", "finished"
 
-    def _take_content(self) -> str:
-        markers = self._format.markers if self._format else []
-        if self._format and not markers and not self.content:
-            # This format has no marker, and an answer that starts with a brace is a call.
-            if self._held.lstrip().startswith("{"):
-                self._part = "calls"
-            if self._part == "calls" or not self._held.strip():
-                return ""
-        return self._take_until(markers, then="calls")
+    def _is_valid(self) -> bool:
+        if self._layout.must_call or not self._admits:
+            return True
+        tools = {tool.name: tool for tool in self._layout.tools}
+        return any(
+            self._admits(tools[call.name], tools[call.name].schema, call.arguments)
+            for call in self._calls
+        )
 
-    def _take_until(self, markers: list[str], then: str) -> str:
+    def _open(self, is_last: bool) -> None:
+        marker, text = self._layout.style.start, self._held.lstrip(BLANK)
+        if text.startswith(marker):
+            self._pass(marker, then="reasoning")
+        elif is_last or not marker.startswith(text):
+            self._part = "start"
+
+    def _reason(self, is_last: bool) -> None:
+        end = self._layout.style.end
+        self._skip_blanks()
+        markers = [end, *self._call_markers]
+        marker, limit = _first(self._held, markers, is_last)
+        thought = self._take(len(self._held[:limit].rstrip(BLANK)))
+        if self._split:
+            self.reasoning += thought
+        else:
+            self.content += thought
+        if marker == end and any(end in stop for stop in self._stop):
+            self.stopped, self._part = True, "finished"
+        elif marker:
+            self._pass(marker, then="start" if marker == end else "calls")
+        elif is_last:
+            self._set_aside(self._take(limit))
+
+    def _start(self, is_last: bool) -> None:
+        self._skip_blanks()
+        text, form, tools = self._held.lstrip(BLANK), self._form, self._layout.tools
+        openers = [*self._call_markers, *(self._tags or ())[:1]]
+        if self._tags and text.startswith(self._tags[0]):
+            self._pass(self._tags[0], then="start")
+            self._closing_tag = self._tags[1:]
+            self._tags = None
+            self._start(is_last)
+        elif marker := next(filter(text.startswith, self._call_markers), None):
+            self._pass(marker, then="calls")
+        elif isinstance(form, UnmarkedFormat) and any(
+            re.match(form.head(t.name), text) for t in tools
+        ):
+            self._part = "calls"
+        elif is_last or not (
+            (not text and self._after_marker)
+            or any(opener.startswith(text) for opener in openers)
+            or (isinstance(form, UnmarkedFormat) and form.may_become_call(text, tools))
+        ):
+            self._part = "content"
+
+    def _answer(self, is_last: bool) -> None:
+        self._skip_blanks()
+        # In JSON, a marker can only be a part of some string.
+        markers = [*self._call_markers, *self._closing_tag] if self._layout.schema is None else []
+        marker, limit = _first(self._held, markers, is_last)
+        stop, stop_limit = _first(self._held, self._stop, is_last)
+        if stop and stop_limit < limit:
+            self.content += self._held[:stop_limit]
+            self.stopped, self._part = True, "finished"
+        elif marker:
+            self.content += self._take(len(self._held[:limit].rstrip(BLANK)))
+            self._pass(marker, then="content" if marker in self._closing_tag else "calls")
+            if self._part == "content":
+                self._closing_tag = ()
+                self._answer(is_last)
+        else:
+            certain = self._held[: min(limit, stop_limit)]
+            self.content += self._take(
+                len(certain.rstrip(BLANK) if markers and not is_last else certain)
+            )
+
+    def _take(self, length: int) -> str:
+        taken, self._held = self._held[:length], self._held[length:]
+        return taken
+
+    def _pass(self, marker: str, then: str) -> None:
+        """Drops the blanks and the marker with which the held text begins."""
+        blanks, _, self._held = self._held.partition(marker)
+        if then != "calls":
+            self._set_aside(blanks + ("" if marker in self._silent else marker))
+        self._part, self._after_marker = then, True
+
+    def _skip_blanks(self) -> None:
         if self._after_marker:
-            self._held = self._held.lstrip()
+            self._set_aside(self._take(len(self._held) - len(self._held.lstrip(BLANK))))
             self._after_marker = not self._held
-        text = self._held
-        if found := [marker for marker in markers if marker in text]:
-            before, _, after = text.partition(min(found, key=text.index))
-            self._enter(then, after)
-            return before.rstrip()
-        certain = text[: len(text) - overlap(text, markers)].rstrip() if markers else text
-        self._held = text[len(certain) :]
-        return certain
 
-    def _enter(self, part: str, text: str) -> None:
-        self._part, self._held, self._after_marker = part, text, True
+    def _set_aside(self, text: str) -> None:
+        if not self._split:
+            self.content += text
+
+
+def _first(text: str, strings: Sequence[str], is_last: bool) -> tuple[str | None, int]:
+    """The first of `strings` in `text`, and where; or else None, and where one may be beginning."""
+    if found := [string for string in strings if string in text]:
+        first = min(found, key=text.index)
+        return first, text.index(first)
+    longest = 0 if is_last else min(len(text), max(map(len, strings), default=0))
+    for length in range(longest, 0, -1):
+        if any(string.startswith(text[-length:]) for string in strings):
+            return None, len(text) - length
+    return None, len(text)

@@ -36,11 +36,13 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]],
         variables: Mapping[str, Any],
+        *,
+        opens_answer: bool = True,
     ) -> str:
-        """The conversation, up to where the assistant's answer starts."""
+        """The conversation; with `opens_answer`, up to where the assistant's next one starts."""
         if taken := sorted(self._own_names & variables.keys()):
             raise OptionError(f"chat_template_kwargs cannot set {taken[0]}; leave it out.")
-        own = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
+        own = {"messages": messages, "tools": tools or None, "add_generation_prompt": opens_answer}
         try:
             return self._template.render({"documents": None, **variables, **own})
         except Exception as error:  # a template is a program, and may fail in any way

@@ -98,6 +98,8 @@ def export_bundle(
         (folder / names.TOKENIZER_FILE).write_text(tokenizer.definition, "utf-8")
         if tokenizer.chat_template is not None:
             (folder / names.TEMPLATE_FILE).write_text(tokenizer.chat_template, "utf-8")
+        if tokenizer.tool_template is not None:
+            (folder / names.TOOL_TEMPLATE_FILE).write_text(tokenizer.tool_template, "utf-8")
 
         progress("Comparing the bundle with the original", 0, 0)
         graph, stored = read_graph(folder / names.GRAPH_FILE), WeightFile(writer.path)

@@ -18,6 +18,8 @@ class SourceTokenizer:
     original: Any
     definition: str
     chat_template: str | None
+    #: For prompts with tools, if they have their own.
+    tool_template: str | None
     special_tokens: dict[str, str]
     #: One more than the highest id.
     size: int
@@ -44,11 +46,13 @@ def read_tokenizer(folder: Path, config: Any) -> SourceTokenizer:
         ) from error
     # A prompt is never cut or padded.
     definition |= {"truncation": None, "padding": None}
-    template = original.chat_template
+    given = original.chat_template
+    templates = given if isinstance(given, dict) else {"default": given}
     return SourceTokenizer(
         original,
         json.dumps(definition, ensure_ascii=False),
-        (template.get("default") if isinstance(template, dict) else template) or None,
+        templates.get("default") or None,
+        templates.get("tool_use") or None,
         {k: v for k, v in original.special_tokens_map.items() if isinstance(v, str)},
         size=max(original.get_vocab().values()) + 1,
     )

@@ -135,7 +135,7 @@ def test_what_cannot_be_enforced_is_refused_before_the_answer(plain, schema):
         plain.stream(PROMPT, schema=schema)
 
 
-@pytest.mark.parametrize("more", [{"stop": "}"}, {"tools": [schemas.MOVE]}, {"schema": "object"}])
+@pytest.mark.parametrize("more", [{"continue_final_message": True}, {"schema": "object"}])
 def test_options_that_do_not_go_with_a_schema(plain, more):
     with pytest.raises(edgespec.OptionError):
         plain.stream(PROMPT, **{"schema": COMMAND} | more)

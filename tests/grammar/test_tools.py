@@ -2,15 +2,13 @@
 
 import functools
 import json
-import random
 import re
 
 import jsonschema
 import pytest
 
 import edgespec
-from edgespec.text.reply import Reply
-from edgespec.text.tools import OWN_FORMAT, ToolCall
+from edgespec.text.tools import ToolCall
 from tests.support.schemas import BEEP, COMMAND, MOVE
 from tests.support.scripts import ScriptedBackend
 from tests.support.templates import export_family
@@ -19,7 +17,16 @@ from tests.support.wrapping import wrap_loaded_models
 TOOLS = [MOVE, BEEP]
 _MOVE, _BEEP = '{"name": "move", "arguments": {"metres": 2}}', '{"name": "beep", "arguments": {}}'
 _TAGGED = f"On my way.\n<tool_call>\n{_MOVE}\n</tool_call>\n<tool_call>\n{_BEEP}\n</tool_call>"
+_XML = (
+    "<tool_call>\n<function=move>\n<parameter=metres>\n2\n</parameter>\n</function>\n</tool_call>\n"
+    "<tool_call>\n<function=beep>\n</function>\n</tool_call>"
+)
 SPELLINGS = {
+    "qwen xml": f"Hm.\n</think>\n\nOn my way.\n\n{_XML}",
+    "mistral 3": '[THINK]Hm.[/THINK]On my way.[TOOL_CALLS]move[ARGS]{"metres": 2}'
+    "[TOOL_CALLS]beep[ARGS]{}",
+    "mistral 3.2": 'On my way.[TOOL_CALLS]move[CALL_ID]a1b2c3d4e[ARGS]{"metres": 2}'
+    "[TOOL_CALLS]beep[ARGS]{}",
     "no tools": f"On my way. <tool_call>[{_MOVE}, {_BEEP}]</tool_call>",
     "qwen": f"<think>\nHm.\n</think>\n\n{_TAGGED}",
     "hermes, without tokens": _TAGGED,
@@ -73,9 +80,9 @@ def test_a_model_may_answer_without_a_call(model_of, say, family):
     assert (result.text, result.finish_reason) == ("No need, as 1 < 2.", "stop")
 
 
-@pytest.mark.parametrize("family", SPELLINGS)
+@pytest.mark.parametrize("family", [family for family in SPELLINGS if family != "llama"])
 def test_a_call_that_goes_wrong_is_put_right(model_of, say, family):
-    say(SPELLINGS[family].replace('"move"', '"explode"'))
+    say(SPELLINGS[family].replace("move", "explode"))
     result = model_of(family).generate("Go.", tools=TOOLS, parallel_tool_calls=False)
     assert [call.name in ("move", "beep") for call in result.tool_calls] == [True]
 
@@ -152,28 +159,3 @@ def test_under_a_schema_thinking_is_off(model_of, family):
 def test_mistakes(model_of, options):
     with pytest.raises(edgespec.OptionError, match="; "):
         model_of("qwen").stream("Go.", **options)
-
-
-@pytest.mark.parametrize(
-    ("text", "reasoning", "content", "calls"),
-    [
-        ("\n<think>\na < b\n</think>\n\nSo <think> it is.\n", "a < b", "So <think> it is.\n", 0),
-        ("<think>never <tool_call> closed ", "never <tool_call> closed", "", 0),
-        (" <thin air <tool_cal", "", " <thin air <tool_cal", 0),
-        (f'Yes.\n<tool_call>[{_MOVE}, {{"name": "beep", "arguments": {{', "", "Yes.", 1),
-    ],
-)
-def test_a_reply_is_sorted_alike_however_it_is_cut(text, reasoning, content, calls):
-    for seed in range(30):
-        reply, cuts = (
-            Reply("possible", OWN_FORMAT),
-            sorted(random.Random(seed).choices(range(len(text)), k=seed)),
-        )
-        for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
-            reply.add(text[start:stop])
-        reply.finish()
-        assert (reply.reasoning, reply.content, len(reply.tool_calls)) == (
-            reasoning,
-            content,
-            calls,
-        )

@@ -125,6 +125,48 @@ def test_a_round_of_tools_with_a_model_that_thinks(tmp_path):
         assert direct.usage.prompt_tokens > thinking.usage.prompt_tokens
 
 
+def test_hints_and_nulls_change_nothing(server):
+    hints = {"verbosity": "low", "cache_prompt": True, "keep_alive": "5m", "store": False}
+    nulls = dict.fromkeys(["reasoning_effort", "audio", "functions", "web_search_options", "n"])
+    expected = server.chat().choices[0].message.content
+    for more in (hints, nulls, {"stream_options": {"unheard_of": None}}):
+        assert server.chat(extra_body=more).choices[0].message.content == expected
+    assert server.chat(reasoning_effort="none").choices[0].message.content == expected
+
+
+def test_histories_as_other_clients_write_them(server):
+    def prompt_tokens(**answer):
+        messages = [*HELLO, {"role": "assistant", **answer}, {"role": "user", "content": " "}]
+        return server.chat(messages, max_tokens=1).usage.prompt_tokens
+
+    expected = prompt_tokens(content="No.")
+    assert prompt_tokens(content="No.", tool_calls=[], function_call=None, audio=None) == expected
+    assert prompt_tokens(content=[{"type": "refusal", "refusal": "No."}]) == expected
+    assert prompt_tokens(content=None, refusal="No.") == expected
+
+
+def test_a_last_turn_is_continued(server, plain):
+    messages = [*HELLO, {"role": "assistant", "content": "The museum"}]
+    text = f"<|im_start|>user\n{HELLO[0]['content']}<|im_end|>\n<|im_start|>assistant\nThe museum"
+    more = {"continue_final_message": True, "add_generation_prompt": False}
+    (choice,) = server.chat(messages, extra_body=more).choices
+    assert choice.message.content == plain.generate(text, raw=True, max_tokens=20).text
+    with pytest.raises(openai.BadRequestError, match="add_generation_prompt"):
+        server.chat(messages, extra_body=more | {"add_generation_prompt": True})
+
+
+def test_tools_with_a_response_format(server):
+    listed = [{"type": "function", "function": {"name": "beep"}}]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": listed}}
+    ask = {"tools": [MOVE, BEEP], "response_format": {"type": "json_object"}, "max_tokens": 99}
+    server.order('say <tool_call>[{"name": "beep", "arguments": {}}]</tool_call>')
+    (called,) = server.chat(tool_choice=choice, **ask).choices[0].message.tool_calls
+    server.order('say {"done": true}')
+    text = server.chat(**ask).choices[0].message.content
+    server.order("")
+    assert (called.function.name, text) == ("beep", '{"done": true}')
+
+
 def test_cached_tokens_when_callers_take_turns(server):
     for turn, question in enumerate(["Why?", "How?"]):
         for start in (2000, 2500):

@@ -33,7 +33,7 @@ def assert_refused(response, status, *words):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "king", "content": "a"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content"),
-        ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+        ({"reasoning_effort": "huge"}, "reasoning_effort"),
         ({"functions": []}, "functions is not supported"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"top_logprobs": 2}, "logprobs"),

@@ -1,17 +1,23 @@
 import numpy as np
 
+from edgespec.decoding.answer import Answer
+from edgespec.decoding.options import AnswerOptions
+from edgespec.sampling import Sampling
 from edgespec.text.stream import TextStream
 
 SAMPLE = "Two  spaces, a line\n\n 世界 🤖🤖 é � and the end ."
 
 
 def pieces(text, ids, stop=()):
-    stream, emitted = TextStream(text.tokenizer, stop), []
+    options = AnswerOptions(Sampling(), stop=tuple(stop))
+    answer, emitted = Answer([0], options, text.tokenizer, (), 4096, raw=False), []
     for token in ids:
-        emitted.append(stream.add(token))
-        if stream.stopped:
-            break
-    return [*emitted, stream.finish()]
+        answer.add(token)
+        emitted.append(answer.take_chunk().text)
+        if answer.finish_reason:
+            return emitted
+    answer.finish("length")
+    return [*emitted, answer.take_chunk().text]
 
 
 def sample_ids(text):
@@ -30,6 +36,18 @@ def test_streamed_text_equals_the_whole_decoded_at_once(text):
         ]
         whole = text.original.decode(ids, skip_special_tokens=True)
         assert "".join(pieces(text, ids)) == whole
+
+
+def test_a_long_run_of_incomplete_bytes_takes_linear_work(text, monkeypatch):
+    decode, counts = text.tokenizer.decode, []
+    stray = next(t for t in range(3, text.source.size) if decode([t]) == "\ufffd")
+    ids = [*[stray] * 4000, *sample_ids(text)]
+    monkeypatch.setattr(
+        text.tokenizer, "decode", lambda ids: counts.append(len(ids)) or decode(ids)
+    )
+    emitted = pieces(text, ids)
+    assert ("".join(emitted), emitted[-1]) == (decode(ids), "")
+    assert sum(counts) < 20 * len(ids)
 
 
 def test_text_is_not_held_back_without_need(text):

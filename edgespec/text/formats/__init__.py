@@ -1,0 +1,1 @@
+"""How each family of models spells tool calls: one file per format."""
