@@ -70,7 +70,8 @@ class TurnGrammar:
     def _unwritable(self) -> list[str]:
         """Markers with a token of their own, spelled out; or all markup, if calls are barred."""
         if self._form and not self._layout.tools:
-            return [*self._form.markers, *self._form.markup]
+            # Without the closing bracket, or a model would write <tool_calls> instead.
+            return [text.rstrip(">]") for text in (*self._form.markers, *self._form.markup)]
         return [marker for marker in self._markers if self._rules.special(marker)]
 
     def _into_calls(self, text: str) -> list[str]:

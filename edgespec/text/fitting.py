@@ -2,20 +2,21 @@
 
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from edgespec.text.formats.base import CallFormat, as_json
+from edgespec.text.formats.base import Call, as_json
 from edgespec.text.history import Turn
 from edgespec.text.traits import Traits
 
+_Write = Callable[[Sequence[Call]], str]
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
-def fitted(turns: list[Turn], traits: Traits, form: CallFormat) -> list[Turn]:
-    """`form` spells the calls that the template cannot."""
+def fitted(turns: list[Turn], traits: Traits, write: _Write) -> list[Turn]:
+    """`write` spells the calls that the template cannot."""
     if any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
-        turns = _with_tool_turns(turns, traits, form)
+        turns = _with_tool_turns(turns, traits, write)
     if any(map(_is_empty_answer, turns)) and not traits.takes_empty_answers:
         turns = [turn for turn in turns if not _is_empty_answer(turn)] or turns
     turns = _with_system(turns, traits)
@@ -44,12 +45,12 @@ def with_instruction(turns: list[Turn], text: str) -> list[Turn]:
     return [{"role": "system", "content": text}, *turns]
 
 
-def _with_tool_turns(turns: list[Turn], traits: Traits, form: CallFormat) -> list[Turn]:
+def _with_tool_turns(turns: list[Turn], traits: Traits, write: _Write) -> list[Turn]:
     if not traits.takes_any_id:
         turns = [_with_short_ids(turn) for turn in turns]
     if traits.sample.call and not traits.sample.two_calls:
         turns = _one_call_per_turn(turns)
-    turns = [_with_calls(turn, traits, form) if "tool_calls" in turn else turn for turn in turns]
+    turns = [_with_calls(turn, traits, write) if "tool_calls" in turn else turn for turn in turns]
     if traits.shows_results:
         return turns
     return [
@@ -60,11 +61,11 @@ def _with_tool_turns(turns: list[Turn], traits: Traits, form: CallFormat) -> lis
     ]
 
 
-def _with_calls(turn: Turn, traits: Traits, form: CallFormat) -> Turn:
+def _with_calls(turn: Turn, traits: Traits, write: _Write) -> Turn:
     calls = turn["tool_calls"]
     are_objects = all(isinstance(call["function"]["arguments"], Mapping) for call in calls)
     if not traits.sample.call or not (are_objects or traits.takes_malformed_arguments):
-        text = form.write([{"id": call["id"], **call["function"]} for call in calls])
+        text = write([{"id": call["id"], **call["function"]} for call in calls])
         return {"role": turn["role"], "content": turn["content"] + text}
     if traits.wants_arguments_as_text:
         calls = [call | {"function": _with_text_arguments(call["function"])} for call in calls]

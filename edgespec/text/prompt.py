@@ -9,7 +9,7 @@ from edgespec.errors import OptionError, PromptError, PromptTooLongError
 from edgespec.text.fitting import fitted, fitted_tools, with_instruction
 from edgespec.text.formats.base import CallFormat
 from edgespec.text.formats.detection import refusal
-from edgespec.text.formats.fallback import FALLBACK, describe_tools
+from edgespec.text.formats.fallback import FALLBACK, describe_tools, retell
 from edgespec.text.history import Turn, normalised
 from edgespec.text.reasoning import ReasoningStyle
 from edgespec.text.template import ChatTemplate
@@ -94,9 +94,10 @@ class PromptEncoder:
             offered, named = _map_strings(extras, functools.partial(protect, from_visitor=True))
             has_calls = any("tool_calls" in turn for turn in turns)
             form = (self.call_format if offered or has_calls else None) or FALLBACK
+            write = retell if form is FALLBACK and not offered else form.write
             if offered and (form is FALLBACK or not traits.lists_tools):
                 turns, offered = with_instruction(turns, describe_tools(offered, form)), []
-            turns, offered = fitted(turns, traits, form), fitted_tools(offered, traits)
+            turns, offered = fitted(turns, traits, write), fitted_tools(offered, traits)
             text = traits.template.render(turns, offered, named, opens_answer=not continuing)
             return self._bounded(_cut_at(end, text) if continuing else text)
 

@@ -162,7 +162,7 @@ def test_no_turn_is_lost_to_a_template_that_takes_only_alternating_ones(render):
     ]
     assert render(_ALTERNATING, history) == (
         "user:Be brief.\n\nBe kind.|assistant:Hello.|user:Go\n\nnow.|"
-        'assistant:<tool_call>[{"name": "f1", "arguments": {}}]</tool_call>|'
+        "assistant:I called f1 with {}.|"
         "user:Result of f1: done\n\nAnd?|"
     )
     assert render(_ALTERNATING, history[1:3]) == "user:|assistant:Hello.|user:Go|"

@@ -146,6 +146,11 @@ def test_no_call_is_written_where_none_may_be_made(speaker, family, options):
         speaker(family).say(closing + CALLS[family], HISTORY, **options)
 
 
+def test_a_barred_marker_is_not_replaced_by_a_longer_one(speaker):
+    with pytest.raises(Forbidden):
+        speaker("no tools").say("<tool_calls>", HISTORY)
+
+
 @pytest.mark.parametrize(
     "text", ['{"wheels": 4}', '{"name": "Bob", "parameters": {}}', '{"name": "move"}', "{", " {x"]
 )

@@ -3,10 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from edgespec.text.formats.base import CallFormat, as_json
+from edgespec.text.formats.base import Call, CallFormat, as_json
 from edgespec.text.formats.json_calls import JsonCalls
 
 FALLBACK = JsonCalls(("<tool_call>",), ("</tool_call>",), closing="]</tool_call>")
+
+
+def retell(calls: Sequence[Call]) -> str:
+    """Earlier calls, where no more may be made: markup would only be imitated."""
+    return " ".join(f"I called {call['name']} with {as_json(call['arguments'])}." for call in calls)
 
 
 def describe_tools(tools: Sequence[Mapping[str, Any]], form: CallFormat) -> str:
