@@ -427,3 +427,9 @@ def test_a_gpu_is_never_left_unused_silently(has_gpu, asked, warned, offer, monk
     with caplog.at_level(logging.WARNING, "edgespec"):
         assert OnnxRuntimeBuilder(1).target == "onnxruntime-cpu"
     assert ("install onnxruntime-gpu" in caplog.text) == warned
+
+
+def test_it_drafts_only_when_asked(bundle):
+    for options, drafter in [({}, "none"), ({"drafter": "racer", "tree_size": 4}, "racer")]:
+        with edgespec.load(bundle, backend="onnxruntime", **options) as model:
+            assert model.drafter == drafter
