@@ -10,16 +10,20 @@ A pass computes some rows, and writes their keys and values to cache slots of th
     logit_rows  int64 [asked]
     dense_experts  float32 [1]     1 to compute every expert, or else 0
 
-A move copies the slots `sources` (int64 [moved]) to `slots` (int64 [moved, 1]).
+A move copies the slots `sources` (int64 [moved]) to `slots` (int64 [moved, 1]). A read gives the
+slots `sources` of each cache as `rows.` and the cache's name, and a write takes them for `slots`.
 """
 
 PASS_FILE = "pass.onnx"
 MOVE_FILE = "move.onnx"
+READ_FILE = "read.onnx"
+WRITE_FILE = "write.onnx"
 DATA_FILE = "data.bin"
 
 #: Inputs of [slots, ...] have this prefix. Each has an output, to be bound to the same memory.
 CACHE = "cache."
 UPDATED = "updated."
+ROWS = "rows."
 RESULTS = ("logits", "top_ids", "top_logits", "top_probabilities", "experts_read")
 
 # Attention's scores and the logits grow with the rows, so a longer chunk takes several passes.

@@ -11,8 +11,11 @@ from edgespec.backends.onnxruntime.layout import (
     DATA_FILE,
     MOVE_FILE,
     PASS_FILE,
+    READ_FILE,
     RESULTS,
+    ROWS,
     UPDATED,
+    WRITE_FILE,
 )
 from edgespec.backends.onnxruntime.weights import StoredWeights
 from edgespec.backends.onnxruntime.writer import ModelWriter, Shape
@@ -44,6 +47,8 @@ def lower(graph: Graph, weights: WeightFile, folder: Path) -> None:
     lowering.model.save(folder / PASS_FILE)
     if lowering.caches:
         _move_model(lowering.caches).save(folder / MOVE_FILE)
+        _read_model(lowering.caches).save(folder / READ_FILE)
+        _write_model(lowering.caches).save(folder / WRITE_FILE)
 
 
 def _move_model(caches: dict[str, tuple[DTypeLike, Shape]]) -> ModelWriter:
@@ -52,6 +57,23 @@ def _move_model(caches: dict[str, tuple[DTypeLike, Shape]]) -> ModelWriter:
     for name, (dtype, shape) in caches.items():
         moved = model.node("Gather", model.input(name, dtype, shape), sources)
         _write_slots(model, name, dtype, shape, moved)
+    return model
+
+
+def _read_model(caches: dict[str, tuple[DTypeLike, Shape]]) -> ModelWriter:
+    model = ModelWriter()
+    sources = model.input("sources", np.int64, ["rows"])
+    for name, (dtype, shape) in caches.items():
+        model.output(ROWS + name, dtype, ["rows", *shape[1:]])
+        model.node("Gather", model.input(name, dtype, shape), sources, named=ROWS + name)
+    return model
+
+
+def _write_model(caches: dict[str, tuple[DTypeLike, Shape]]) -> ModelWriter:
+    model = ModelWriter()
+    for name, (dtype, shape) in caches.items():
+        rows = model.input(ROWS + name, dtype, ["rows", *shape[1:]])
+        _write_slots(model, name, dtype, shape, rows)
     return model
 
 

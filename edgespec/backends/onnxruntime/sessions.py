@@ -1,6 +1,5 @@
 """A build's sessions, and the KV cache that stays bound to them on the provider's device."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,8 +13,11 @@ from edgespec.backends.onnxruntime.layout import (
     DATA_FILE,
     MOVE_FILE,
     PASS_FILE,
+    READ_FILE,
     RESULTS,
+    ROWS,
     UPDATED,
+    WRITE_FILE,
 )
 from edgespec.backends.onnxruntime.provider import Provider
 from edgespec.tree import Predictions
@@ -35,18 +37,21 @@ class Sessions:
             if value.name.startswith(CACHE)
         }
         self.vocab_size: int = next(v.shape[1] for v in session.get_outputs() if v.name == "logits")
-        self._provider, self._caches = provider, list(caches.values())
-        self._split_sizes = [
-            ATTENTION_SPLIT * math.prod(v.shape[1:]) * np.dtype(_CACHE_TYPES[v.type]).itemsize
+        self._provider = provider
+        parts = [
+            (ROWS + v.name, _CACHE_TYPES[v.type], (ATTENTION_SPLIT, *v.shape[1:]))
             for v in session.get_inputs()
             if v.name in caches
         ]
-        self.split_bytes = sum(self._split_sizes)
+        self._split, self._parts = np.dtype(parts), [name for name, *_ in parts]
+        self.split_bytes = self._split.itemsize
         self._pass = _BoundSession(session, provider.device, caches, RESULTS)
-        self._move: _BoundSession | None = None
+        # The library itself copies only whole tensors to and from a device.
+        self._copiers: dict[str, _BoundSession] = {}
         if caches:
-            mover = provider.open_session(files.checked_path(MOVE_FILE), threads=1)
-            self._move = _BoundSession(mover, provider.device, caches, ())
+            for name, results in ((MOVE_FILE, []), (READ_FILE, self._parts), (WRITE_FILE, [])):
+                copier = provider.open_session(files.checked_path(name), threads=1)
+                self._copiers[name] = _BoundSession(copier, provider.device, caches, results)
         #: By the last pass.
         self.experts_read = 0
         self._device_logits: Any = None
@@ -73,29 +78,26 @@ class Sessions:
         return self._logits
 
     def move(self, sources: NDArray[np.int64], slots: NDArray[np.int64]) -> None:
-        if self._move is not None:
-            with self._provider.explaining_errors():
-                self._move.run({"sources": sources, "slots": slots[:, None]})
+        self._copy(MOVE_FILE, {"sources": sources, "slots": slots[:, None]})
 
     def save_split(self, split: int, to: NDArray[np.uint8]) -> None:
-        with self._provider.explaining_errors():
-            for cache, part in zip(self._caches, self._parts(to), strict=False):
-                part[:] = _split_of(cache.numpy(), split)
+        copied = self._copy(READ_FILE, {"sources": _slots_of(split)})
+        for name, rows in zip(self._parts, copied, strict=True):
+            to.view(self._split)[name][0] = rows
 
     def restore_split(self, split: int, saved: NDArray[np.uint8]) -> None:
+        rows = {name: saved.view(self._split)[name][0] for name in self._parts}
+        self._copy(WRITE_FILE, rows | {"slots": _slots_of(split)[:, None]})
+
+    def _copy(self, kind: str, inputs: Inputs) -> list[NDArray[Any]]:
+        """A graph without attention has nothing to copy."""
         with self._provider.explaining_errors():
-            for cache, part in zip(self._caches, self._parts(saved), strict=False):
-                # The library copies only whole tensors to and from a device.
-                whole = cache.numpy().copy()
-                _split_of(whole, split)[:] = part
-                cache.update_inplace(whole)
-
-    def _parts(self, split: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-        return np.split(split, np.cumsum(self._split_sizes, dtype=int))
+            results = self._copiers[kind].run(inputs) if self._copiers else []
+            return [value.numpy() for value in results]
 
 
-def _split_of(cache: NDArray[Any], split: int) -> NDArray[np.uint8]:
-    return cache[split * ATTENTION_SPLIT :][:ATTENTION_SPLIT].reshape(-1).view(np.uint8)
+def _slots_of(split: int) -> NDArray[np.int64]:
+    return np.arange(ATTENTION_SPLIT, dtype=np.int64) + split * ATTENTION_SPLIT
 
 
 class _BoundSession:
@@ -110,9 +112,11 @@ class _BoundSession:
         self._binding = session.io_binding()
         # First, because outputs come back in the order in which they were first bound.
         self._bind_results()
+        outputs = {value.name for value in session.get_outputs()}
         for name, cache in caches.items():
             self._binding.bind_ortvalue_input(name, cache)
-            self._binding.bind_ortvalue_output(UPDATED + name, cache)
+            if UPDATED + name in outputs:
+                self._binding.bind_ortvalue_output(UPDATED + name, cache)
 
     def run(self, inputs: Inputs) -> list[Any]:
         """The results are OrtValues on the device, and last until the next run."""
