@@ -11,6 +11,7 @@ from edgespec.grammar.constraint import Constraint
 from edgespec.sampling import Rule
 from edgespec.text.reply import Reply
 from edgespec.text.stream import TextStream
+from edgespec.text.structure import TextRule
 from edgespec.text.tokenizer import Tokenizer
 
 
@@ -42,7 +43,9 @@ class Answer:
         self._limit = min(context, len(prompt) + (options.max_tokens or context))
         self._end_ids = end_ids
         self._tokenizer = tokenizer
-        continuing = prompt if raw or options.continue_final_message else ()
+        # A space at the start counts for a rule, as it does in the middle of a text.
+        keeps_space = raw or options.continue_final_message or isinstance(options.schema, TextRule)
+        continuing = prompt if keeps_space else ()
         self._stream = TextStream(tokenizer, continuing, shown=self.reply.markers)
         self._sent_content = self._sent_reasoning = self._sent_tokens = self._sent_logprobs = 0
         self._content_before_last = 0

@@ -128,6 +128,6 @@ class AnswerFactory:
             )
         if max(ids) >= sizes.vocab_size:
             raise PromptError(
-                f"The prompt has token {max(ids)}, which the tokenizer knows but the model does "
-                "not; leave it out, or export the model with its own tokenizer."
+                f"The prompt has token {max(ids)}, and the model has only {sizes.vocab_size}; "
+                "leave it out, or export the model with its own tokenizer."
             )

@@ -10,6 +10,7 @@ from edgespec.errors import OptionError
 from edgespec.ranges import check_integer, check_number
 from edgespec.sampling import Sampling
 from edgespec.text.reasoning import EFFORTS
+from edgespec.text.structure import Structure, TextRule, resolve_structure
 from edgespec.text.tools import ToolUse, resolve_tools
 
 MOST_TOP_LOGPROBS = 20
@@ -32,6 +33,7 @@ class AnswerKeywords(TypedDict, total=False):
     stop: str | Sequence[str] | None
     cactus_delta: float | None
     schema: Mapping[str, Any] | None
+    structured_outputs: Mapping[str, Any] | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
@@ -53,7 +55,7 @@ class AnswerOptions:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     #: How many alternatives to list beside each token's log-probability.
     logprobs: int | None = None
-    schema: Mapping[str, Any] | None = None
+    schema: Structure | None = None
     tool_use: ToolUse | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     split_reasoning: bool = False
@@ -91,6 +93,9 @@ def resolve_options(keywords: AnswerKeywords, defaults: SamplingDefaults) -> Ans
 
     if (effort := given.get("reasoning_effort")) not in (None, *EFFORTS):
         raise OptionError(f"reasoning_effort is {effort!r}; choose from {', '.join(EFFORTS)}.")
+    structure = resolve_structure(mapping("structured_outputs"))
+    if structure is not None and "schema" in given:
+        raise OptionError("There is both a schema and structured_outputs; give one of them.")
     options = AnswerOptions(
         sampling,
         max_tokens=count("max_tokens", 1),
@@ -105,7 +110,7 @@ def resolve_options(keywords: AnswerKeywords, defaults: SamplingDefaults) -> Ans
             for token, bias in mapping("logit_bias").items()
         },
         logprobs=count("logprobs", 0, MOST_TOP_LOGPROBS),
-        schema=mapping("schema") if "schema" in given else None,
+        schema=mapping("schema") if "schema" in given else structure,
         tool_use=resolve_tools(
             given.get("tools"), given.get("tool_choice"), given.get("parallel_tool_calls", True)
         ),
@@ -118,6 +123,11 @@ def resolve_options(keywords: AnswerKeywords, defaults: SamplingDefaults) -> Ans
         raise OptionError(
             "A schema or a required call governs a whole answer, not the rest of one; "
             "leave out continue_final_message."
+        )
+    if isinstance(structure, TextRule) and options.tool_use and options.tool_use.allowed:
+        raise OptionError(
+            f"An answer under a {structure.kind} cannot be told from a call; "
+            "leave out the tools, or use a schema."
         )
     return options
 

@@ -11,8 +11,8 @@ from edgespec.text.formats.base import ANYTHING, Schema, without
 from edgespec.text.tools import Tool
 
 
-class _BareStrings(Strings):
-    def _character(self, ranges: Ranges) -> str:
+class BareStrings(Strings):
+    def character(self, ranges: Ranges) -> str:
         self._lark.spend(len(ranges))
         if not (spans := clipped(ranges, (0, 0xD7FF), (0xE000, LAST_CHARACTER))):
             raise PatternError("a class holds no character")
@@ -43,7 +43,7 @@ def bare_string(lark: Lark, tool: Tool, schema: Schema, end: str) -> str:
         patterns = (part.get("pattern"), FORMATS.get(str(part.get("format"))))
         for pattern in (pattern for pattern in patterns if isinstance(pattern, str)):
             try:
-                wanted.append(lark.terminal(_BareStrings(lark).matching(pattern)))
+                wanted.append(lark.terminal(BareStrings(lark).matching(pattern)))
             except PatternError:
                 cannot("pattern")
     if wanted:

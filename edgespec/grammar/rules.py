@@ -7,7 +7,9 @@ from edgespec.errors import SchemaError
 from edgespec.grammar.bare_strings import bare_string
 from edgespec.grammar.lark import TOO_COSTLY, Lark
 from edgespec.grammar.schemas import MOST_SCHEMA_BYTES, schema_rule
+from edgespec.grammar.text_rules import text_rule
 from edgespec.text.formats.base import Schema, as_json
+from edgespec.text.structure import Structure, TextRule
 from edgespec.text.tools import Tool
 
 _MARKER = re.compile(r"(<[^<>]+>|\[/?[A-Z_]+\])")
@@ -47,9 +49,12 @@ class LarkRules:
         pieces = filter(None, _MARKER.split(text))
         return " ".join(self.special(piece) or as_json(piece) for piece in pieces)
 
-    def answer(self, schema: Schema) -> str:
+    def answer(self, structure: Structure) -> str:
         name = self.name("answer")
-        self.given.append(schema_rule(name, schema))
+        if isinstance(structure, TextRule):
+            self.given.append(text_rule(name, structure))
+        else:
+            self.given.append(schema_rule(name, structure))
         return name
 
     def value(self, tool: Tool, schema: Schema) -> str:

@@ -4,6 +4,7 @@ import functools
 import json
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ _MOST_RULE_BYTES = 4 << 20
 _WRAPPER = {"type", "name", "description", "strict", "schema", "json_schema"}
 _TRIAL = Path(__file__).with_name("trial.py")
 _TRIAL_TIMEOUT_S = 20
+# Enough that one slow schema holds up no other, and few enough for a small board's memory.
+_TRIALS = threading.Semaphore(2)
 
 
 def schema_rule(
@@ -98,9 +101,10 @@ def _passes_in_a_child(rules: str) -> bool:
     """A long chain of rules overflows llguidance's stack, and some patterns take it minutes."""
     command = [sys.executable, "-S", "-c", _TRIAL.read_text(), *sys.path]
     try:
-        done = subprocess.run(
-            command, input=rules.encode(), capture_output=True, timeout=_TRIAL_TIMEOUT_S
-        )
+        with _TRIALS:
+            done = subprocess.run(
+                command, input=rules.encode(), capture_output=True, timeout=_TRIAL_TIMEOUT_S
+            )
     except subprocess.TimeoutExpired:
         return False
     return done.returncode == 0

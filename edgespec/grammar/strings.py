@@ -92,7 +92,7 @@ class Strings:
         unwanted = [self.matching(pattern) for pattern in not_patterns]
         unwanted += [self._exactly(value) for value in not_values]
         if least or most < math.inf or not wanted:
-            character = self._character(_EVERY.ranges) if wanted or unwanted else _FREE
+            character = self.character(_EVERY.ranges) if wanted or unwanted else _FREE
             wanted.append(repeated(self._lark.terminal(character), least, most))
         if unwanted:
             wanted.append(f"~{self._lark.terminal(*unwanted)}")
@@ -103,16 +103,20 @@ class Strings:
         self._lark.spend(2 * len(pattern))
         return self._part(parse(pattern), _Side.ANYTHING, _Side.ANYTHING)
 
+    def matching_whole(self, pattern: str) -> str:
+        self._lark.spend(2 * len(pattern))
+        return self._part(parse(pattern), _Side.NOTHING, _Side.NOTHING)
+
     def _exactly(self, value: str) -> str:
         if value.isascii() and value.isprintable():
             return literal(json.dumps(value)[1:-1])
-        return " ".join(self._character(((ord(character),) * 2,)) for character in value)
+        return " ".join(self.character(((ord(character),) * 2,)) for character in value)
 
     def _part(self, node: Pattern, before: _Side, after: _Side) -> str:
         if isinstance(node, Choice):
             return self._lark.terminal(*(self._part(item, before, after) for item in node.items))
         if isinstance(node, Character):
-            body = self._character(node.ranges)
+            body = self.character(node.ranges)
         elif isinstance(node, Repeat):
             item = self._lark.terminal(self._part(node.item, _Side.PATTERN, _Side.PATTERN))
             body = repeated(item, node.least, node.most)
@@ -147,9 +151,9 @@ class Strings:
         return " ".join(parts or self._padding(before) or self._padding(after) or ['""'])
 
     def _padding(self, side: _Side) -> list[str]:
-        return [f"{self._character(_EVERY.ranges)}*"] if side == _Side.ANYTHING else []
+        return [f"{self.character(_EVERY.ranges)}*"] if side == _Side.ANYTHING else []
 
-    def _character(self, ranges: Ranges) -> str:
+    def character(self, ranges: Ranges) -> str:
         if ranges not in self._characters:
             self._lark.spend(10 * len(ranges))
             if not (ways := "|".join(_ways_to_write(ranges))):

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 
-_SECONDS, _MEMORY_BYTES = 2, 1 << 30
+_SECONDS, _MEMORY_BYTES = 2, 512 << 20
 # A quarter of an ordinary thread's, so that what passes here has room to spare.
 _STACK_BYTES = 2 << 20
 

@@ -9,6 +9,7 @@ from typing import Any
 from edgespec.decoding.results import Chunk, Result
 from edgespec.decoding.steering import TokenLogprob
 from edgespec.model import Model
+from edgespec.server.protocol import AnswerRequest
 
 Json = dict[str, Any]
 
@@ -28,28 +29,43 @@ _FIGURES = (
 
 
 class Bodies(ABC):
-    """Of one answer."""
+    """Of one request, whose choices come one after another."""
 
     id_prefix: str
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, model: Model, *, include_usage: bool) -> None:
-        self._token_bytes, self._include_usage = model.answers.grammars.token_bytes, include_usage
+    def __init__(self, model: Model, request: AnswerRequest) -> None:
+        self._token_bytes = model.answers.grammars.token_bytes
+        self._include_usage = request.stream_options and request.stream_options.include_usage
+        self._per_prompt, self._count = request.n, request.n * request.prompt_count()
         self._head = {
             "id": self.id_prefix + secrets.token_hex(12),
             "created": int(time.time()),
             "model": model.name,
         }
+        self._results: list[Result] = []
+        self._choices: list[Json] = []
+        self._begin_choice()
 
-    def whole(self, result: Result) -> Json:
-        choice = self._whole(result) | self._ending(result.logprobs, result.finish_reason)
-        return self._head | {"object": self.whole_kind, "choices": [choice]} | _summary(result)
+    @property
+    def is_complete(self) -> bool:
+        return len(self._results) == self._count
 
-    def opening(self) -> Iterator[Json]:
-        yield from ()
+    def add(self, result: Result) -> None:
+        """Where nothing is streamed."""
+        ending = self._ending(result.logprobs, result.finish_reason)
+        self._choices.append(self._whole(result) | ending)
+        self._end_choice(result)
+
+    def whole(self) -> Json:
+        summary = {"usage": self._usage(), "edgespec": _figures(self._results[0])}
+        return self._head | {"object": self.whole_kind, "choices": self._choices} | summary
 
     def events(self, chunk: Chunk) -> Iterator[Json]:
+        if not self._has_opened:
+            self._has_opened = True
+            yield from self._opening()
         for part in self._parts(chunk):
             step = {"tokens": len(chunk.token_ids), "drafted_characters": chunk.drafted_characters}
             yield self._event(part | self._ending(chunk.logprobs, None)) | {"edgespec": step}
@@ -57,16 +73,39 @@ class Bodies(ABC):
             for part in self._calls(result):
                 yield self._event(part | self._ending(None, None))
             last = self._event(self._nothing() | self._ending(None, result.finish_reason))
-            yield last | {"edgespec": _summary(result)["edgespec"]}
-            if self._include_usage:
-                yield last | {"choices": [], "usage": _summary(result)["usage"]}
+            yield last | {"edgespec": _figures(result)}
+            self._end_choice(result)
+            if self._include_usage and self.is_complete:
+                yield last | {"choices": [], "usage": self._usage()}
+
+    def _begin_choice(self) -> None:
+        self._has_opened, self._bytes_so_far = False, b""
+
+    def _end_choice(self, result: Result) -> None:
+        self._results.append(result)
+        self._begin_choice()
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        firsts = self._results[:: self._per_prompt]
+        read = sum(result.prompt_tokens for result in firsts)
+        written = sum(result.new_tokens for result in self._results)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in firsts)},
+        }
 
     def _event(self, choice: Json) -> Json:
         return self._head | {"object": self.chunk_kind, "choices": [choice]}
 
     def _ending(self, logprobs: Sequence[TokenLogprob] | None, reason: str | None) -> Json:
         shown = None if logprobs is None else self._logprobs(logprobs)
-        return {"index": 0, "logprobs": shown, "finish_reason": reason}
+        return {"index": len(self._results), "logprobs": shown, "finish_reason": reason}
+
+    def _opening(self) -> Iterator[Json]:
+        yield from ()
 
     def _calls(self, result: Result) -> Iterator[Json]:
         yield from ()
@@ -88,7 +127,7 @@ class Bodies(ABC):
 class ChatBodies(Bodies):
     id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def opening(self) -> Iterator[Json]:
+    def _opening(self) -> Iterator[Json]:
         yield self._event(
             {"delta": {"role": "assistant", "content": ""}} | self._ending(None, None)
         )
@@ -127,7 +166,6 @@ class ChatBodies(Bodies):
 
 class CompletionBodies(Bodies):
     id_prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
-    _bytes_so_far = b""
 
     def _whole(self, result: Result) -> Json:
         return {"text": result.text}
@@ -163,11 +201,5 @@ def _tool_calls(result: Result) -> list[Json]:
     ]
 
 
-def _summary(result: Result) -> Json:
-    usage = {
-        "prompt_tokens": result.prompt_tokens,
-        "completion_tokens": result.new_tokens,
-        "total_tokens": result.prompt_tokens + result.new_tokens,
-        "prompt_tokens_details": {"cached_tokens": result.cached_tokens},
-    }
-    return {"usage": usage, "edgespec": {name: getattr(result, name) for name in _FIGURES}}
+def _figures(result: Result) -> Json:
+    return {name: getattr(result, name) for name in _FIGURES}

@@ -55,14 +55,16 @@ class Exchange(Response):
             leaving.cancel()
 
     async def _send_all(self, scope: Scope, receive: Receive, send: Send) -> None:
+        bodies = self._bodies
         while isinstance(event := await self._job.events.get(), Chunk):
             if self._job.streams:
-                opening = () if self._has_begun else self._bodies.opening()
-                events = [*opening, *self._bodies.events(event)]
-                await self._stream(send, events, is_last=event.result is not None)
+                events = list(bodies.events(event))
+                await self._stream(send, events, is_last=bodies.is_complete)
             elif event.result:
-                await json_response(self._bodies.whole(event.result))(scope, receive, send)
-            if event.result:
+                bodies.add(event.result)
+                if bodies.is_complete:
+                    await json_response(bodies.whole())(scope, receive, send)
+            if bodies.is_complete:
                 return
         if self._has_begun:
             log_refusal(event.code, event.status)

@@ -1,8 +1,8 @@
 """The requests of the API. A field that is not listed here is refused, unless it is null."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from edgespec.decoding.options import MOST_TOP_LOGPROBS, AnswerKeywords
 from edgespec.errors import OptionError
@@ -10,16 +10,27 @@ from edgespec.text.prompt import Prompt
 
 MOST_STOP_STRINGS, LONGEST_STOP_STRING = 32, 256
 MOST_MESSAGES, MOST_TOOLS, MOST_BIASES = 4096, 128, 1024
+MOST_CHOICES = 128
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
+T = TypeVar("T")
+# Describing each of 200,000 faults would take seconds, and only the first is reported.
+Items = Annotated[list[T], Field(fail_fast=True)]
+TokenIds = Annotated[Items[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)]
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP_STRING)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
-One = Annotated[int, Field(ge=1, le=1)]
+Choices = Annotated[int, Field(ge=1, le=MOST_CHOICES)]
 Biases = dict[
     Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
 ]
+
+
+def _few_biases(given: object) -> object:
+    if isinstance(given, dict) and len(given) > MOST_BIASES:
+        raise ValueError(f"it has over {MOST_BIASES} tokens")
+    return given
 
 
 class _Body(BaseModel):
@@ -27,9 +38,12 @@ class _Body(BaseModel):
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
         """Many clients write out every field that they know, with null for those not set."""
-        if isinstance(given, dict):
-            return {key: value for key, value in given.items() if value is not None}
-        return given
+        if not isinstance(given, dict):
+            return given
+        fields = [(key, value) for key, value in given.items() if value is not None]
+        # Beyond that many, one is unknown anyway.
+        is_closed = cls.model_config["extra"] == "forbid"
+        return dict(fields[: len(cls.model_fields) + 1] if is_closed else fields)
 
 
 class _Closed(_Body):
@@ -61,13 +75,13 @@ class EarlierCall(_Open):
 
 class Message(_Open):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart] | None = None
+    content: str | Items[TextPart] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
     thinking: Any = None
-    tool_calls: list[EarlierCall] | None = None
+    tool_calls: Items[EarlierCall] | None = None
     tool_call_id: str | None = None
     audio: None = None
     function_call: CalledFunction | None = None
@@ -97,7 +111,7 @@ class NamedTool(_Closed):
 
 class ToolList(_Closed):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[NamedTool], Field(max_length=MOST_TOOLS)]
+    tools: Annotated[Items[NamedTool], Field(max_length=MOST_TOOLS)]
 
 
 class AllowedTools(_Closed):
@@ -126,6 +140,14 @@ class ResponseFormat(_Closed):
         return {"type": "object"} if self.type == "json_object" else None
 
 
+class StructuredOutputs(_Closed):
+    definition: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = None
+
+
 class StreamOptions(_Closed):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
@@ -143,12 +165,13 @@ class AnswerRequest(_Closed):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: Annotated[Biases, Field(max_length=MOST_BIASES)] | None = None
+    logit_bias: Annotated[Biases, BeforeValidator(_few_biases)] | None = None
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOP_STRINGS)] | None = None
+    stop: Stop | Annotated[Items[Stop], Field(max_length=MOST_STOP_STRINGS)] | None = None
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     timeout_s: Annotated[float, Field(gt=0)] | None = None
-    n: One | None = None
+    n: Choices = 1
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
@@ -170,10 +193,14 @@ class AnswerRequest(_Closed):
         """Requests that differ in one of these share no cached prompt and no drafter."""
         return [self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt]
 
-    def given_prompt(self) -> Prompt:
+    def prompts(self) -> list[Prompt]:
         raise NotImplementedError
 
+    def prompt_count(self) -> int:
+        return 1
+
     def keywords(self) -> AnswerKeywords:
+        outputs = self.structured_outputs
         return AnswerKeywords(
             max_tokens=self.max_tokens,
             temperature=self.temperature,
@@ -188,25 +215,26 @@ class AnswerRequest(_Closed):
             seed=self.seed and self.seed % 2**64,
             stop=self.stop,
             schema=self.response_format.resolved() if self.response_format else None,
+            structured_outputs=outputs.model_dump(by_alias=True) if outputs else None,
         )
 
 
 class ChatRequest(AnswerRequest):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
-    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] | None = None
+    tools: Annotated[Items[Tool], Field(max_length=MOST_TOOLS)] | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    modalities: list[Literal["text"]] | None = None
+    modalities: Items[Literal["text"]] | None = None
     reasoning_effort: str | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
-    def given_prompt(self) -> Prompt:
-        return [message.model_dump(exclude_none=True) for message in self.messages]
+    def prompts(self) -> list[Prompt]:
+        return [[message.model_dump(exclude_none=True) for message in self.messages]]
 
     def keywords(self) -> AnswerKeywords:
         if self.top_logprobs and not self.logprobs:
@@ -231,16 +259,30 @@ class ChatRequest(AnswerRequest):
 
 
 class CompletionRequest(AnswerRequest):
-    prompt: str | Annotated[list[str], Field(min_length=1, max_length=1)]
+    prompt: (
+        str
+        | TokenIds
+        | Annotated[Items[str | TokenIds], Field(min_length=1, max_length=MOST_CHOICES)]
+    )
     logprobs: Alternatives | None = None
-    best_of: One | None = None
+    best_of: Choices | None = None
     echo: Literal[False] | None = None
     suffix: Literal[""] | None = None
 
-    def given_prompt(self) -> Prompt:
-        return self.prompt if isinstance(self.prompt, str) else self.prompt[0]
+    def prompts(self) -> list[Prompt]:
+        given: Any = self.prompt
+        return [given] if isinstance(given, str) or isinstance(given[0], int) else given
+
+    def prompt_count(self) -> int:
+        return len(self.prompts())
 
     def keywords(self) -> AnswerKeywords:
+        if (self.best_of or 1) > self.n:
+            raise OptionError("best_of above n is not supported; ask for n, and choose yourself.")
+        if (count := self.n * self.prompt_count()) > MOST_CHOICES:
+            raise OptionError(
+                f"The request asks for {count} answers, and the limit is {MOST_CHOICES}; split it."
+            )
         return super().keywords() | AnswerKeywords(
             max_tokens=self.max_tokens or _COMPLETION_TOKENS, logprobs=self.logprobs
         )

@@ -17,6 +17,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from edgespec.decoding.options import AnswerKeywords
 from edgespec.errors import OptionError, PromptError
 from edgespec.server.bodies import Bodies, ChatBodies, CompletionBodies
+from edgespec.server.choices import stream_choices
 from edgespec.server.exchange import TOO_LATE, Exchange
 from edgespec.server.gate import Gate
 from edgespec.server.peers import Peer
@@ -25,6 +26,7 @@ from edgespec.server.refusals import ApiError, json_response
 from edgespec.server.state import State
 from edgespec.server.worker import Job
 
+_PREPARERS = 4
 _PAGE = Path(__file__).with_name("page.html")
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
@@ -72,23 +74,19 @@ def make_app(state: State) -> FastAPI:
 
 
 def _add_answer_routes(app: FastAPI, state: State) -> None:
-    # Prompts and schemas are compiled beside the running answer, in order of arrival.
-    preparer = ThreadPoolExecutor(1, "preparer")
+    # Prompts and schemas are compiled beside the running answer, and a slow one holds up nobody.
+    preparer = ThreadPoolExecutor(_PREPARERS, "preparer")
 
-    async def answer(
-        request: AnswerRequest, peer: Peer, shape: type[Bodies], *, raw: bool
-    ) -> Response:
+    async def answer(request: AnswerRequest, peer: Peer, shape: type[Bodies]) -> Response:
         settings, model, start = state.settings, state.worker.model, time.monotonic()
         assert model is not None
         job = Job(state.worker, streams=bool(request.stream))
 
         def prepare() -> None:
-            keywords = request.keywords() | AnswerKeywords(cactus_delta=settings.cactus_delta)
+            own = AnswerKeywords(cactus_delta=settings.cactus_delta)
             with state.worker.preparing():
-                if keywords.get("logprobs") is not None:
-                    model.answers.grammars.token_bytes(0)  # a failure must come before the answer
-                prompt, caller = request.given_prompt(), peer.caller(request.caller_labels())
-                job.chunks = model.stream(prompt, raw=raw, cancel=job, caller=caller, **keywords)
+                caller = peer.caller(request.caller_labels())
+                job.chunks = stream_choices(model, request, own, caller, job)
 
         timeout_s = min(settings.timeout_s, request.timeout_s or settings.timeout_s)
         try:
@@ -97,17 +95,16 @@ def _add_answer_routes(app: FastAPI, state: State) -> None:
             return TOO_LATE.response()
         except (OptionError, PromptError) as error:
             return ApiError.of(error).response()
-        wants_usage = bool(request.stream_options and request.stream_options.include_usage)
-        bodies = shape(model, include_usage=wants_usage)
+        bodies = shape(model, request)
         return Exchange(state.worker, job, bodies, start + timeout_s - time.monotonic())
 
     @app.post("/v1/chat/completions", responses=_ANSWERS)
     async def chat_completions(request: ChatRequest, http: Request) -> Response:
-        return await answer(request, http.state.peer, ChatBodies, raw=False)
+        return await answer(request, http.state.peer, ChatBodies)
 
     @app.post("/v1/completions", responses=_ANSWERS)
     async def completions(request: CompletionRequest, http: Request) -> Response:
-        return await answer(request, http.state.peer, CompletionBodies, raw=True)
+        return await answer(request, http.state.peer, CompletionBodies)
 
 
 def _add_model_routes(app: FastAPI, state: State) -> None:

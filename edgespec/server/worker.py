@@ -56,7 +56,8 @@ class Worker:
         self._changed = threading.Condition()
         self._running: Job | None = None
         self._progress_at = time.monotonic()
-        self._preparing_since: float | None = None
+        #: By thread.
+        self._preparing_since: dict[int, float] = {}
         self._closed: ApiError | None = None
         self.model: Model | None = None
 
@@ -71,16 +72,16 @@ class Worker:
     @property
     def stalled_s(self) -> float:
         """How long the present step, or the preparing of a request, has taken. 0 when idle."""
-        starts = [self._progress_at if self.is_busy else None, self._preparing_since]
+        starts = [self._progress_at if self.is_busy else None, *self._preparing_since.values()]
         return max((time.monotonic() - start for start in starts if start), default=0.0)
 
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:
-        self._preparing_since = time.monotonic()
+        self._preparing_since[threading.get_ident()] = time.monotonic()
         try:
             yield
         finally:
-            self._preparing_since = None
+            del self._preparing_since[threading.get_ident()]
 
     def start(self) -> None:
         # A daemon, so that a hung step cannot keep the process from ending.

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from edgespec.text.formats.base import CallFormat, Schema
+from edgespec.text.formats.base import CallFormat
 from edgespec.text.reasoning import ReasoningStyle, Thinking
+from edgespec.text.structure import Structure
 from edgespec.text.tools import Tool
 
 
@@ -13,7 +14,7 @@ class Layout:
     thinking: Thinking = "off"
     style: ReasoningStyle = field(default_factory=ReasoningStyle)
     #: Of an answer that is not a call.
-    schema: Schema | None = None
+    schema: Structure | None = None
     #: With a format but no tools, no call may be written.
     form: CallFormat | None = None
     #: Those that may be called.

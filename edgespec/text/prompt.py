@@ -3,7 +3,7 @@
 import functools
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from edgespec.errors import OptionError, PromptError, PromptTooLongError
 from edgespec.text.fitting import fitted, fitted_tools, with_instruction
@@ -17,7 +17,8 @@ from edgespec.text.tokenizer import Protect, Tokenizer
 from edgespec.text.traits import Traits
 
 Message = Mapping[str, Any]
-Prompt = str | Sequence[Message]
+#: Token ids are a raw prompt.
+Prompt = str | Sequence[Message] | Sequence[int]
 
 
 # Encoding takes about 200 bytes per character, so a longer text is first measured in pieces.
@@ -67,7 +68,9 @@ class PromptEncoder:
             check_raw(prompt, system)
             if not prompt:
                 raise _empty_prompt()
-            return self._tokenizer.encode(self._bounded(_checked_text(str(prompt))))
+            if not isinstance(prompt, str):
+                return list(cast(Sequence[int], prompt))
+            return self._tokenizer.encode(self._bounded(_checked_text(prompt)))
         messages = _messages_of(prompt, system)
         traits = self._with_tools if tools else self._without_tools
         if tools and not traits.call_format:
@@ -127,9 +130,10 @@ class PromptEncoder:
 
 
 def check_raw(prompt: Prompt, system: str | None) -> None:
-    if system is not None or not isinstance(prompt, str):
+    are_ids = isinstance(prompt, list | tuple) and all(type(t) is int and t >= 0 for t in prompt)
+    if system is not None or not (isinstance(prompt, str) or are_ids):
         raise OptionError(
-            "A raw prompt is one string, with no system message or roles; "
+            "A raw prompt is one string or a list of token ids, with no system message or roles; "
             "leave out --raw, or put everything into the prompt."
         )
 

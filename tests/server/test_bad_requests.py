@@ -53,7 +53,7 @@ def test_a_request_past_a_limit_or_with_an_unsupported_field(server, fields, wor
 
 
 @pytest.mark.parametrize(
-    "fields", [{"echo": True}, {"suffix": "a"}, {"prompt": [1, 2]}, {"best_of": 2}]
+    "fields", [{"echo": True}, {"suffix": "a"}, {"prompt": [1, -2]}, {"prompt": []}, {"best_of": 2}]
 )
 def test_completions_refuse_what_they_cannot_do(server, fields):
     assert_refused(server.post("/v1/completions", **fields), 400, *fields)
