@@ -76,8 +76,9 @@ class Installer:
             if self._systemd:
                 was_active = self._systemd.is_active()
                 settings = dataclasses.replace(settings, bundle=str(copy))
-                could_gain = self._prepare(bundle, settings, tuning_progress)
-                self._switch(unit, config_text, cache, bundle.id, was_active)
+                backend = self._prepare(bundle, settings, tuning_progress)
+                could_gain = backend in GPU_BACKENDS and not tuning_path(bundle).exists()
+                self._switch(unit, config_text, cache, bundle.id, backend, was_active)
                 if could_gain:
                     logger.info(
                         "It is not tuned for this GPU; `sudo %s -m edgespec service install %s "
@@ -164,8 +165,8 @@ class Installer:
                 bundle.copy_files(staging)
         return target
 
-    def _prepare(self, bundle: Bundle, settings: Settings, progress: Progress | None) -> bool:
-        """Tunes, builds and checks in the scratch cache. Returns whether a tuning is lacking.
+    def _prepare(self, bundle: Bundle, settings: Settings, progress: Progress | None) -> str:
+        """Tunes, builds and checks in the scratch cache. Returns the backend that passed.
 
         A tuning holds kernels, so root keeps a copy, and never loads the one that the service has.
         """
@@ -174,7 +175,7 @@ class Installer:
         if kept.exists():
             _write_file(tuning, kept.read_bytes())
 
-        def attempt() -> bool:
+        def attempt() -> str:
             builder = choose_builder(settings.backend, threads=1)
             # Or `auto` would fall back here, and leave the engine to the service's first start.
             if builder.fallback and self._systemd and self._systemd.is_active():
@@ -183,14 +184,14 @@ class Installer:
             if progress:
                 tune_bundle(bundle, context, progress)
             with load_checked(settings) as model:
-                return model.backend in GPU_BACKENDS and not tuning.exists()
+                return model.backend
 
-        is_lacking = self._beside_service(attempt)
+        backend = self._beside_service(attempt)
         if progress:
             _write_file(kept, tuning.read_bytes())
-        return is_lacking
+        return backend
 
-    def _beside_service(self, attempt: Callable[[], bool]) -> bool:
+    def _beside_service(self, attempt: Callable[[], str]) -> str:
         """The service stops only if the two do not fit the memory together."""
         systemd = self._systemd
         assert systemd is not None
@@ -207,7 +208,9 @@ class Installer:
             systemd.restart()
             raise
 
-    def _switch(self, unit: str, config: bytes, cache: Path, bundle: str, was_active: bool) -> None:
+    def _switch(
+        self, unit: str, config: bytes, cache: Path, bundle: str, backend: str, was_active: bool
+    ) -> None:
         """The new service must first start from a drop-in under /run, which a power cut removes."""
         layout, systemd = self._layout, self._systemd
         assert systemd is not None
@@ -223,6 +226,7 @@ class Installer:
                 _write_file(layout.trial, as_drop_in(trial).encode())
             logger.info("Starting the service.")
             systemd.restart()
+            _refuse_fallback(backend, systemd.backend())
             self._adopt(unit)
         except BaseException:
             with contextlib.suppress(SetupError):
@@ -298,6 +302,16 @@ def service_settings(config: Path) -> Settings:
                 f"{', '.join(HIDDEN)}."
             )
     return settings
+
+
+def _refuse_fallback(checked: str, serving: str | None) -> None:
+    """Root can open a GPU or a library that the service's user, in its sandbox, cannot."""
+    best_first = (*GPU_BACKENDS, "cpu")
+    if checked in best_first and serving in best_first[best_first.index(checked) + 1 :]:
+        raise SetupError(
+            f"The bundle runs on {checked} for root, but only on {serving} in the service's "
+            f'sandbox; see `journalctl -u edgespec`, or set backend = "{serving}".'
+        )
 
 
 def _write_file(path: Path, data: bytes, mode: int = 0o644) -> None:

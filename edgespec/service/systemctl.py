@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -44,6 +45,11 @@ class Systemd:
         names = "--property=ActiveState,StatusText,NRestarts"
         lines = self._run("systemctl", "show", names, UNIT_NAME).splitlines()
         return {name: value for name, _, value in (line.partition("=") for line in lines)}
+
+    def backend(self) -> str | None:
+        """That of the running service."""
+        found = re.match(r"Serving .*\) on (\w+) \(", self.properties().get("StatusText", ""))
+        return found[1] if found else None
 
     def is_active(self) -> bool:
         return self.properties().get("ActiveState") in ("active", "activating")

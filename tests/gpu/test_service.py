@@ -57,6 +57,15 @@ def start(bundle, backend, caplog):
         return model._target.backend
 
 
+def test_an_upgrade_fails_if_the_sandbox_hides_the_gpu(machine, install, bundles):
+    layout, systemd = machine
+    install(bundles["int8"], "cuda")
+    old, systemd.fell_back_to = systemd.serving, "cpu"
+    done = in_process("service", "install", bundles["int4"])
+    assert (done.returncode, "only on cpu in the service's sandbox" in done.stderr) == (1, True)
+    assert systemd.serving == layout.installed().bundle == old
+
+
 def test_a_tuning_is_offered_and_then_kept(machine, install, bundles, monkeypatch, caplog):
     (layout, systemd), bundle = machine, bundles["int8"]
     tuning.script_the_tuner(monkeypatch, ("spin_s", 1))

@@ -15,6 +15,7 @@ class StandIn:
 
     def __init__(self, layout):
         self.layout, self.serving, self.refused, self.stops = layout, None, None, 0
+        self.fell_back_to = None
 
     def create_user(self, layout):
         assert layout.sysusers.exists()
@@ -31,6 +32,9 @@ class StandIn:
 
     def reload(self):
         pass
+
+    def backend(self):
+        return self.fell_back_to
 
     def is_active(self):
         return self.serving is not None
