@@ -19,7 +19,7 @@ def fitted(turns: list[Turn], traits: Traits, write: _Write) -> list[Turn]:
         turns = _with_tool_turns(turns, traits, write)
     if any(map(_is_empty_answer, turns)) and not traits.takes_empty_answers:
         turns = [turn for turn in turns if not _is_empty_answer(turn)] or turns
-    turns = _with_system(turns, traits)
+    turns = _with_answered_results(_with_system(turns, traits), traits)
     pairs = itertools.pairwise(turns)
     if any(_can_merge(*pair) for pair in pairs) and not traits.shows_repeated_roles:
         turns = _merged(turns)
@@ -113,6 +113,17 @@ def _one_call_per_turn(turns: list[Turn]) -> list[Turn]:
         else:
             spread.append(turn)
     return spread + waiting
+
+
+def _with_answered_results(turns: list[Turn], traits: Traits) -> list[Turn]:
+    """Mistral's templates want an answer, and not an empty one, before the user speaks again."""
+    answered = turns[:1]
+    for earlier, turn in itertools.pairwise(turns):
+        interrupts = (earlier["role"], turn["role"]) == ("tool", "user")
+        if interrupts and not traits.takes_user_after_result:
+            answered.append({"role": "assistant", "content": "..."})
+        answered.append(turn)
+    return answered
 
 
 def _with_system(turns: list[Turn], traits: Traits) -> list[Turn]:

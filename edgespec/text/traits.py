@@ -83,6 +83,10 @@ class Traits:
         return "zqresult" in self._render(self._round(SAMPLE_ID), _TOOLS)
 
     @functools.cached_property
+    def takes_user_after_result(self) -> bool:
+        return bool(self._render([*self._round(SAMPLE_ID), _QUESTION], _TOOLS))
+
+    @functools.cached_property
     def shows_system(self) -> bool:
         return self._shows("system", "user")
 

@@ -184,6 +184,14 @@ def test_calls_are_fitted_to_the_template(render):
         text = render(with_ids, history)
         assert text.count(text.partition('"id": "')[2][:9]) == 2
 
+    interrupted = [ask, calling("1"), *results("1"), turn("user", "Stop!")]
+    assert "..." not in render(chatml(MISTRAL), interrupted)
+    order = (
+        "{% if 'tool user' in messages | map(attribute='role') | join(' ') %}"
+        "{{ raise_exception('Roles must alternate') }}{% endif %}"
+    )
+    assert "Stop!" in render(chatml(MISTRAL, before=order), interrupted)
+
     assert "{broken" in render(chatml(XML), [ask, calling("1", arguments="{broken")])
     described = chatml(
         HERMES, hint="{% for t in tools %}{{ t.function.parameters.type }}{% endfor %}"
