@@ -20,6 +20,7 @@ from benchmarks import (
     quantisation,
     questions,
     random_deco,
+    refusals,
     service,
     soak,
     speed,
@@ -73,6 +74,13 @@ def test_service(bundle, monkeypatch, capsys):
     output = output_of(service, [bundle], monkeypatch, capsys)
     assert "identical answers: 12 of 12" in output
     assert len(output.splitlines()) == 5
+
+
+def test_refusals(bundle, exhaustive, monkeypatch, capsys):
+    cases = list(refusals.costly_requests())[: None if exhaustive else 1]
+    monkeypatch.setattr(refusals, "costly_requests", lambda: cases)
+    lines = output_of(refusals, [bundle], monkeypatch, capsys).splitlines()[2:]
+    assert [line.split()[-4] for line in lines] == ["400"] * len(cases)
 
 
 def test_soak(bundle, exhaustive, monkeypatch, capsys):

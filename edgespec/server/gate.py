@@ -62,7 +62,10 @@ class Gate:
         except asyncio.TimeoutError as error:
             raise ApiError(408, "slow_body", "The body took too long; send it again.") from error
         with self._state.place_in_queue():
-            _check_json(body)
+            if len(body) > _SMALL_BODY_BYTES:
+                await asyncio.to_thread(_check_json, body)
+            else:
+                _check_json(body)
             unread = [{"type": "http.request", "body": body}]
 
             async def replaying() -> Message:
@@ -93,22 +96,27 @@ class Gate:
         raise ApiError(413, "body_too_large", message)
 
 
+def _count_values(body: bytes) -> int:
+    """Before parsing, which would hold up every thread for a second on a million of them."""
+    unescaped = body.replace(rb"\\", b"").replace(rb"\"", b"")
+    bare = b"0".join(unescaped.split(b'"')[::2]).translate(None, b" \t\r\n")
+    return sum(map(bare.count, (b",", b"[", b"{"))) - bare.count(b"[]") - bare.count(b"{}")
+
+
 def _check_json(body: bytes) -> None:
+    if _count_values(body) > _MOST_VALUES:
+        message = f"The body has over {_MOST_VALUES} values; shorten it."
+        raise ApiError(400, "too_many_values", message)
     try:
         level = [pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)]
     except ValueError as error:
         message = f"The body is not JSON ({first_line(error)}); send one object, as UTF-8."
         raise ApiError(400, "invalid_json", message) from error
-    values = 0
     for _ in range(MOST_NESTING + 1):
         containers = (
             v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
         )
         level = [value for container in containers for value in container]
-        if (values := values + len(level)) > _MOST_VALUES:
-            raise ApiError(
-                400, "too_many_values", f"The body has over {_MOST_VALUES} values; shorten it."
-            )
     if level:
         message = f"The body is nested over {MOST_NESTING} levels deep; flatten it."
         raise ApiError(400, "nested_too_deeply", message)

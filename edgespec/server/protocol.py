@@ -1,5 +1,6 @@
 """The requests of the API. A field that is not listed here is refused, unless it is null."""
 
+import itertools
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -10,7 +11,7 @@ from edgespec.text.prompt import Prompt
 
 MOST_STOP_STRINGS, LONGEST_STOP_STRING = 32, 256
 MOST_MESSAGES, MOST_TOOLS, MOST_BIASES = 4096, 128, 1024
-MOST_CHOICES = 128
+MOST_CHOICES, MOST_PARTS = 128, 16_384
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 T = TypeVar("T")
@@ -33,24 +34,30 @@ def _few_biases(given: object) -> object:
     return given
 
 
-class _Body(BaseModel):
+def _few_parts(given: object) -> object:
+    if isinstance(given, list):
+        messages = (message for message in given if isinstance(message, dict))
+        lists = (message.get(key) for message in messages for key in ("content", "tool_calls"))
+        if sum(len(parts) for parts in lists if isinstance(parts, list)) > MOST_PARTS:
+            raise ValueError(f"they have over {MOST_PARTS} parts and calls")
+    return given
+
+
+class _Closed(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
         """Many clients write out every field that they know, with null for those not set."""
         if not isinstance(given, dict):
             return given
-        fields = [(key, value) for key, value in given.items() if value is not None]
+        fields = ((key, value) for key, value in given.items() if value is not None)
         # Beyond that many, one is unknown anyway.
-        is_closed = cls.model_config["extra"] == "forbid"
-        return dict(fields[: len(cls.model_fields) + 1] if is_closed else fields)
+        return dict(itertools.islice(fields, len(cls.model_fields) + 1))
 
 
-class _Closed(_Body):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-
-
-class _Open(_Body):
+class _Open(BaseModel):
     """Clients send an earlier answer back with whatever their library added to it."""
 
     model_config = ConfigDict(strict=True, extra="ignore")
@@ -64,12 +71,12 @@ class TextPart(_Open):
 
 class CalledFunction(_Open):
     name: str
-    arguments: str | dict[str, Any] = ""
+    arguments: str | dict[str, Any] | None = None
 
 
 class EarlierCall(_Open):
     id: str | None = None
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
     function: CalledFunction
 
 
@@ -220,7 +227,9 @@ class AnswerRequest(_Closed):
 
 
 class ChatRequest(AnswerRequest):
-    messages: Annotated[Items[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
+    messages: Annotated[
+        Items[Message], Field(min_length=1, max_length=MOST_MESSAGES), BeforeValidator(_few_parts)
+    ]
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None

@@ -21,8 +21,9 @@ Message = Mapping[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int]
 
 
-# Encoding takes about 200 bytes per character, so a longer text is first measured in pieces.
-_LONG_TEXT = 200_000
+# Encoding holds up every thread, and takes about 200 bytes per character. So a longer text is first
+# measured in pieces.
+_LONG_TEXT = 40_000
 _DEEPEST = 100
 
 

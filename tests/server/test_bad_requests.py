@@ -40,6 +40,11 @@ def assert_refused(response, status, *words):
         ({"logit_bias": {"999": 1}}, "403"),
         ({"metadata": nested(64)}, "64 levels"),
         ({"metadata": {"a": [0] * 200_001}}, "200000 values"),
+        ({"metadata": {"\\": [[[], '"']] * 70_000}}, "200000 values"),
+        ({"messages": [{"role": "user", "content": [{}] * 190_000}]}, "16384"),
+        ({"messages": [{"role": "user", "content": [{}] * 16_000}]}, "content.0.type"),
+        (dict.fromkeys(map(str, range(190_000)), 1), "0 is not supported"),
+        ({"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, "1024"),
         (schema({"enum": ["x" * 300_000]}), "262144"),
         (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
@@ -80,6 +85,7 @@ def test_a_malformed_body(server, body):
 
 def test_what_is_within_the_limits_or_harmless_is_answered(server):
     assert server.post(metadata=nested(63), stop=["zq"] * 32, user="u", n=1, seed=None).is_success
+    assert server.post(metadata={"a": '\\",[{' * 100_000}).is_success
     # As curl sends it, from a file that was saved on Windows.
     body = json.dumps({"messages": HELLO, "max_tokens": 1}).encode("utf-8-sig")
     form = {"Content-Type": "application/x-www-form-urlencoded"}

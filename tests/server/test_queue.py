@@ -63,3 +63,11 @@ def test_deadlines_in_the_queue_and_in_a_stream(server):
     server.order("hold")
     with pytest.raises(openai.APIError, match="deadline"):
         list(chunks)
+
+
+def test_nobody_waits_for_anothers_schema(server):
+    server.order("hold schemas")
+    with server.ask_and_wait(structured_outputs={"json": {"const": "held"}}):
+        wait_for(lambda: (server.folder / "control").read_text() == "holding")
+        answer = server.post(structured_outputs={"json": {"const": 0}}, timeout_s=30)
+        assert answer.json()["choices"][0]["message"]["content"] == "0"

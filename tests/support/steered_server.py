@@ -1,9 +1,11 @@
 """`edgespec`, with a backend that obeys the file in $CONTROL before every step.
 
 hold: wait. slow: take 20 ms. fail: raise. fail once. say TEXT: answer with it.
+Under `hold schemas`, the next schema's trial waits instead.
 """
 
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -34,6 +36,15 @@ def script():
     return order.removeprefix("say ") if order.startswith("say ") else None
 
 
+def run_when_told(*arguments, run=subprocess.run, **options):
+    if CONTROL.read_text() == "hold schemas":
+        CONTROL.write_text("holding")
+        while CONTROL.read_text() == "holding":
+            time.sleep(0.01)
+    return run(*arguments, **options)
+
+
+subprocess.run = run_when_told
 before_each_cpu_step(obey)
 wrap_loaded_models(lambda target: ScriptedBackend(target, script))
 main()
