@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip compiles no bytecode, since most modules are never imported. Python must cache the others.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all test-tools other-versions sanitize lint types format lock
+.PHONY: install demo test test-all test-machine test-tools machine-tools other-versions sanitize lint types format lock
 
 install: .venv/.edgespec
 
@@ -22,11 +22,17 @@ test:
 	  NATIVE_FLAGS='--config-settings cmake.define.EDGESPEC_WERROR=ON'
 	$(BIN)/pytest -q -n 2 --dist worksteal $(PYTEST_FLAGS)
 
-test-all:
+test-all: machine-tools
 	$(MAKE) test PYTEST_FLAGS=--exhaustive
+
+test-machine: install machine-tools
+	$(BIN)/pytest -q -s --exhaustive tests/service/test_machine.py
 
 test-tools:
 	scripts/install-test-tools.sh
+
+machine-tools:
+	scripts/install-test-tools.sh --machine
 
 other-versions: .venv/.locked
 	scripts/install-other-versions.sh

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Installs what some tests need: emulators for the NEON and AVX-512 kernels, a browser, and
 # systemd's checker. Where that takes a password, it only prints the command, and those tests skip.
+# With --machine, also what the virtual machine of `make test-machine` needs.
 set -eu
 
 packages=""
@@ -11,6 +12,11 @@ if [ "$(uname -m)" = x86_64 ]; then
     need aarch64-linux-gnu-g++ g++-aarch64-linux-gnu
     need qemu-aarch64 qemu-user
     need /usr/include/simde libsimde-dev
+    if [ "${1:-}" = --machine ]; then
+        need qemu-system-x86_64 qemu-system-x86
+        need mmdebstrap mmdebstrap
+        need /sbin/mke2fs e2fsprogs
+    fi
 fi
 need systemd-analyze systemd
 need chromedriver "chromium chromium-driver"
