@@ -86,6 +86,13 @@ def test_only_ci_insists_on_python_3_10(ci, outcome, tmp_path, monkeypatch):
     assert caught.type is outcome.Exception
 
 
+@pytest.mark.exhaustive
+def test_the_lowest_version_of_every_dependency():
+    command = [REPOSITORY / "scripts/test-lowest-versions.sh", python_3_10()]
+    own = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    assert subprocess.run(command, cwd=REPOSITORY, env=own).returncode == 0
+
+
 @pytest.mark.parametrize("like", [exhaustive_only("newest packages"), "JetPack 6"])
 def test_a_bundle_runs_without_torch(wheel, bundle, checkpoint, like, exhaustive, tmp_path):
     python, pins = (python_3_10(), ["numpy<2"]) if like == "JetPack 6" else (sys.executable, [])
