@@ -15,6 +15,9 @@ from edgespec.text.layout import Layout
 from edgespec.text.tokenizer import Tokenizer
 from edgespec.text.tools import Tool
 
+# With the default, a tenth of this, look-aheads and long steps fail in the middle of an answer.
+_LEXER_FUEL = 2_000_000
+
 
 class GrammarCompiler:
     """llguidance is loaded at first use."""
@@ -58,7 +61,7 @@ class GrammarCompiler:
 
     def _matcher(self, lark: str) -> Any:
         library = _library()
-        limits = library.LLParserLimits(verbose_errors=False)
+        limits = library.LLParserLimits(step_lexer_fuel=_LEXER_FUEL, verbose_errors=False)
         return library.LLMatcher(self._vocabulary, lark, log_level=0, limits=limits)
 
     def _compile(self, lark: str) -> Constraint:

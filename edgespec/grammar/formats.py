@@ -12,9 +12,10 @@ _TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,6}})?([zZ]|[+-]{_CLOCK})"
 
 
 def _units(letters: str) -> str:
-    """RFC 3339 lets a duration skip no unit between two others."""
-    runs = (letters[start:end] for start in range(3) for end in range(start + 1, 4))
-    return "(" + "|".join("".join(rf"\d{{1,17}}{unit}" for unit in run) for run in runs) + ")"
+    """ISO 8601, which programs follow, may skip units and divide seconds. RFC 3339 may not."""
+    units = [rf"\d{{1,17}}{unit}".replace("S", r"(\.\d{1,9})?S") for unit in letters]
+    ways = (first + "".join(f"({u})?" for u in units[at + 1 :]) for at, first in enumerate(units))
+    return f"({'|'.join(ways)})"
 
 
 _DURATION = rf"P({_units('YMD')}(T{_units('HMS')})?|T{_units('HMS')}|\d{{1,17}}W)"
@@ -36,12 +37,7 @@ def _shortened_ipv6(before: int) -> str:
 
 _IPV6 = "|".join([f"({_GROUP}:){{6}}({_GROUP}:{_GROUP}|{_IPV4})", *map(_shortened_ipv6, range(8))])
 
-# Dashes in the third and fourth places are reserved for encodings, of which xn is the only one.
-_EDGE, _INNER = "[a-zA-Z0-9]", "[a-zA-Z0-9-]"
-_LABEL = (
-    f"({_EDGE}({_INNER}{{0,2}}{_EDGE})?"
-    f"|({_EDGE}{_INNER}({_EDGE}{_INNER}|-{_EDGE})|[xX][nN]--){_INNER}{{0,58}}{_EDGE})"
-)
+_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _HOST = rf"{_LABEL}(\.{_LABEL})*"
 _WORD = r"[\w!#$%&'*+/=?^`{|}~-]+"
 

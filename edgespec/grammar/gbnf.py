@@ -60,14 +60,32 @@ class _Grammar:
         self._group = lark.terminal if self._is_regular else lark.rule
         spell = str.upper if self._is_regular else str.lower
         self._names = {name: spell(lark.new_name()) for name in bodies}
+        self._choices: dict[str, list[str]] = {}
+        #: Repeats without limit, each with its item and least count.
+        self._loops: dict[str, tuple[str, int]] = {}
 
     def root(self) -> str:
         for name, body in self._bodies.items():
             tokens = deque(body)
-            self._lark.define(self._names[name], self._ways(tokens))
+            ways = self._choices[self._names[name]] = self._ways(tokens)
+            self._lark.define(self._names[name], ways)
             if tokens:
                 raise PatternError(f"the rule {name[:100]} has an unopened group")
+        for name, (item, least) in self._loops.items():
+            self._lark.define(name, [repeated(self._group(self._once(item)), least, math.inf)])
         return self._names["root"]
+
+    def _once(self, item: str, above: tuple[str, ...] = ()) -> str:
+        """`b | c` for `b+ | c`. Repeated, they are the same, but the parser would follow every way
+        to split a run of `b`, and give up within a paragraph."""
+        self._lark.spend()
+        if item in self._loops and self._loops[item][1] == 1:
+            return self._once(self._loops[item][0], above)
+        if item in self._loops and self._loops[item][1] == 0:
+            return self._group(self._once(self._loops[item][0], above), '""')
+        if item in self._choices and item not in above:
+            return self._group(*(self._once(way, (*above, item)) for way in self._choices[item]))
+        return item
 
     def _ways(self, tokens: deque[str]) -> list[str]:
         """Up to the end of the group."""
@@ -77,11 +95,16 @@ class _Grammar:
             if token == "|":
                 ways.append([])
             elif ways[-1] and (token in _COUNTS or token[0] == "{"):
-                counts = _counts(_COUNTS.get(token, token))
-                ways[-1][-1] = repeated(self._group(ways[-1][-1]), *counts)
+                ways[-1][-1] = self._repeated(ways[-1][-1], *_counts(_COUNTS.get(token, token)))
             else:
                 ways[-1].append(self._item(token, tokens))
         return [" ".join(way) or '""' for way in ways]
+
+    def _repeated(self, item: str, least: int, most: float) -> str:
+        if self._is_regular or most < math.inf:
+            return repeated(self._group(item), least, most)
+        self._loops[name := self._lark.new_name()] = (item, least)
+        return name
 
     def _item(self, token: str, tokens: deque[str]) -> str:
         if token == "(":
@@ -89,7 +112,8 @@ class _Grammar:
             if not tokens:
                 raise PatternError("a group is not closed")
             tokens.popleft()
-            return self._group(*ways)
+            self._choices[name := self._group(*ways)] = ways
+            return name
         if token[0] == '"':
             text = [chr(_code(c)) for c in re.findall(_CHARACTER, token[1:-1], re.DOTALL)]
             pieces = ["".join(text)] if self._is_regular or not text else text

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-from edgespec.errors import SchemaError
 from edgespec.grammar.formats import FORMATS
 from edgespec.grammar.lark import Lark
 from edgespec.grammar.patterns import PatternError
@@ -16,6 +15,7 @@ KINDS = frozenset({"null", "boolean", "integer", "fraction", "string", "array", 
 NUMBER = frozenset({"integer", "fraction"})
 # Many clients keep every number as a float.
 _EXACT_INTEGERS = 2**53
+_TOO_LARGE = "it demands a number beyond 2^53, which needs a string"
 
 
 class Part(dict[str, Any]):
@@ -154,6 +154,8 @@ class Document:
                 self._lark.spend(10)
                 if (meant := _meant(key, value)) and meant not in schema:
                     also.append(gap(KINDS, key, f"it is unknown: did you mean {meant}?"))
+                elif _is_stray_property(key, value, schema):
+                    also.append(gap(KINDS, key, "it is unknown: does it belong in properties?"))
             elif _KEYWORDS[key][1](value):
                 part[key] = value
             elif key == "type" or not (value is None or (key, value) == ("required", False)):
@@ -196,6 +198,18 @@ def _meant(key: str, value: Any) -> str | None:
         if word == keyword.lower() or (is_likely and _is_slip(word, keyword.lower())):
             return keyword
     return None
+
+
+def _is_stray_property(key: str, value: Any, schema: dict[str, Any]) -> bool:
+    """Whether a field's schema stands where nothing else describes the value."""
+    return (
+        isinstance(value, dict)
+        and _is_type(value.get("type"))
+        and key not in (*_DATA, *_NAMED)
+        and not key.startswith(("x-", "$", "_"))
+        and schema.get("type", "object") == "object"
+        and schema.keys() & _KEYWORDS.keys() <= {"type", "required"}
+    )
 
 
 def _is_slip(word: str, right: str) -> bool:
@@ -243,7 +257,8 @@ def _gaps(part: Part) -> Iterator[Part]:
         (-1, ("maximum", "exclusiveMaximum")),
     ):
         for keyword in keywords:
-            _check_exact(max(sign * part.get(keyword, 0), 0))
+            if sign * part.get(keyword, 0) > _EXACT_INTEGERS:
+                yield gap(NUMBER, keyword, _TOO_LARGE)
 
 
 def _values(part: Part) -> Iterator[Schema]:
@@ -272,15 +287,11 @@ def _one_of_values(values: list[Any]) -> Part:
                     additionalProperties=False,
                 )
             )
+        elif isinstance(value, int) and abs(value) > _EXACT_INTEGERS:
+            ways.append(Part(gap(NUMBER, "enum", _TOO_LARGE), enum=[value]))
         else:
-            _check_exact(value if isinstance(value, int) else 0)
             scalars.append(value)
     return Part(anyOf=[Part(enum=scalars), *ways]) if ways else Part(enum=scalars)
-
-
-def _check_exact(number: float) -> None:
-    if abs(number) > _EXACT_INTEGERS:
-        raise SchemaError("The schema demands a number beyond 2^53; make it a string.")
 
 
 def _conditions(part: Part) -> Iterator[tuple[str, Part]]:

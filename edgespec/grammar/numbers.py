@@ -23,9 +23,13 @@ _PLACES = 2 * _SIGNIFICANT
 _ONE = 10**_PLACES
 # Outside these, programs write an exponent.
 _LEAST_PLAIN, _FIRST_EXPONENT = Fraction(1, 10_000), 16
+# People also write 0.5e-3 and 100e6, within the range of SI's prefixes.
+_MANTISSA_PLACES, _SI_RANGE = (0, -1, 1, 2), 24
 _NO_SPACES = {"whitespace_flexible": False}
 # A step needs a state for each remainder at each digit.
 _MOST_STATES = 2500
+# llguidance visits every remainder, and beyond this would give up in the middle of an answer.
+_MOST_REMAINDERS = 90_000
 
 
 def exact(number: float) -> Fraction:
@@ -77,14 +81,30 @@ class _TooManyStatesError(Exception):
     pass
 
 
-def number_rule(lark: Lark, numbers: Numbers) -> str:
+def number_rule(lark: Lark, numbers: Numbers) -> str | None:
+    """None if the step has too many digits for its range."""
     try:
         # A first pass, so that nothing is left in the grammar if it fails.
         if numbers.step and numbers.step.numerator > 1:
             _Numerals(Lark("trial"), numbers).terminal()
     except _TooManyStatesError:
-        return _with_a_long_step(lark, numbers)
+        assert numbers.step
+        return _with_a_long_step(lark, numbers) if _is_in_reach(numbers.step) else None
     return _Numerals(lark, numbers).terminal()
+
+
+def _is_in_reach(step: Fraction) -> bool:
+    """llguidance multiplies a step by ten until it is whole, which rounding can prevent."""
+    for places, coarse in enumerate(_coarser(step)):
+        if math.prod([10.0] * places, start=float(coarse)) % 1:
+            return False
+    return step.numerator <= _MOST_REMAINDERS
+
+
+def _coarser(step: Fraction) -> Iterator[Fraction]:
+    """The step of the numerals that have no decimal, one decimal, and so on."""
+    for places in range(_decimals(step) + 1):
+        yield Fraction(step.numerator, math.gcd(step.denominator, 10**places))
 
 
 def _with_a_long_step(lark: Lark, numbers: Numbers) -> str:
@@ -97,8 +117,7 @@ def _with_a_long_step(lark: Lark, numbers: Numbers) -> str:
     bounds = {"minimum": low, "maximum": high, "x-guidance": _NO_SPACES}
     # It wants every decimal of a step written out, so each shorter numeral needs its own step.
     inner = []
-    for places in range(_decimals(step) + 1):
-        coarse = Fraction(step.numerator, math.gcd(step.denominator, 10**places))
+    for places, coarse in enumerate(_coarser(step)):
         schema = {"type": "number" if places else "integer", "multipleOf": float(coarse), **bounds}
         if math.ceil(low / coarse) * coarse <= high:
             inner.append(f"%json {json.dumps(schema)}")
@@ -134,7 +153,12 @@ class _Numerals:
             yield '"0"' if self._numbers.is_integer else rf"/-?0(\.0{{1,{_SIGNIFICANT}}})?/"
         for sign, least, most in (("", low, high), ('"-" ', -high, -low)):
             least = max(least, self._numbers.step or exact(math.ulp(0)))
-            if least <= most and (ways := [*self._plain(least, most), *self._scaled(least, most)]):
+            if least > most:
+                continue
+            ways = list(self._plain(least, most))
+            for first in () if self._numbers.is_integer else _MANTISSA_PLACES:
+                ways += self._scaled(first, least, most)
+            if ways:
                 yield sign + self._lark.terminal(*ways)
 
     def _plain(self, low: Fraction, high: Fraction) -> Iterator[str]:
@@ -146,25 +170,32 @@ class _Numerals:
                 places = _decimals(step)
                 last = max(-places - 2, last if places >= _SIGNIFICANT - 2 else -_PLACES)
             if digits := self._from(first, last, low, high, step):
-                yield digits if first >= 0 else f"{literal('0.' + '0' * (-first - 1))} {digits}"
+                yield _with_zeros(first, digits)
 
-    def _scaled(self, low: Fraction, high: Fraction) -> Iterator[str]:
-        """With one digit before the point, and an exponent."""
-        if self._numbers.is_integer:
-            return
-        step, least, most = self._numbers.step, _place(low), _place(high)
+    def _scaled(self, first: int, low: Fraction, high: Fraction) -> Iterator[str]:
+        """With an exponent, after a mantissa whose first digit has the weight 10^first."""
+        step, least, most = self._numbers.step, _place(low) - first, _place(high) - first
 
         def mantissa(exponent: int) -> str | None:
+            last = 1 - _SIGNIFICANT
+            # What only people write has few digits, and under a step each costs many states.
+            if first:
+                last = first - (2 if step else 5)
+            elif step and 0 <= exponent < _FIRST_EXPONENT:
+                last = -1
             if not step and least < exponent < most:
-                return self._digits(0, 1 - _SIGNIFICANT, _ONE, 10 * _ONE - 1, 1, 0)
+                weight = 10 ** (first + _PLACES)
+                return self._digits(first, last, weight, 10 * weight - 1, 1, 0)
             scale = Fraction(10) ** exponent
-            last = -1 if step and 0 <= exponent < _FIRST_EXPONENT else 1 - _SIGNIFICANT
-            return self._from(0, last, low / scale, high / scale, step and step / scale)
+            return self._from(first, last, low / scale, high / scale, step and step / scale)
 
-        for digits, run in itertools.groupby(range(least, most + 1), key=mantissa):
+        reach = _SI_RANGE if first else sys.maxsize
+        candidates = range(max(least, -reach), min(most, reach) + 1)
+        for digits, run in itertools.groupby(candidates, key=mantissa):
             if digits:
                 exponents = list(run)
-                yield f"{digits} /[eE]({_exponents(exponents[0], exponents[-1])})/"
+                suffix = f"/[eE]({_exponents(exponents[0], exponents[-1])})/"
+                yield f"{_with_zeros(first, digits)} {suffix}"
 
     def _from(
         self, first: int, last: int, low: Fraction, high: Fraction, step: Fraction | None
@@ -219,6 +250,10 @@ class _Numerals:
                 followers[more or ""] = followers.get(more or "", "") + str(digit)
         for follower, digits in followers.items():
             yield f"/[{digits}]/ {follower}"
+
+
+def _with_zeros(first: int, digits: str) -> str:
+    return digits if first >= 0 else f"{literal('0.' + '0' * (-first - 1))} {digits}"
 
 
 def _any_digits(digit: str, place: int, last: int) -> str:

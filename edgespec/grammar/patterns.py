@@ -128,12 +128,13 @@ class _Parser:
         return Series(tuple(items))
 
     def _repeat(self, item: Pattern) -> Pattern:
-        if not (found := self._take(r"(?:([*+?])|\{([0-9]{1,10})(,([0-9]{0,10}))?\})\??")):
+        # JavaScript reads Python's {,3} as text, which nobody means.
+        if not (found := self._take(r"(?:([*+?])|\{(?!,?\})([0-9]{0,10})(,([0-9]{0,10}))?\})\??")):
             return item
         if found[1]:
             least, most = _QUANTIFIERS[found[1]]
         else:
-            least = int(found[2])
+            least = int(found[2] or 0)
             most = int(found[4]) if found[4] else math.inf if found[3] else least
         if least > most:
             raise PatternError("a count of repeats is out of order")

@@ -15,7 +15,8 @@ from edgespec.grammar.values import Values
 
 MOST_SCHEMA_BYTES = 256 << 10
 _MOST_RULE_BYTES = 4 << 20
-_WRAPPER = {"type", "name", "description", "strict", "schema", "json_schema"}
+_WRAPPED = {"schema", "json_schema", "function", "parameters", "input_schema"}
+_WRAPPER = {"type", "name", "title", "description", "strict", *_WRAPPED}
 _TRIAL = Path(__file__).with_name("trial.py")
 _TRIAL_TIMEOUT_S = 20
 # Enough that one slow schema holds up no other, and few enough for a small board's memory.
@@ -85,14 +86,15 @@ def _rules(name: str, root: Any, closes: bool, strict: bool, with_conditions: bo
 
 
 def _unwrapped(schema: Any) -> Any:
-    """OpenAI's wrappers would read as annotations, and nothing would be enforced."""
+    """A format's or tool's wrapper would read as annotations, and nothing would be enforced."""
     while (
         isinstance(schema, dict)
         and schema.keys() <= _WRAPPER
-        and schema.get("type", "json_schema") == "json_schema"
-        and isinstance(inner := schema.get("schema", schema.get("json_schema")), dict)
+        and schema.get("type") in (None, "json_schema", "function")
+        and len(inner := [schema[key] for key in schema.keys() & _WRAPPED]) == 1
+        and isinstance(inner[0], dict)
     ):
-        schema = inner
+        schema = inner[0]
     return schema
 
 

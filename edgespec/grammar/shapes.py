@@ -77,6 +77,16 @@ class Shape:
     def required(self) -> dict[str, None]:
         return dict.fromkeys(name for names in self.all("required") for name in names)
 
+    @property
+    def declarations(self) -> list[dict[str, Schema]]:
+        """The lists of keys that the schema's author wrote."""
+        return [part["properties"] for part in self.parts if "declares" in part]
+
+    @property
+    def names(self) -> dict[str, None]:
+        lists = [*self.declarations, *self.all("properties"), *self.all("required")]
+        return dict.fromkeys(name for names in lists for name in names)
+
     def values(self) -> list[Any] | None:
         """All of them, if they are listed."""
         if not (lists := self.all("enum")):

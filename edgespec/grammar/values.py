@@ -6,9 +6,11 @@ or formats, so it is not used. Spacing is fixed: what is forced is drafted for f
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from edgespec.errors import SchemaError
+from edgespec.grammar.key_order import leading_keys
 from edgespec.grammar.keywords import NUMBER, Part, Schema
 from edgespec.grammar.lark import TOO_COSTLY, Lark, repeated
 from edgespec.grammar.numbers import Numbers, number_rule
@@ -35,18 +37,19 @@ class Values:
 
     def rule(self, schemas: Sequence[Schema]) -> str | None:
         shapes = self._shapes.of(schemas)
+        ordered = list(zip(shapes, leading_keys(shapes, self._lark), strict=True))
         # An object stays open if it cannot be valid without further keys.
         for closes in dict.fromkeys([self._closes, False]):
-            if ways := [way for shape in shapes if (way := self._shape(shape, closes))]:
+            if ways := [way for case in ordered if (way := self._shape(*case, closes))]:
                 return ways[0] if len(ways) == 1 else self._lark.rule(*ways)
         return None
 
-    def _shape(self, shape: Shape, closes: bool) -> str | None:
-        if (key := (closes, *shape.key)) not in self._rules:
+    def _shape(self, shape: Shape, leading: list[str], closes: bool) -> str | None:
+        if (key := (closes, len(leading), *shape.key)) not in self._rules:
             # It has its name before its body, which may refer to it.
             name = self._rules[key] = self._lark.new_name()
             start = len(self._lark.lines)
-            if ways := list(self._ways(shape, closes)):
+            if ways := list(self._ways(shape, leading, closes)):
                 self._lark.define(name, ways)
             else:
                 self._rules[key] = None
@@ -61,7 +64,7 @@ class Values:
                 f"The keyword {keyword[:100]} cannot be enforced{reason}; change or remove it."
             )
 
-    def _ways(self, shape: Shape, closes: bool) -> Iterator[str]:
+    def _ways(self, shape: Shape, leading: list[str], closes: bool) -> Iterator[str]:
         values = shape.values()
         kinds = shape.kinds if values is None else set(map(kind_of, values))
         for affected, keyword, why in itertools.chain(*shape.all("gaps")):
@@ -80,10 +83,10 @@ class Values:
         if "array" in kinds:
             yield from self._array(shape)
         if "object" in kinds:
-            yield from self._object(shape, closes)
+            yield from self._object(shape, leading, closes)
 
     def _listed(self, shape: Shape, values: Sequence[Any]) -> str:
-        is_number = bool(shape.all("type")) and "fraction" in shape.kinds
+        is_number = bool(shape.all("type")) or "fraction" in map(kind_of, values)
         forms = []
         for value in values:
             if kind_of(value) != "integer":
@@ -101,9 +104,15 @@ class Values:
         # Where any type will do, an integer may be longer than a float's digits.
         for only_integers in [is_integer] if shape.all("type") else [False, True]:
             if not (numbers := shape.numbers(only_integers)).is_empty:
-                if numbers not in self._numbers:
-                    self._numbers[numbers] = number_rule(self._lark, numbers)
-                yield self._numbers[numbers]
+                yield self._numerals(numbers)
+
+    def _numerals(self, numbers: Numbers) -> str:
+        if numbers not in self._numbers:
+            if not (rule := number_rule(self._lark, numbers)):
+                self._cannot("multipleOf", "it has too many digits for so wide a range")
+                rule = self._numerals(replace(numbers, step=None))
+            self._numbers[numbers] = rule
+        return self._numbers[numbers]
 
     def _string(
         self,
@@ -153,11 +162,9 @@ class Values:
             terminals |= {(kind_of(v), v): self._listed(shape, [v]) for v in values}
         return list(terminals.values()) if len(terminals) <= MOST_TRACKED else None
 
-    def _object(self, shape: Shape, closes: bool) -> Iterator[str]:
-        lists = [part["properties"] for part in shape.parts if "declares" in part]
-        declared = dict.fromkeys(itertools.chain(*lists))
-        required = shape.required
-        names = declared | dict.fromkeys(itertools.chain(*shape.all("properties"))) | required
+    def _object(self, shape: Shape, leading: list[str], closes: bool) -> Iterator[str]:
+        declared = dict.fromkeys(itertools.chain(*shape.declarations))
+        required, names = shape.required, shape.names
         if len(names) > _MOST_KEYS:
             raise SchemaError(TOO_COSTLY)
         is_closed = closes and self._is_complete(shape, bool(declared))
@@ -177,7 +184,6 @@ class Values:
         least, most = shape.span("Properties")
         if others and least > len(required) + 1:
             self._cannot("minProperties", "keys that are not listed may repeat")
-        leading = _leading(list(names), list(required), sum(map(bool, lists)))
         if least > len(required) + 1 and len(members) - len(leading) > MOST_TRACKED:
             self._cannot("minProperties", f"keys beyond the first {MOST_TRACKED} may repeat")
         first = [members.pop(name) for name in leading]
@@ -230,16 +236,3 @@ class Values:
                 and all(shape.finds(p, key) == (p in inside) for p in [*inside, *outside])
             ]:
                 yield self._listed(shape, keys)
-
-
-def _leading(names: list[str], required: list[str], lists: int) -> list[str]:
-    """The keys that keep their order: those up to where the schema leaves a model a choice.
-
-    Keys from several lists have no order that a model could know.
-    """
-    if len(required) > MOST_TRACKED or (lists <= 1 and len(required) == len(names)):
-        return sorted(required, key=names.index)
-    agreed = itertools.takewhile(
-        lambda pair: pair[0] == pair[1], zip(names, required, strict=False)
-    )
-    return [name for name, _ in agreed] if lists <= 1 else []

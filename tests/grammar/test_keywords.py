@@ -12,6 +12,7 @@ from tests.support.schemas import COMMAND
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 READ = {"properties": {"file": STRING, "first": INTEGER, "count": INTEGER}, "required": ["file"]}
+LATE_KEY = '{"file": "a", "count": 9, "first": 8}'
 PETS = {
     "$defs": {
         kind: {"type": "object", "properties": {"kind": {"const": kind}}, "required": ["kind"]}
@@ -25,6 +26,11 @@ TREE = {"type": "array", "items": {"$ref": "#"}, "maxItems": 1}
 
 def number(**keywords):
     return {"type": "number", **keywords}
+
+
+def closed(keys):
+    listed = {"properties": dict.fromkeys(keys, INTEGER), "required": list(keys)}
+    return {"type": "object", **listed, "additionalProperties": False}
 
 
 def string(name):
@@ -42,7 +48,7 @@ LIBRARY_FAULTS = [
     (string("time"), '"10:00:59Z"', '"10:00:60Z"'),
     (string("time"), '"10:00:00.123456Z"', '"10:00:00.1234567Z"'),
     (string("hostname"), json.dumps("a." * 126 + "a"), json.dumps("a." * 127 + "a")),
-    (READ, '{"file": "a", "count": 9, "first": 8}', '{"file": "a", "count": 9, "count": 8}'),
+    (READ, LATE_KEY, '{"file": "a", "count": 9, "count": 8}'),
 ]
 CASES = [
     (number(exclusiveMaximum=1, multipleOf=0.1), "0.9", "1.0"),
@@ -52,7 +58,19 @@ CASES = [
     (number(), "0.0000", "0." + "0" * 18),
     (number(enum=[0.5, 1]), "1.0", "2"),
     (INTEGER, str(2**64 - 1), "9" * 21),
-    (string("hostname"), '"xn--bcher-kva.example"', '"ab--c"'),
+    (number(minimum=0, maximum=20_000), "12e3", "21e3"),
+    (number(minimum=0, maximum=0.03), "25.4e-3", "30.1e-3"),
+    (number(minimum=0.0005), "0.5e-3", "0.4e-3"),
+    (number(multipleOf=3), "120e6", "100e6"),
+    (INTEGER | {"multipleOf": 2**20, "minimum": 0, "maximum": 2**26}, str(3 << 20), "3145727"),
+    ({"enum": [0.5, 1]}, "1.0", "2"),
+    (string("hostname"), '"my--robot.local"', '"robot-.local"'),
+    (string("duration"), '"PT1H0.5S"', '"PT0.5H1S"'),
+    ({"pattern": r"^\d{,3}$"}, '"12"', '"1{,3}"'),
+    (READ | {"dependentRequired": {"first": ["count"]}}, LATE_KEY, '{"file": "a", "first": 8}'),
+    ({"anyOf": [closed("ab"), closed("b")]}, '{"b": 1, "a": 2}', '{"a": 2}'),
+    ({"type": "function", "function": {"name": "n", "parameters": INTEGER}}, "1", "null"),
+    ({"title": "n", "schema": INTEGER}, "1", "null"),
     (string("email"), '"a.b+c@example.org"', '"a..b@example.org"'),
     (string("duration"), '"P1DT12H"', '"PT"'),
     (string("uri"), '"https://a@[::1]:80/b%20c?d#e"', '"/relative"'),
@@ -93,6 +111,8 @@ def test_llguidance_still_needs_our_rules(schema, valid, invalid):
 def test_required_keys_are_forced():
     assert Grammar.of(COMMAND).forced_after('{"action": "m') == 'ove", "target": "'
     assert Grammar.of(READ | {"type": "object"}).forced_after("") == '{"file": "'
+    ways = [closed(keys) | {"additionalProperties": True} for keys in ("ab", "cd")]
+    assert Grammar.of({"anyOf": ways}).forced_after('{"a": 1,') == ' "b": '
 
 
 def test_a_key_is_not_lost_among_many():
@@ -138,6 +158,10 @@ def test_a_keyword_that_forbids_nothing_is_accepted(harmless):
         ({"maxItem": 5}, "did you mean maxItems"),
         ({"min_items": 5}, "did you mean minItems"),
         ({"enums": [[1]]}, "did you mean enum"),
+        ({"prefixItems": [{"speed": INTEGER}]}, "speed.*belong in properties"),
+        ({"prefixItems": [{"enum": [1, 2**60]}]}, r"enum.*2\^53"),
+        ({"prefixItems": [{"multipleOf": 2**20}]}, "multipleOf.*too many digits"),
+        ({"prefixItems": [{"multipleOf": 8.9989}]}, "multipleOf.*too many digits"),
         ({"maxItems": "5"}, "maxItems.*a count"),
         ({"prefixItems": [{"pattern": "("}]}, "pattern.*unclosed group"),
     ],

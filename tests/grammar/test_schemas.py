@@ -99,6 +99,22 @@ def test_no_number_gets_past_its_bounds(plain, monkeypatch):
         assert grammar._matcher.validate_tokens(tokens) == len(tokens), schema
 
 
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "number", "multipleOf": 86_400}, 365 * 86_400),
+        ({"type": "integer", "multipleOf": 89_989, "maximum": 10**9}, 7 * 89_989),
+        ({"pattern": r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[!?#]).{8,64}$"}, "correct Horse 1!"),
+    ],
+)
+def test_a_costly_schema_that_is_accepted_lasts_to_the_end(plain, schema, value):
+    grammar = plain.answers.grammars.for_schema({"type": "array", "items": schema})
+    for token in plain._target.tokenizer.encode_continuation(json.dumps([value])):
+        assert grammar.allowed()[token]
+        grammar.add(token)
+    assert grammar.is_complete
+
+
 def test_a_sentencepiece_model(tmp_path):
     source = checkpoints.save(tmp_path / "a", tokenizer=checkpoints.save_sentencepiece_tokenizer)
     export_bundle(str(source), tmp_path / "b")

@@ -97,6 +97,12 @@ def test_random_grammars_admit_what_re_matches(seed):
             assert [own.admits(text) for own in grammars] == [expected] * 3, (gbnf, text)
 
 
+def test_a_long_text_in_a_recursive_grammar():
+    markup = grammar("grammar", 'root ::= "<" (root | text)* ">"\ntext ::= [^<>]+')
+    assert markup.admits(f"<{'word ' * 1000}<a>b>")
+    assert not markup.admits("<a<b>")
+
+
 def test_the_librarys_converter_still_forbids_valid_text():
     text = 'root ::= ("a" | "ab") "bc"'
     assert grammar("grammar", text).admits("abc")
@@ -119,6 +125,8 @@ def test_the_librarys_converter_still_forbids_valid_text():
         ({"grammar": 'root ::= ("a"'}, "not closed"),
         ({"grammar": 'root ::= "a"{2,1}'}, "count"),
         ({"grammar": "root ::= " + "(" * 5000}, "too much"),
+        ({"grammar": 'start: "a" start'}, "too much"),
+        ({"regex": "(ab ){300000}"}, "too much"),
         ({"grammar": "start: other"}, "other"),
         ({"grammar": "yes or no"}, "root ::="),
         ({"json": "{"}, "not JSON"),
