@@ -18,7 +18,7 @@ T = TypeVar("T")
 # Describing each of 200,000 faults would take seconds, and only the first is reported.
 Items = Annotated[list[T], Field(fail_fast=True)]
 TokenIds = Annotated[Items[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)]
-Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP_STRING)]
+Stop = Annotated[str, Field(max_length=LONGEST_STOP_STRING)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
@@ -153,11 +153,16 @@ class StructuredOutputs(_Closed):
     regex: str | None = None
     choice: Items[str] | None = None
     grammar: str | None = None
+    # They concern vLLM's other libraries, and spacing, which is fixed here.
+    disable_fallback: bool | None = Field(None, exclude=True)
+    disable_any_whitespace: bool | None = Field(None, exclude=True)
+    disable_additional_properties: Literal[False] | None = Field(None, exclude=True)
 
 
 class StreamOptions(_Closed):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
+    continuous_usage_stats: Literal[False] | None = None
 
 
 class AnswerRequest(_Closed):
@@ -208,6 +213,7 @@ class AnswerRequest(_Closed):
 
     def keywords(self) -> AnswerKeywords:
         outputs = self.structured_outputs
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
         return AnswerKeywords(
             max_tokens=self.max_tokens,
             temperature=self.temperature,
@@ -220,7 +226,8 @@ class AnswerRequest(_Closed):
             frequency_penalty=self.frequency_penalty,
             logit_bias={int(token): bias for token, bias in (self.logit_bias or {}).items()},
             seed=self.seed and self.seed % 2**64,
-            stop=self.stop,
+            # An empty field in a client's settings comes as an empty string.
+            stop=stop and list(filter(None, stop)),
             schema=self.response_format.resolved() if self.response_format else None,
             structured_outputs=outputs.model_dump(by_alias=True) if outputs else None,
         )

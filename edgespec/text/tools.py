@@ -69,7 +69,9 @@ def resolve_tools(tools: object, choice: object, parallel: object) -> ToolUse | 
         chosen = [_field(tool, "function", "name") for tool in listed]
     else:
         mode, chosen, parallel = "required", [_field(choice, "function", "name")], False
-    if mode not in ("auto", "required") or not chosen or any(name not in names for name in chosen):
+    if not (mode == "auto" or (mode == "required" and chosen)) or any(
+        name not in names for name in chosen
+    ):
         raise OptionError(
             "tool_choice names no tool, or one that is not given; use auto, none, required with "
             'some tools, allowed_tools, or {"type": "function", "function": {"name": ...}}.'
@@ -93,8 +95,12 @@ def _tool(given: object, index: int) -> Tool:
             '{"name": ...}}, with up to 64 letters, digits, dots, dashes and underscores.'
         )
     schema = function.get("parameters") or {"properties": {}, "additionalProperties": False}
-    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
+    if not isinstance(schema, Mapping) or not _may_be_object(schema.get("type")):
         raise OptionError(f"The parameters of {name} are not an object's schema; give one.")
     shown = {key: value for key, value in function.items() if key != "strict" and value is not None}
     description = {"type": "function", "function": shown}
-    return Tool(name, {"type": "object", **schema}, description, bool(function.get("strict")))
+    return Tool(name, {**schema, "type": "object"}, description, bool(function.get("strict")))
+
+
+def _may_be_object(kind: object) -> bool:
+    return kind in (None, "object") or (isinstance(kind, list) and "object" in kind)

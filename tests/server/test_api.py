@@ -77,7 +77,7 @@ def test_log_probabilities_spell_the_answer(server):
 
 def test_stop_strings_biases_and_seeds(server):
     server.order("say One, two, three.")
-    (choice,) = server.chat(stop=["x", ", th"]).choices
+    (choice,) = server.chat(stop=["", "x", ", th"]).choices
     assert (choice.message.content, choice.finish_reason) == ("One, two", "stop")
     server.order("")
     assert server.chat(logit_bias={"2": 100}).choices[0].message.content == ""
@@ -211,7 +211,7 @@ def test_errors_are_the_clients_own(server):
         server.chat([{"role": "user", "content": "museum " * 900}], stream=True)
     assert caught.value.code == "context_length_exceeded"
     with pytest.raises(openai.BadRequestError) as caught:
-        server.chat(n=2)
+        server.chat(n=0)
     assert (caught.value.param, caught.value.type) == ("n", "invalid_request_error")
     with pytest.raises(openai.NotFoundError):
         server.client.embeddings.create(model="tiny", input="Hi")

@@ -249,6 +249,10 @@ def test_only_allowed_tools_are_called_though_all_are_shown(speaker):
     assert qwen.sorts("No.", **options) == ("", "No.", [])
     with pytest.raises(Forbidden):
         qwen.say(TAGGED, **options)
+    listed.clear()
+    assert qwen.sorts("No.", **options) == ("", "No.", [])
+    with pytest.raises(Forbidden):
+        qwen.say(TAGGED, **options)
 
 
 def test_continued_reasoning_is_still_reasoning(speaker):
