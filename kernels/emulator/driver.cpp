@@ -22,6 +22,10 @@ ES_EXPORT int cuGetProcAddress_v2(const char* symbol, void** function, int, uint
   const auto& calls = edgespec::emulator::all_calls();
   const auto call = calls.find(symbol);
   *function = call == calls.end() ? nullptr : call->second;
+  // cuda-bindings 12.9.0 looks this one up through itself.
+  if (std::string_view(symbol) == "cuGetProcAddress") {
+    *function = reinterpret_cast<void*>(&cuGetProcAddress_v2);
+  }
   if (found) *found = *function ? 0 : 1;
   return 0;
 }
