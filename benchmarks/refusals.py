@@ -36,7 +36,9 @@ def costly_requests() -> Iterator[tuple[str, dict[str, Any]]]:
     yield "a costly regex", {"structured_outputs": {"regex": r"(\p{L}{1,9999}){9999}\b"}}
     rules = "".join(f"r{n} ::= r{n + 1} r{n + 1} | [a-z]\n" for n in range(6000))
     yield "6,000 rules", {"structured_outputs": {"grammar": f'root ::= r0\n{rules}r6000 ::= "a"'}}
-    functions = [{"name": f"f{n}", "parameters": {"maxLength": n}} for n in range(127)]
+    functions: list[dict[str, Any]] = [
+        {"name": f"f{n}", "parameters": {"maxLength": n}} for n in range(127)
+    ]
     functions.append({"name": "last", "parameters": {"maximun": 1}, "strict": True})
     yield "128 tools", {"tools": [{"type": "function", "function": f} for f in functions]}
     yield "190,000 empty parts", _said([{}] * 190_000)

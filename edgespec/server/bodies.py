@@ -34,6 +34,7 @@ class Bodies(ABC):
     id_prefix: str
     whole_kind: str
     chunk_kind: str
+    _has_opened: bool
 
     def __init__(self, model: Model, request: AnswerRequest) -> None:
         self._token_bytes = model.answers.grammars.token_bytes
