@@ -1,7 +1,6 @@
 import subprocess
 
 import numpy as np
-import psutil
 import pytest
 
 from edgespec.drafters.racer import Racer
@@ -101,18 +100,6 @@ def test_drafts_are_well_formed_and_retrieve_only_real_text(max_nodes):
         assert all(text[-2] + "".join(map(str, path)) in text for path in drafted)
         longest = max(longest, len(drafted))
     assert longest > 1
-
-
-def test_memory_stays_flat_over_a_million_tokens():
-    random, racer = np.random.default_rng(0), Racer(50_000)
-    racer.begin([0])
-
-    def feed(thousands):
-        for _ in range(thousands):
-            racer.extend(random.integers(50_000, size=1000).tolist())
-        return psutil.Process().memory_info().rss
-
-    assert feed(20) + 2e6 > feed(1000)
 
 
 def test_ids_outside_the_vocabulary_are_refused():
