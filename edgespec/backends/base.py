@@ -1,5 +1,6 @@
 """What decoding asks of a backend."""
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -135,6 +136,10 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None:
         """Frees the memory and the threads."""
+
+    def steady(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, the backend does not adapt to its times, so that they can be compared."""
+        return contextlib.nullcontext()
 
     def read_bandwidth(self) -> float | None:
         """Bytes per second when the weights are only read: the speed limit of a step."""

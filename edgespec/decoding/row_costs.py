@@ -28,7 +28,8 @@ def row_costs(backend: Backend, text: Sequence[int]) -> dict[int, float]:
     stored = read_cached_json(path) if path else None
     if _is_valid(stored):
         return dict(zip(SIZES, stored, strict=False))
-    costs = measure_row_costs(backend, text)
+    with backend.steady():
+        costs = measure_row_costs(backend, text)
     # Within a tiny context, the figures would not hold for later runs.
     if path and backend.context >= 2 * _CONTEXT:
         write_cached_json(path, list(costs.values()))

@@ -82,6 +82,8 @@ _CHECKED_FUNCTIONS = {
     "es_cpu_restore_split": [_POINTER, _INT, _POINTER],
     "es_cpu_logits": [_POINTER, _INT, _POINTER],
     "es_cpu_experts_read": [_POINTER, _POINTER],
+    "es_cpu_seconds": [_POINTER, _POINTER],
+    "es_cpu_use_threads": [_POINTER, _INT],
     "es_cpu_stream_weights": [_POINTER, _INT],
     "es_sample": [
         _POINTER,
@@ -282,6 +284,14 @@ class CpuModel:
         count = c_int32()
         self._library.es_cpu_experts_read(self._open_handle(), byref(count))
         return count.value
+
+    def cpu_seconds(self) -> float:
+        seconds = c_double()
+        self._library.es_cpu_seconds(self._open_handle(), byref(seconds))
+        return seconds.value
+
+    def use_threads(self, count: int) -> None:
+        self._library.es_cpu_use_threads(self._open_handle(), count)
 
     def stream_weights(self, streams: int) -> None:
         self._library.es_cpu_stream_weights(self._open_handle(), streams)

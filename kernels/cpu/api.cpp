@@ -65,6 +65,14 @@ int es_cpu_experts_read(const EsCpuModel* model, int32_t* count) {
   return guarded([&] { *count = model->experts_read(); });
 }
 
+int es_cpu_use_threads(EsCpuModel* model, int32_t count) {
+  return guarded([&] { model->use_threads(count); });
+}
+
+int es_cpu_seconds(EsCpuModel* model, double* seconds) {
+  return guarded([&] { *seconds = model->cpu_seconds(); });
+}
+
 int es_cpu_stream_weights(EsCpuModel* model, int32_t streams) {
   return guarded([&] { model->stream_weights(streams); });
 }

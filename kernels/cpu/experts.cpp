@@ -23,26 +23,29 @@ struct ExpertRunner::Layer {
   size_t projected_stride, result_stride;
 };
 
-ExpertRunner::ExpertRunner(const Plan& plan, const KernelTable& kernels, int threads, bool is_dense)
+ExpertRunner::ExpertRunner(const Plan& plan, const KernelTable& kernels, ThreadPool& pool,
+                           bool is_dense)
     : plan_(plan),
       kernels_(kernels),
+      pool_(pool),
       is_dense_(is_dense),
       logit_stride_(stride_for(plan.most_experts + 1)),
       activation_bytes_(kChunk * plan.activation_row_bytes),
       router_activations_(activation_bytes_),
-      own_activations_(threads * activation_bytes_),
-      own_floats_(sizeof(float) * threads * stride_for(plan.most_projected)),
+      own_activations_(pool.threads() * activation_bytes_),
+      own_floats_(sizeof(float) * pool.threads() * stride_for(plan.most_projected)),
       logits_(sizeof(float) * kChunk * logit_stride_),
       projected_(sizeof(float) * kChunk * stride_for(plan.most_projected)),
       results_(sizeof(float) * kChunk * plan.row_stride),
       gates_(at(kChunk, 0)),
       chosen_(new bool[gates_.size()]),
       pair_at_(gates_.size()),
-      row_of_pair_(gates_.size()) {
+      row_of_pair_(gates_.size()),
+      prepared_(pool.threads()) {
   slots_.reserve(plan.most_experts);
 }
 
-void ExpertRunner::run(Worker& worker, const EsOperator& op, const LinearJob& job) {
+void ExpertRunner::run(const EsOperator& op, const LinearJob& job) {
   const EsExperts& e = op.experts;
   const Layer layer{
       job,
@@ -54,7 +57,7 @@ void ExpertRunner::run(Worker& worker, const EsOperator& op, const LinearJob& jo
       op.weight.outputs > e.count,
       size_t(stride_for(e.up.outputs)),
       size_t(stride_for(e.down.outputs))};
-  route(worker, layer);
+  route(layer);
   const int slots = static_cast<int>(slots_.size());
   Wave wave{0, 0, 0};
   do {
@@ -64,15 +67,15 @@ void ExpertRunner::run(Worker& worker, const EsOperator& op, const LinearJob& jo
       if (pairs > 0 && pairs + more > kWavePairs) break;
       pairs += more;
     }
-    project(worker, layer, wave);
-    contract(worker, layer, wave);
-    add_up(worker, layer, wave);
+    project(layer, wave);
+    contract(layer, wave);
+    add_up(layer, wave);
     wave.first_slot += wave.slots;
     wave.first_pair += pairs;
   } while (wave.first_slot < slots);
 }
 
-void ExpertRunner::route(Worker& worker, const Layer& layer) {
+void ExpertRunner::route(const Layer& layer) {
   const int rows = layer.job.rows;
   LinearJob router = layer.job, of_experts = layer.job;
   router.activations = router_activations_.as<void>();
@@ -80,19 +83,17 @@ void ExpertRunner::route(Worker& worker, const Layer& layer) {
   router.output = logits_of(0);
   router.output_stride = static_cast<int>(logit_stride_);
   of_experts.weight = layer.up;
-  worker.parallel(
-      2 * rows, [&](int task) { kernels_.prepare_row(task % 2 ? of_experts : router, task / 2); });
-  worker.parallel(router.weight.panels, [&](int panel) { kernels_.multiply(router, panel); });
+  pool_.parallel(2 * rows,
+                 [&](int task) { kernels_.prepare_row(task % 2 ? of_experts : router, task / 2); });
+  pool_.parallel(router.weight.panels, [&](int panel) { kernels_.multiply(router, panel); });
 
-  const auto choose = [&](int row) {
-    kernels_.route(layer.rules, logits_of(row), &gates_[at(row, 0)], &chosen_[at(row, 0)]);
-  };
-  const bool has_few_rows = rows <= kTileRowsMultiple;
-  if (!has_few_rows) worker.parallel(rows, choose);
-  worker.parallel(1, [&](int) {
-    for (int row = 0; has_few_rows && row < rows; ++row) choose(row);
-    list_pairs(rows, layer.rules.experts);
+  pool_.parallel(count_of(rows, kTileRowsMultiple), [&](int task) {
+    const int first = task * kTileRowsMultiple;
+    for (int row = first; row < std::min(first + kTileRowsMultiple, rows); ++row) {
+      kernels_.route(layer.rules, logits_of(row), &gates_[at(row, 0)], &chosen_[at(row, 0)]);
+    }
   });
+  list_pairs(rows, layer.rules.experts);
 }
 
 void ExpertRunner::list_pairs(int rows, int experts) {
@@ -110,11 +111,11 @@ void ExpertRunner::list_pairs(int rows, int experts) {
   experts_read += static_cast<int>(slots_.size());
 }
 
-// One of the two matrices of each expert in the wave. A thread calls `prepare(slot, job)` for its
-// own input and the output when it comes to another expert, which saves a phase.
+// One of the two matrices of each expert in the wave. A thread calls `prepare` for its own input
+// and the output when it comes to another expert, which saves a phase.
 template <class Prepare>
-void ExpertRunner::multiply(Worker& worker, const Layer& layer, Wave wave,
-                            const Matrix& first_matrix, Prepare prepare) {
+void ExpertRunner::multiply(const Layer& layer, Wave wave, const Matrix& first_matrix,
+                            Prepare prepare) {
   const int panels = first_matrix.panels;
   const int tasks_each = std::clamp(static_cast<int>(first_matrix.bytes() / kTaskBytes), 1, panels);
   const auto matrix_of = [&](int slot) {
@@ -122,17 +123,18 @@ void ExpertRunner::multiply(Worker& worker, const Layer& layer, Wave wave,
     matrix.data += slots_[slot].expert * layer.stride;
     return matrix;
   };
-  LinearJob job{};
-  int prepared = -1;
-  worker.parallel(wave.slots * tasks_each, [&](int task) {
+  const uint64_t phase = ++phase_;
+  pool_.parallel(wave.slots * tasks_each, [&](int task, int thread) {
     const int slot = wave.first_slot + task / tasks_each, part = task % tasks_each;
     const int first = part * panels / tasks_each, end = (part + 1) * panels / tasks_each;
-    if (slot != prepared) {
+    Prepared& own = prepared_[thread];
+    LinearJob& job = own.job;
+    if (own.phase != phase || own.slot != slot) {
+      own = {phase, slot, {}};
       job.weight = matrix_of(slot);
       job.rows = slots_[slot].pairs;
       kernels_.prefetch_panel(job.weight, first);
-      prepare(slots_[slot], job);
-      prepared = slot;
+      prepare(slots_[slot], job, thread);
     }
     for (int panel = first; panel < end; ++panel) {
       if (panel + 1 == panels && slot + 1 < wave.first_slot + wave.slots) {
@@ -143,13 +145,13 @@ void ExpertRunner::multiply(Worker& worker, const Layer& layer, Wave wave,
   });
 }
 
-void ExpertRunner::project(Worker& worker, const Layer& layer, Wave wave) {
-  multiply(worker, layer, wave, layer.up, [&](const Slot& slot, LinearJob& job) {
+void ExpertRunner::project(const Layer& layer, Wave wave) {
+  multiply(layer, wave, layer.up, [&](const Slot& slot, LinearJob& job, int thread) {
     job.activations = layer.job.activations;
     if (slot.pairs < layer.job.rows) {
       kernels_.gather_rows(job, &row_of_pair_[slot.first_pair], slot.pairs,
-                           own_activations(worker));
-      job.activations = own_activations(worker);
+                           own_activations(thread));
+      job.activations = own_activations(thread);
     }
     job.output =
         projected_.as<float>() + (slot.first_pair - wave.first_pair) * layer.projected_stride;
@@ -157,12 +159,12 @@ void ExpertRunner::project(Worker& worker, const Layer& layer, Wave wave) {
   });
 }
 
-void ExpertRunner::contract(Worker& worker, const Layer& layer, Wave wave) {
-  float* const activated =
-      own_floats_.as<float>() + size_t(worker.index()) * stride_for(plan_.most_projected);
-  multiply(worker, layer, wave, layer.down, [&](const Slot& slot, LinearJob& job) {
+void ExpertRunner::contract(const Layer& layer, Wave wave) {
+  multiply(layer, wave, layer.down, [&](const Slot& slot, LinearJob& job, int thread) {
+    float* const activated =
+        own_floats_.as<float>() + size_t(thread) * stride_for(plan_.most_projected);
     const int first = slot.first_pair - wave.first_pair;
-    job.activations = own_activations(worker);
+    job.activations = own_activations(thread);
     job.input = activated;  // with a stride of 0, for each row in turn
     for (int i = 0; i < slot.pairs; ++i) {
       const int row = row_of_pair_[slot.first_pair + i];
@@ -176,10 +178,10 @@ void ExpertRunner::contract(Worker& worker, const Layer& layer, Wave wave) {
   });
 }
 
-void ExpertRunner::add_up(Worker& worker, const Layer& layer, Wave wave) {
+void ExpertRunner::add_up(const Layer& layer, Wave wave) {
   const LinearJob& job = layer.job;
   const int width = job.weight.inputs, runs = count_of(width, kSummedColumns);
-  worker.parallel(job.rows * runs, [&](int task) {
+  pool_.parallel(job.rows * runs, [&](int task) {
     const int row = task / runs, start = task % runs * kSummedColumns;
     const float* terms[ES_MAX_EXPERTS];
     int count = 0;

@@ -16,16 +16,14 @@ namespace edgespec {
 // so they depend neither on the other rows nor on the threads.
 class ExpertRunner {
  public:
-  ExpertRunner(const Plan& plan, const KernelTable& kernels, int threads, bool is_dense);
+  ExpertRunner(const Plan& plan, const KernelTable& kernels, ThreadPool& pool, bool is_dense);
 
   // `job` is the operator as a Linear: the router's matrix, and the input, residual and output.
-  void run(ThreadPool::Worker& worker, const EsOperator& op, const LinearJob& job);
+  void run(const EsOperator& op, const LinearJob& job);
 
   int experts_read = 0;
 
  private:
-  using Worker = ThreadPool::Worker;
-
   // An expert of the union. Its pairs are numbered from `first_pair` on.
   struct Slot {
     int expert, first_pair, pairs;
@@ -35,26 +33,32 @@ class ExpertRunner {
     int first_slot, slots, first_pair;
   };
   struct Layer;
+  // The input that a thread has made ready.
+  struct alignas(128) Prepared {
+    uint64_t phase;
+    int slot;
+    LinearJob job;
+  };
 
-  void route(Worker& worker, const Layer& layer);
+  void route(const Layer& layer);
   void list_pairs(int rows, int experts);
-  void project(Worker& worker, const Layer& layer, Wave wave);
-  void contract(Worker& worker, const Layer& layer, Wave wave);
-  void add_up(Worker& worker, const Layer& layer, Wave wave);
+  void project(const Layer& layer, Wave wave);
+  void contract(const Layer& layer, Wave wave);
+  void add_up(const Layer& layer, Wave wave);
 
   template <class Prepare>
-  void multiply(Worker& worker, const Layer& layer, Wave wave, const Matrix& first_matrix,
-                Prepare prepare);
+  void multiply(const Layer& layer, Wave wave, const Matrix& first_matrix, Prepare prepare);
 
   // Indexed by row * plan_.most_experts + expert.
   size_t at(int row, int expert) const { return size_t(row) * plan_.most_experts + expert; }
   float* logits_of(int row) const { return logits_.as<float>() + row * logit_stride_; }
-  void* own_activations(const Worker& worker) const {
-    return own_activations_.as<uint8_t>() + worker.index() * activation_bytes_;
+  void* own_activations(int thread) const {
+    return own_activations_.as<uint8_t>() + thread * activation_bytes_;
   }
 
   const Plan& plan_;
   const KernelTable& kernels_;
+  ThreadPool& pool_;
   const bool is_dense_;
   const size_t logit_stride_, activation_bytes_;
   Pages router_activations_, own_activations_, own_floats_, logits_, projected_, results_;
@@ -62,6 +66,8 @@ class ExpertRunner {
   std::unique_ptr<bool[]> chosen_;
   std::vector<int> pair_at_, row_of_pair_;
   std::vector<Slot> slots_;
+  std::vector<Prepared> prepared_;
+  uint64_t phase_ = 0;
 };
 
 }  // namespace edgespec

@@ -32,7 +32,7 @@ CpuModel::CpuModel(Plan plan, const KernelTable& kernels, int threads, int conte
       parents_(kChunk),
       places_(kChunk) {
   cache_memory_.prefer_huge_pages();
-  if (plan_.most_experts) experts_.emplace(plan_, kernels_, threads, dense_experts);
+  if (plan_.most_experts) experts_.emplace(plan_, kernels_, pool_, dense_experts);
   uint8_t* next = cache_memory_.as<uint8_t>();
   for (const EsOperator& op : plan_.operators) {
     if (op.kind != ES_TREE_ATTENTION) continue;
@@ -58,34 +58,32 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
   logit_batch_ = parents ? int{ES_MAX_TREE_ROWS} : int{ES_CHAIN_LOGIT_ROWS};
   if (experts_) experts_->experts_read = 0;
 
-  pool_.run([&](Worker& worker) {
-    const KvCache* cache = caches_.data();
-    const EsOperator* rotated = nullptr;
-    for (const EsOperator& op : plan_.operators) {
-      switch (op.kind) {
-        case ES_EMBED:
-          embed(worker, op, tokens);
-          break;
-        case ES_LINEAR:
-          linear(worker, op, linear_job(op));
-          break;
-        case ES_TREE_ATTENTION:
-          if (!rotated || rotated->frequencies != op.frequencies ||
-              rotated->head_dim != op.head_dim) {
-            compute_rotations(worker, op);
-            rotated = &op;
-          }
-          attention(worker, op, *cache++);
-          break;
-        case ES_SPARSE_EXPERTS:
-          experts_->run(worker, op, linear_job(op));
-          break;
-        case ES_HEAD:
-          head(worker, op, top_ids, top_probabilities);
-          break;
-      }
+  const KvCache* cache = caches_.data();
+  const EsOperator* rotated = nullptr;
+  for (const EsOperator& op : plan_.operators) {
+    switch (op.kind) {
+      case ES_EMBED:
+        embed(op, tokens);
+        break;
+      case ES_LINEAR:
+        linear(op, linear_job(op));
+        break;
+      case ES_TREE_ATTENTION:
+        if (!rotated || rotated->frequencies != op.frequencies ||
+            rotated->head_dim != op.head_dim) {
+          compute_rotations(op);
+          rotated = &op;
+        }
+        attention(op, *cache++);
+        break;
+      case ES_SPARSE_EXPERTS:
+        experts_->run(op, linear_job(op));
+        break;
+      case ES_HEAD:
+        head(op, top_ids, top_probabilities);
+        break;
     }
-  });
+  }
 }
 
 void CpuModel::place_rows(const int32_t* parents, int rows) {
@@ -103,8 +101,8 @@ void CpuModel::place_rows(const int32_t* parents, int rows) {
   require(longest_row_ <= context_, "a row lies beyond the context");
 }
 
-void CpuModel::embed(Worker& worker, const EsOperator& op, const int32_t* tokens) {
-  worker.parallel(rows_, [&](size_t row) {
+void CpuModel::embed(const EsOperator& op, const int32_t* tokens) {
+  pool_.parallel(rows_, [&](size_t row) {
     kernels_.embed(plan_.matrix(op.weight), tokens[row],
                    buffer(op.output) + row * plan_.row_stride);
   });
@@ -127,16 +125,16 @@ LinearJob CpuModel::linear_job(const EsOperator& op) const {
   return job;
 }
 
-void CpuModel::linear(Worker& worker, const EsOperator& op, const LinearJob& job) {
-  worker.parallel(job.rows, [&](int row) { kernels_.prepare_row(job, row); });
-  worker.parallel(count_of(Plan::output_width(op), kLanes),
-                  [&](int panel) { kernels_.multiply(job, panel); });
+void CpuModel::linear(const EsOperator& op, const LinearJob& job) {
+  pool_.parallel(job.rows, [&](int row) { kernels_.prepare_row(job, row); });
+  pool_.parallel(count_of(Plan::output_width(op), kLanes),
+                 [&](int panel) { kernels_.multiply(job, panel); });
 }
 
-void CpuModel::compute_rotations(Worker& worker, const EsOperator& op) {
+void CpuModel::compute_rotations(const EsOperator& op) {
   const float* frequencies = plan_.floats(op.frequencies);
   const int half = op.head_dim / 2;
-  worker.parallel(rows_, [&](int row) {
+  pool_.parallel(rows_, [&](int row) {
     float* rotation = rotations_.as<float>() + row * op.head_dim;
     for (int i = 0; i < half; ++i) {
       // The product is rounded to float, as it was in training.
@@ -147,7 +145,7 @@ void CpuModel::compute_rotations(Worker& worker, const EsOperator& op) {
   });
 }
 
-void CpuModel::attention(Worker& worker, const EsOperator& op, const KvCache& cache) {
+void CpuModel::attention(const EsOperator& op, const KvCache& cache) {
   AttentionJob job{};
   job.cache = cache;
   job.heads = op.heads;
@@ -165,7 +163,7 @@ void CpuModel::attention(Worker& worker, const EsOperator& op, const KvCache& ca
   job.input_stride = job.output_stride = plan_.row_stride;
 
   // A head's rows go to one thread, because neighbouring keys share cache lines.
-  worker.parallel(cache.heads, [&](int kv_head) {
+  pool_.parallel(cache.heads, [&](int kv_head) {
     for (int row = 0; row < rows_; ++row) kernels_.write_kv(job, kv_head, row);
   });
 
@@ -179,7 +177,7 @@ void CpuModel::attention(Worker& worker, const EsOperator& op, const KvCache& ca
 
   // Both schedules fold the same partials in the same order.
   if (splits == 1 || blocks >= enough_query_blocks()) {
-    worker.parallel(blocks, [&](int block) {
+    pool_.parallel(blocks, [&](int block) {
       const QueryRange range = range_of(block);
       PartialAttention totals[kQueryBlock], partials[kQueryBlock];
       kernels_.attend_split(job, range, 0, totals);
@@ -194,11 +192,11 @@ void CpuModel::attention(Worker& worker, const EsOperator& op, const KvCache& ca
   const auto partials_of = [&](int block, int split) {
     return partials_.as<PartialAttention>() + size_t(block * splits + split) * block_size;
   };
-  worker.parallel(blocks * splits, [&](int task) {
+  pool_.parallel(blocks * splits, [&](int task) {
     const int block = task / splits, split = task % splits;
     kernels_.attend_split(job, range_of(block), split, partials_of(block, split));
   });
-  worker.parallel(blocks, [&](int block) {
+  pool_.parallel(blocks, [&](int block) {
     PartialAttention* totals = partials_of(block, 0);
     for (int split = 1; split < splits; ++split) {
       kernels_.merge_split(job, range_of(block), split, partials_of(block, split), totals);
@@ -207,15 +205,14 @@ void CpuModel::attention(Worker& worker, const EsOperator& op, const KvCache& ca
   });
 }
 
-void CpuModel::head(Worker& worker, const EsOperator& op, int32_t* top_ids,
-                    float* top_probabilities) {
+void CpuModel::head(const EsOperator& op, int32_t* top_ids, float* top_probabilities) {
   LinearJob job = linear_job(op);
   // The short batch goes first, so that the last full one keeps its logits.
   for (int first = first_logit_row_; first < rows_; first += job.rows) {
     job.rows = (rows_ - first - 1) % logit_batch_ + 1;
     job.input = buffer(op.input) + static_cast<size_t>(first) * plan_.row_stride;
-    linear(worker, op, job);
-    worker.parallel(job.rows, [&](size_t row) {
+    linear(op, job);
+    pool_.parallel(job.rows, [&](size_t row) {
       const size_t result = (first - first_logit_row_ + row) * ES_TOP_K;
       kernels_.top_k(job.output + row * job.output_stride, plan_.vocab_size, top_ids + result,
                      top_probabilities + result);
@@ -232,15 +229,13 @@ void CpuModel::keep(const int32_t* path, int count) {
   }
   // A row never lies before its depth, so moving in order of depth overwrites nothing still needed.
   if (count > 0 && path[count - 1] != count - 1) {
-    pool_.run([&](Worker& worker) {
-      worker.parallel(static_cast<int>(caches_.size()), [&](int layer) {
-        for (int kv_head = 0; kv_head < caches_[layer].heads; ++kv_head) {
-          for (int depth = 0; depth < count; ++depth) {
-            if (path[depth] == depth) continue;
-            kernels_.move_kv(caches_[layer], kv_head, length_ + path[depth], length_ + depth);
-          }
+    pool_.parallel(static_cast<int>(caches_.size()), [&](int layer) {
+      for (int kv_head = 0; kv_head < caches_[layer].heads; ++kv_head) {
+        for (int depth = 0; depth < count; ++depth) {
+          if (path[depth] == depth) continue;
+          kernels_.move_kv(caches_[layer], kv_head, length_ + path[depth], length_ + depth);
         }
-      });
+      }
     });
   }
   length_ += count;
@@ -273,15 +268,18 @@ const float* CpuModel::logits(int row) const {
   return logits_.as<float>() + static_cast<size_t>(row - first) * logit_stride();
 }
 
+void CpuModel::use_threads(int count) {
+  require(count >= 1 && count <= pool_.threads(), "the model does not have that many threads");
+  pool_.use_threads(count);
+}
+
 void CpuModel::stream_weights(int streams) {
   require(streams >= 1, "at least one stream is needed");
   constexpr int64_t kPiece = 1 << 20;
-  pool_.run([&](Worker& worker) {
-    const int pieces = static_cast<int>((plan_.weight_bytes + kPiece - 1) / kPiece);
-    worker.parallel(pieces, [&](int64_t piece) {
-      kernels_.stream(plan_.weights + piece * kPiece,
-                      std::min(kPiece, plan_.weight_bytes - piece * kPiece), streams);
-    });
+  const int pieces = static_cast<int>((plan_.weight_bytes + kPiece - 1) / kPiece);
+  pool_.parallel(pieces, [&](int64_t piece) {
+    kernels_.stream(plan_.weights + piece * kPiece,
+                    std::min(kPiece, plan_.weight_bytes - piece * kPiece), streams);
   });
 }
 

@@ -24,18 +24,18 @@ class CpuModel {
   void restore_split(int length, const void* from);
   const float* logits(int row) const;
   int experts_read() const { return experts_ ? experts_->experts_read : 0; }
+  void use_threads(int count);
+  double cpu_seconds() { return pool_.cpu_seconds(); }
   void stream_weights(int streams);
 
  private:
-  using Worker = ThreadPool::Worker;
-
   void place_rows(const int32_t* parents, int rows);
-  void embed(Worker& worker, const EsOperator& op, const int32_t* tokens);
+  void embed(const EsOperator& op, const int32_t* tokens);
   LinearJob linear_job(const EsOperator& op) const;
-  void linear(Worker& worker, const EsOperator& op, const LinearJob& job);
-  void compute_rotations(Worker& worker, const EsOperator& op);
-  void attention(Worker& worker, const EsOperator& op, const KvCache& cache);
-  void head(Worker& worker, const EsOperator& op, int32_t* top_ids, float* top_probabilities);
+  void linear(const EsOperator& op, const LinearJob& job);
+  void compute_rotations(const EsOperator& op);
+  void attention(const EsOperator& op, const KvCache& cache);
+  void head(const EsOperator& op, int32_t* top_ids, float* top_probabilities);
 
   float* buffer(int index) const {
     return buffers_.as<float>() + size_t{ES_MAX_CHUNK_ROWS} * plan_.row_stride * index;

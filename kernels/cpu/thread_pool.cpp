@@ -1,34 +1,38 @@
 #include "thread_pool.h"
 
-#include <chrono>
+#include <pthread.h>
+
+#include <ctime>
 
 namespace edgespec {
 namespace {
 
+using namespace std::chrono_literals;
+
 // Long enough to bridge the drafting between two steps, short enough to cost no power when idle.
-constexpr auto kWakefulness = std::chrono::milliseconds(1);
+constexpr auto kWakefulness = 1ms;
+// A task that takes longer has probably lost its core. The caller's core then falls idle, and the
+// scheduler can move the task there.
+constexpr auto kPatience = 100us;
+// A helper offers its core this often between phases, so that it is seldom taken during a task.
+constexpr auto kTurn = 500us;
 
-// After this, a waiting thread offers its core, in case the one it waits for has none.
-constexpr int kSpinsBeforeYield = 512;
+bool has_task(uint64_t range) { return static_cast<uint32_t>(range) < range >> 32; }
 
-void relax(int spins) {
-  if (spins >= kSpinsBeforeYield) {
-    std::this_thread::yield();
-    return;
-  }
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");  // `yield` is a no-op on most Arm cores
-#endif
+double seconds_of(pthread_t thread) {
+  clockid_t clock;
+  timespec time{};
+  if (pthread_getcpuclockid(thread, &clock) == 0) clock_gettime(clock, &time);
+  return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : threads_(threads), cursors_(threads) {
+ThreadPool::ThreadPool(int threads) : shares_(threads) {
+  use_threads(threads);
   try {
-    for (int index = 1; index < threads; ++index) {
-      helpers_.emplace_back([this, index] { serve(index); });
+    for (int thread = 1; thread < threads; ++thread) {
+      helpers_.emplace_back([this, thread] { serve(thread); });
     }
   } catch (...) {
     stop();
@@ -36,59 +40,63 @@ ThreadPool::ThreadPool(int threads) : threads_(threads), cursors_(threads) {
   }
 }
 
-void ThreadPool::run(const std::function<void(Worker&)>& job) {
-  for (Cursor& cursor : cursors_) cursor.taken[0].store(0, std::memory_order_relaxed);
-  announce(&job);
-  work(0);
+double ThreadPool::cpu_seconds() {
+  double total = seconds_of(pthread_self());
+  for (std::thread& helper : helpers_) total += seconds_of(helper.native_handle());
+  return total;
 }
 
-void ThreadPool::serve(int index) {
-  for (unsigned served = 0;; ++served) {
-    const auto announced = [&] { return jobs_started_.load(std::memory_order_acquire) != served; };
-    const auto bedtime = std::chrono::steady_clock::now() + kWakefulness;
-    for (int spins = 0; !announced() && std::chrono::steady_clock::now() < bedtime; ++spins) {
-      relax(spins);
-    }
-    if (!announced()) {
-      std::unique_lock<std::mutex> lock(mutex_);
-      wake_.wait(lock, announced);
-    }
-    if (job_ == nullptr) return;
-    work(index);
-  }
-}
-
-void ThreadPool::work(int index) {
-  Worker worker(*this, index);
-  (*job_)(worker);
-  barrier();
-}
-
-void ThreadPool::barrier() {
-  if (threads_ == 1) return;
-  const unsigned passed = barriers_passed_.load(std::memory_order_relaxed);
-  if (arrived_.fetch_add(1, std::memory_order_acq_rel) == threads_ - 1) {
-    arrived_.store(0, std::memory_order_relaxed);
-    barriers_passed_.store(passed + 1, std::memory_order_release);
+void ThreadPool::run(int tasks, const void* task, Call call) {
+  const uint64_t threads = in_use_.get();
+  if (tasks <= 1 || threads == 1) {
+    for (int index = 0; index < tasks; ++index) call(task, index, 0);
     return;
   }
-  for (int spins = 0; barriers_passed_.load(std::memory_order_acquire) == passed;) {
-    relax(spins);
-    if (spins < kSpinsBeforeYield) ++spins;
+  task_ = task;
+  call_ = call;
+  unfinished_.set(tasks);
+  const auto start_of = [&](uint64_t share) { return (tasks * share + threads - 1) / threads; };
+  for (uint64_t share = 0; share < threads; ++share) {
+    shares_[share].range.store(start_of(share + 1) << 32 | start_of(share),
+                               std::memory_order_release);
   }
+  phase_.set(phase_.get() + 1);
+  work(0);
+  unfinished_.await([](uint32_t count) { return count == 0; }, kPatience);
 }
 
-void ThreadPool::announce(const std::function<void(Worker&)>* job) {
-  {
-    std::lock_guard<std::mutex> lock(mutex_);
-    job_ = job;
-    jobs_started_.fetch_add(1, std::memory_order_release);
+void ThreadPool::work(int thread) {
+  int done = 0;
+  for (int i = 0; i < threads(); ++i) {
+    std::atomic<uint64_t>& range = shares_[(thread + i) % threads()].range;
+    while (has_task(range.load(std::memory_order_relaxed))) {
+      const uint64_t claim = range.fetch_add(1, std::memory_order_acquire);
+      if (!has_task(claim)) break;
+      call_(task_, static_cast<int>(claim), thread);
+      ++done;
+    }
   }
-  wake_.notify_all();
+  if (done) unfinished_.count_down(done);
+}
+
+void ThreadPool::serve(int thread) {
+  auto turn_ends = Futex::Clock::now();
+  for (;;) {
+    const uint32_t seen = phase_.get();
+    in_use_.await([&](int count) { return count > thread || count == 0; }, {});
+    if (in_use_.get() == 0) return;
+    work(thread);
+    if (Futex::Clock::now() > turn_ends) {
+      std::this_thread::yield();
+      turn_ends = Futex::Clock::now() + kTurn;
+    }
+    phase_.await([&](uint32_t phase) { return phase != seen; }, kWakefulness);
+  }
 }
 
 void ThreadPool::stop() {
-  announce(nullptr);
+  use_threads(0);
+  phase_.set(phase_.get() + 1);
   for (std::thread& helper : helpers_) helper.join();
 }
 

@@ -91,6 +91,12 @@ ES_API int es_cpu_logits(const EsCpuModel* model, int32_t row, const float** log
 // How many experts the last step read, over all layers.
 ES_API int es_cpu_experts_read(const EsCpuModel* model, int32_t* count);
 
+// Leaves all but `count` of the model's threads asleep. No result depends on it.
+ES_API int es_cpu_use_threads(EsCpuModel* model, int32_t count);
+
+// The CPU time so far of the model's threads and the calling one.
+ES_API int es_cpu_seconds(EsCpuModel* model, double* seconds);
+
 // Reads all weights once as `streams` sequences per thread and computes nothing: the speed limit
 // of a step.
 ES_API int es_cpu_stream_weights(EsCpuModel* model, int32_t streams);

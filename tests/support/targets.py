@@ -108,6 +108,12 @@ class RemoteModel:
         self._send(_words(_STEP, first_logit_row), _words(*tokens), _words(*(parents or [])))
         return Predictions(*(self._receive(t).reshape(-1, TOP_K) for t in (np.int32, np.float32)))
 
+    def cpu_seconds(self):
+        return 0.0
+
+    def use_threads(self, count):
+        """The other process keeps them all."""
+
     def keep(self, path):
         self._send(_words(_KEEP, *path))
 

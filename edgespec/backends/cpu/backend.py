@@ -1,10 +1,12 @@
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.base import Backend
+from edgespec.backends.cpu.governor import ThreadGovernor
 from edgespec.backends.plan import Plan
 from edgespec.native import binding
 from edgespec.tree import Predictions
@@ -39,6 +41,7 @@ class CpuBackend(Backend):
         self.vocab_size = self._model.vocab_size
         self.weight_bytes = weights.size
         self.experts = Plan(plan, cache_bits).experts
+        self.governor, self._is_steady = ThreadGovernor(threads), False
 
     def logits(self, row: int) -> NDArray[np.float32]:
         return self._model.logits(row)
@@ -64,8 +67,17 @@ class CpuBackend(Backend):
     def close(self) -> None:
         self._model.close()
 
+    @contextlib.contextmanager
+    def steady(self) -> Iterator[None]:
+        self._is_steady = True
+        try:
+            yield
+        finally:
+            self._is_steady = False
+
     def stream_weights(self, streams: int) -> None:
         """Only reads the weights, as `streams` sequences per thread: a step's speed limit."""
+        self._model.use_threads(self.threads)
         self._model.stream_weights(streams)
 
     def read_bandwidth(self) -> float:
@@ -79,4 +91,13 @@ class CpuBackend(Backend):
     def _run(
         self, tokens: Sequence[int], parents: Sequence[int] | None, first_logit_row: int
     ) -> Predictions:
-        return self._model.step(tokens, parents, first_logit_row)
+        # A prompt's phases are so long that a thread with part of a core still helps.
+        if parents is None or self._is_steady:
+            self._model.use_threads(self.threads)
+            return self._model.step(tokens, parents, first_logit_row)
+        self._model.use_threads(self.governor.threads)
+        start, cpu_start = time.perf_counter(), self._model.cpu_seconds()
+        predictions = self._model.step(tokens, parents, first_logit_row)
+        cpu_seconds = self._model.cpu_seconds() - cpu_start
+        self.governor.record(len(tokens), time.perf_counter() - start, cpu_seconds)
+        return predictions
