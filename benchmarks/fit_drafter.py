@@ -14,6 +14,7 @@ from benchmarks.questions import NEW_TOKENS, read_questions
 from edgespec.bench import questions
 from edgespec.bundle.reader import Bundle
 from edgespec.drafters.adaptive import STARTING_WEIGHTS, AdaptiveRacer
+from edgespec.drafters.prior import Prior
 from edgespec.native.binding import CHANCE_WEIGHTS
 
 _ROWS = 8
@@ -29,7 +30,7 @@ def fit(
     bundle: Path, weights: NDArray[np.float32], temperature: float, prompts: list[str]
 ) -> NDArray[np.float32]:
     """One pass, from empty tables, so that no prompt is ever met twice."""
-    drafter = AdaptiveRacer(Bundle(bundle).manifest.sizes.vocab_size, weights)
+    drafter = AdaptiveRacer(Bundle(bundle).manifest.sizes.vocab_size, Prior(weights))
     with contextlib.closing(
         edgespec.load(bundle, drafter=drafter, tree_size=_ROWS, record=False)
     ) as model:

@@ -1,5 +1,6 @@
 """Checkpoints and Hub ids that are exported at their first use, and again when they change."""
 
+import functools
 import hashlib
 import importlib.util
 import logging
@@ -12,6 +13,7 @@ from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import BundleError, ExportError
 from edgespec.files import cache_home, read_cached_json, write_cached_json
+from edgespec.priming.study import DEFAULT_SECONDS, write_prior
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ def export(
     weights: str,
     progress: Callable[[str, int, int], None],
     drop_unsupported: bool = False,
+    prior_seconds: float = DEFAULT_SECONDS,
 ) -> Manifest:
     """The one way into the exporter, which needs torch and takes seconds to import."""
     if missing := _missing_packages():
@@ -33,7 +36,8 @@ def export(
         )
     from edgespec_export import export_bundle
 
-    return export_bundle(model, output, weights, progress, drop_unsupported)
+    add_prior = functools.partial(write_prior, seconds=prior_seconds, progress=progress)
+    return export_bundle(model, output, weights, progress, drop_unsupported, add_prior)
 
 
 def export_of_repository(name: str) -> Bundle:

@@ -1,15 +1,18 @@
 """From a bundle, a checkpoint or a Hub id to a backend and its tokenizer."""
 
+import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from edgespec.backends.base import Backend
 from edgespec.backends.builder import Builder
 from edgespec.backends.cache import open_backend
 from edgespec.backends.select import choose_builder
-from edgespec.bundle.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
+from edgespec.bundle.manifest import MANIFEST_FILE, PRIOR_FILE, TOKENIZER_FILE, Manifest
 from edgespec.bundle.reader import Bundle
 from edgespec.device.host import default_threads, release_free_memory
+from edgespec.drafters.prior import Prior
 from edgespec.errors import OptionError, first_line
 from edgespec.export_cache import export_of_folder, export_of_repository
 from edgespec.files import is_hub_id, user_path
@@ -30,6 +33,7 @@ class Target:
     has_template: bool
     builder: Builder
     backend: Backend
+    read_prior: Callable[[], Prior | None] = lambda: None
 
 
 def open_target(
@@ -53,7 +57,8 @@ def open_target(
     encoder = PromptEncoder(tokenizer, template, manifest.special_tokens, context, for_tools)
     release_free_memory()
     engine = open_backend(builder, opened, context=context)
-    return Target(manifest, tokenizer, encoder, template is not None, builder, engine)
+    read_prior = functools.partial(open_prior, opened)
+    return Target(manifest, tokenizer, encoder, template is not None, builder, engine, read_prior)
 
 
 def resolve_threads(threads: int | None) -> int:
@@ -81,6 +86,14 @@ def open_bundle(given: str | os.PathLike[str]) -> Bundle:
     if os.access(path / "config.json", os.F_OK) and not (path / MANIFEST_FILE).exists():
         return export_of_folder(path)
     return Bundle(path)
+
+
+def open_prior(bundle: Bundle) -> Prior | None:
+    try:
+        is_there = PRIOR_FILE in bundle.manifest.files
+        return Prior.read(bundle.path / PRIOR_FILE) if is_there else None
+    except (OSError, ValueError) as error:
+        raise bundle.damaged(PRIOR_FILE, first_line(error)) from error
 
 
 def open_tokenizer(bundle: Bundle) -> Tokenizer:

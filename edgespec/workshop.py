@@ -1,6 +1,7 @@
 """Drafters, their files and their tree sizers, put together with a target as models."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from edgespec.decoding.speculators import Speculator, Speculators
 from edgespec.decoding.tree_size import MeasuredTreeSizer, TreeSizer
 from edgespec.device.host import process_memory
 from edgespec.drafters import stored
+from edgespec.drafters.adaptive import AdaptiveRacer
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.draft_model import DraftModel, ModelWithCache
 from edgespec.drafters.select import (
@@ -104,14 +106,17 @@ class Workshop:
         if files.draft_model:
             with self._counted_for([DraftModel.name]):
                 small = self._open_small_model(files.draft_model)
-        self.resources = Resources(vocab_size, datastore, small)
+        self._prior = functools.cache(target.read_prior)
+        self.resources = Resources(vocab_size, datastore, small, self._prior)
 
     def close(self) -> None:
         self._closing.close()
 
     def bytes_unused_by(self, drafter: str) -> int:
         """The memory of the files that only other drafters read."""
-        return sum(size for readers, size in self._resident if drafter not in readers)
+        prior = self._prior() if self._prior.cache_info().currsize else None
+        files = [*self._resident, ([AdaptiveRacer.name], prior.entries.nbytes if prior else 0)]
+        return sum(size for readers, size in files if drafter not in readers)
 
     @contextlib.contextmanager
     def _counted_for(self, readers: Sequence[str]) -> Iterator[None]:

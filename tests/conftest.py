@@ -7,6 +7,7 @@ import torch
 
 from edgespec import opening
 from edgespec.native import binding
+from edgespec.priming import study
 from edgespec_export import export_bundle
 from tests.support import checkpoints, commands, deco, sharing, targets
 from tests.support.marks import exhaustive_only, is_in_sample
@@ -66,7 +67,13 @@ def _interruptible_children():
 def _one_thread_by_default(exhaustive):
     """A tiny model's threads only wait for each other, and longest when the cores are busy."""
     if not exhaustive:
-        opening.default_threads = lambda: 1
+        opening.default_threads = study.default_threads = lambda: 1
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _short_priors(exhaustive):
+    if not exhaustive:
+        study._MOST_ROWS = 1000
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks import (
     acceptance,
+    busy,
     cactus,
     demo,
     experts,
@@ -24,6 +25,7 @@ from benchmarks import (
     service,
     soak,
     speed,
+    write_dialogues,
 )
 from edgespec.backends.cuda.handover import links_of
 from edgespec.backends.cuda.kv_cache import kv_cache_bytes
@@ -32,6 +34,7 @@ from edgespec.backends.cuda.operands import Operands, StepShape
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.bundle.reader import Bundle
+from edgespec.priming.study import DIALOGUES
 from edgespec.selftest.timing import weight_bytes_per_step
 from edgespec_export.config import read_config
 from edgespec_export.families.deco_torch import build_deco
@@ -116,9 +119,14 @@ def test_a_soak_fails_if_the_queue_does_not_empty(bundle, tmp_path, monkeypatch,
 
 @pytest.fixture
 def llama_arguments(bundle, tmp_path, monkeypatch):
-    program = tmp_path / "llama-server"
-    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{llama_server.__file__}" "$@"\n')
-    program.chmod(0o755)
+    servers = []
+    for name, flag in [("llama-server", ""), ("fork-server", "--run-time-repack")]:
+        program = tmp_path / name
+        program.write_text(
+            f'#!/bin/sh\nexec "{sys.executable}" "{llama_server.__file__}" "$@" {flag}\n'
+        )
+        program.chmod(0o755)
+        servers += ["--server", program]
     (tmp_path / "q.jsonl").write_text(json.dumps({"turns": [TEXT[:300]], "category": "qa"}))
     for name, value in {
         "_CONTEXT": 700,
@@ -127,15 +135,17 @@ def llama_arguments(bundle, tmp_path, monkeypatch):
         "NEW_TOKENS": 8,
     }.items():
         monkeypatch.setattr(llama_cpp, name, value)
-    flags = ["--server", program, "--spec-bench", tmp_path / "q.jsonl", "--threads=1"]
+    flags = [*servers, "--spec-bench", tmp_path / "q.jsonl", "--threads=1"]
     return [bundle, tmp_path / "model.gguf", "-o", tmp_path / "out", *flags]
 
 
 def test_llama_cpp(llama_arguments, tmp_path, monkeypatch, capsys):
     (tmp_path / "model.gguf").touch()
     output = output_of(llama_cpp, llama_arguments, monkeypatch, capsys)
-    lines = re.findall(r"(.+): edgespec (\S+), llama.cpp (\S+), ratio (\S+)", output)
-    ours, theirs, ratios = ([float(line[n]) for line in lines] for n in (1, 2, 3))
+    pattern = r"(.+): edgespec (\S+), llama.cpp (\S+), ik_llama.cpp (\S+); / the best: (\S+)"
+    lines = re.findall(pattern, output)
+    ours, ratios = ([float(line[n]) for line in lines] for n in (1, 4))
+    theirs = [(min if "memory" in line[0] else max)(map(float, line[2:4])) for line in lines]
     assert [line[0].partition(",")[0] for line in lines] == [
         "prefill of 100 tokens",
         "plain decoding after 400 tokens",
@@ -149,16 +159,29 @@ def test_llama_cpp(llama_arguments, tmp_path, monkeypatch, capsys):
 
     methods = json.loads((tmp_path / "out/summary.json").read_text())["methods"]
     plain, drafted, *servers = (m["overall"]["decode_tokens_per_s"] for m in methods.values())
-    expected = [plain, drafted, servers[0], max(servers)]
+    expected = [plain, drafted, max(servers[::2]), max(servers)]
     assert ours[3:] + theirs[3:] == pytest.approx(expected, abs=0.06)
     starts = (tmp_path / "model.gguf").read_text().splitlines()
-    assert ["--spec-type" in flags for flags in starts] == [False, False, True]
+    assert ["--spec-type" in flags for flags in starts] == [False] * 2 + [False, True] * 2
+    assert ["-rtr" in flags for flags in starts] == [False, True] + [False] * 2 + [True] * 2
     assert all(" -t 1 -c 700 " in flags for flags in starts)
 
 
 def test_a_llama_server_that_does_not_start(llama_arguments, monkeypatch, capsys):
     with pytest.raises(SystemExit, match=r"run it by hand.*model\.gguf"):
         output_of(llama_cpp, [*llama_arguments, "--only=decoding"], monkeypatch, capsys)
+
+
+def test_busy(bundle, monkeypatch, capsys):
+    output = output_of(busy, [bundle, "--questions=2"], monkeypatch, capsys)
+    assert len(re.findall("CPU ms per token", output)) == 2
+    assert "identical answers: 2 of 2" in output
+
+
+def test_the_dialogues_answer_their_patterns_and_no_question_that_is_measured():
+    asked = [json.loads(line)[0] for line in DIALOGUES.read_bytes().splitlines()]
+    assert asked == write_dialogues.questions(write_dialogues.COUNT)
+    assert not {*asked} & {*fit_drafter.own_prompts(), *questions.read_questions(questions.UNSEEN)}
 
 
 def test_acceptance(bundle, monkeypatch, capsys):

@@ -210,7 +210,8 @@ def test_wild_calls_to_the_model(rounds, tmp_path):
 def test_wild_calls_to_the_drafters(rounds):
     a = Arguments(0)
     racer = binding.Racer(VOCAB_SIZE, 4, 50)
-    adaptive = binding.Adaptive(VOCAB_SIZE, np.zeros(binding.CHANCE_WEIGHTS, np.float32))
+    prior = np.random.default_rng(0).integers(2**32, size=(99, 8), dtype=np.uint32)
+    adaptive = binding.Adaptive(VOCAB_SIZE, np.zeros(binding.CHANCE_WEIGHTS, np.float32), prior)
     calls = [
         lambda: racer.begin(a.tokens()),
         lambda: racer.extend(a.tokens()),

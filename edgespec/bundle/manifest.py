@@ -10,7 +10,7 @@ from edgespec.bundle.tensors import WEIGHT_BITS
 from edgespec.typed_json import as_type, parse_json
 
 FORMAT = "edgespec-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 #: The known answer has logits for this many of its prompt's last rows.
 KNOWN_ROWS = 8
 
@@ -20,8 +20,9 @@ WEIGHTS_FILE = "weights.bin"
 TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "tool_use_template.jinja"
+PRIOR_FILE = "prior.bin"
 REQUIRED_FILES = frozenset({GRAPH_FILE, WEIGHTS_FILE, TOKENIZER_FILE})
-BUNDLE_FILES = REQUIRED_FILES | {MANIFEST_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE}
+BUNDLE_FILES = REQUIRED_FILES | {MANIFEST_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE, PRIOR_FILE}
 
 
 class NewerFormatError(ValueError):
@@ -105,7 +106,9 @@ class Manifest:
     answer: AnswerDefaults | None = None
 
     def to_json(self) -> str:
-        fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        # Without the files that it added, earlier releases can open the bundle.
+        version = 2 if self.files.keys() & {TOOL_TEMPLATE_FILE, PRIOR_FILE} else 1
+        fields = {"format": FORMAT, "format_version": version, **dataclasses.asdict(self)}
         return (
             json.dumps(fields | {"checksum": checksum_of(fields)}, indent=1, allow_nan=False) + "\n"
         )

@@ -40,7 +40,7 @@ def bench(
         int | None, typer.Option(metavar="N", help="Ask only the first N turns of a question.")
     ] = None,
     max_tokens: Annotated[int, typer.Option(metavar="N", help="New tokens per turn.")] = 1024,
-    repeats: Annotated[int, typer.Option(metavar="N", help="Runs, each from a cold start.")] = 1,
+    repeats: Annotated[int, typer.Option(metavar="N", help="Runs, each from a fresh start.")] = 1,
     temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = 0.0,
     seed: Annotated[int, typer.Option(metavar="S", help="Of the first repeat.")] = 0,
     against: Annotated[

@@ -13,6 +13,8 @@ from edgespec.cli.flags import WeightsFlag, check_weights
 from edgespec.cli.output import emit, note, progress_display
 from edgespec.errors import EdgespecError
 from edgespec.files import format_bytes
+from edgespec.priming.study import DEFAULT_SECONDS
+from edgespec.ranges import check_integer
 
 
 def export(
@@ -32,11 +34,20 @@ def export(
             "--drop-unsupported", help="Do without generation settings that edgespec cannot apply."
         ),
     ] = False,
+    prior_seconds: Annotated[
+        int,
+        typer.Option(
+            metavar="S", help="How long the model reads for the drafter's prior; 0 for none."
+        ),
+    ] = DEFAULT_SECONDS,
 ) -> None:
     """Turn a Hugging Face checkpoint into a bundle."""
     check_weights(weights)
+    check_integer("prior_seconds", prior_seconds, 0)
     with progress_display() as progress:
-        manifest = export_cache.export(model, output, weights, progress, drop_unsupported)
+        manifest = export_cache.export(
+            model, output, weights, progress, drop_unsupported, prior_seconds
+        )
     size = sum(record.bytes for record in manifest.files.values())
     quality = manifest.quality
     emit(f"{output}: {manifest.source.model}, {weights}, {format_bytes(size)}")

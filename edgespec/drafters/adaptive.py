@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.drafters.base import Drafter
+from edgespec.drafters.prior import Prior
 from edgespec.native import binding
 from edgespec.tree import Predictions, Tree
 
@@ -23,10 +24,9 @@ class AdaptiveRacer(Drafter):
     enough_prompt_rows = 256
     sizing = "chances"
 
-    def __init__(self, vocab_size: int, weights: NDArray[np.float32] | None = None) -> None:
-        self._native = binding.Adaptive(
-            vocab_size, _starting_weights() if weights is None else weights
-        )
+    def __init__(self, vocab_size: int, prior: Prior | None = None) -> None:
+        prior = prior or Prior(starting_weights())
+        self._native = binding.Adaptive(vocab_size, prior.weights, prior.entries)
 
     def weights(self) -> NDArray[np.float32]:
         return self._native.weights()
@@ -48,5 +48,5 @@ class AdaptiveRacer(Drafter):
 
 
 @functools.cache
-def _starting_weights() -> NDArray[np.float32]:
+def starting_weights() -> NDArray[np.float32]:
     return np.array(json.loads(STARTING_WEIGHTS.read_bytes()), np.float32) / np.float32(100)

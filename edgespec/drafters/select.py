@@ -11,6 +11,7 @@ from edgespec.drafters.lookahead import Lookahead
 from edgespec.drafters.pia import Pia
 from edgespec.drafters.plain import NoDrafter
 from edgespec.drafters.pld import PromptLookup
+from edgespec.drafters.prior import Prior
 from edgespec.drafters.racer import Racer
 from edgespec.drafters.rest import Rest
 from edgespec.drafters.sam import Sam, SamRecycling
@@ -28,6 +29,8 @@ class Resources:
     vocab_size: int
     datastore: Datastore | None = None
     small_model: ModelWithCache | None = None
+    #: Only one drafter needs it, so it is read on demand.
+    prior: Callable[[], Prior | None] = lambda: None
 
 
 def _rest(given: Resources) -> Drafter:
@@ -42,7 +45,7 @@ def _draft_model(given: Resources) -> Drafter:
 
 DRAFTERS: dict[str, Callable[[Resources], Drafter]] = {
     NoDrafter.name: lambda _: NoDrafter(),
-    AdaptiveRacer.name: lambda given: AdaptiveRacer(given.vocab_size),
+    AdaptiveRacer.name: lambda given: AdaptiveRacer(given.vocab_size, given.prior()),
     Racer.name: lambda given: Racer(given.vocab_size),
     PromptLookup.name: lambda _: PromptLookup(),
     TokenRecycling.name: lambda given: TokenRecycling(given.vocab_size),

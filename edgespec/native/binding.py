@@ -21,7 +21,8 @@ from edgespec.tree import MAX_TREE_ROWS, TOP_K, Predictions, Tree
 
 EMBED, LINEAR, TREE_ATTENTION, HEAD, SPARSE_EXPERTS = range(5)
 ABSENT = -1
-CHANCE_WEIGHTS = (2, 1536)
+CHANCE_WEIGHTS = (2, 2048)
+PRIOR_WORDS = 8
 _OUT_OF_MEMORY = 2
 
 
@@ -95,7 +96,7 @@ _CHECKED_FUNCTIONS = {
         POINTER(_Cactus),
         _POINTER,
     ],
-    "es_adaptive_create": [_INT, _POINTER, _POINTER],
+    "es_adaptive_create": [_INT, _POINTER, _POINTER, c_int64, _POINTER],
     "es_adaptive_weights": [_POINTER, _POINTER],
     "es_adaptive_begin": [_POINTER, _POINTER, _INT, c_double, c_uint64],
     "es_adaptive_extend": [_POINTER, _POINTER, _INT],
@@ -327,11 +328,19 @@ class Racer:
 
 
 class Adaptive:
-    def __init__(self, vocab_size: int, weights: NDArray[np.float32]) -> None:
-        self._handle = c_void_p()
+    def __init__(
+        self, vocab_size: int, weights: NDArray[np.float32], prior: NDArray[np.uint32]
+    ) -> None:
+        # The library reads the prior in place.
+        self._handle, self._prior = c_void_p(), prior
         self._library = _library()
-        address = _address(weights, np.float32, CHANCE_WEIGHTS)
-        self._library.es_adaptive_create(*_ints([vocab_size]), address, byref(self._handle))
+        self._library.es_adaptive_create(
+            *_ints([vocab_size]),
+            _address(weights, np.float32, CHANCE_WEIGHTS),
+            _address(prior, np.uint32, (len(prior), PRIOR_WORDS)),
+            len(prior),
+            byref(self._handle),
+        )
         weakref.finalize(self, self._library.es_adaptive_destroy, self._handle).atexit = False
         self._draft: list[Any] = [(kind * MAX_TREE_ROWS)() for kind in (c_int32, c_int32, c_float)]
 

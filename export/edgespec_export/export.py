@@ -1,5 +1,6 @@
 """The steps of an export. The bundle appears only when it is whole and has been checked."""
 
+import dataclasses
 import importlib.metadata
 import importlib.resources
 import itertools
@@ -42,8 +43,12 @@ def export_bundle(
     weights: str = "int8",
     progress: Progress = lambda *_: None,
     drop_unsupported: bool = False,
+    add_files: Callable[[Path, Manifest], None] = lambda *_: None,
 ) -> Manifest:
-    """`progress` gets a stage's name, the work done and its total, which is 0 if unknown."""
+    """`progress` gets a stage's name, the work done and its total, which is 0 if unknown.
+
+    `add_files` gets the checked bundle's folder, before its files are listed.
+    """
     output = user_path(output).resolve()
     _check_replaceable(output)
     progress(f"Reading {model}", 0, 0)
@@ -123,11 +128,14 @@ def export_bundle(
             answer=answer_defaults,
             quality=quality,
             known_answer=record_known_answer(graph, stored, tokens, logits),
-            files={
-                path.name: FileRecord(path.stat().st_size, sha256_of(path))
-                for path in sorted(folder.iterdir())
-            },
+            files={},
         )
+        add_files(folder, manifest)
+        files = {
+            path.name: FileRecord(path.stat().st_size, sha256_of(path))
+            for path in sorted(folder.iterdir())
+        }
+        manifest = dataclasses.replace(manifest, files=files)
         (folder / names.MANIFEST_FILE).write_text(manifest.to_json())
         _check_replaceable(output)
     return manifest

@@ -9,6 +9,7 @@
 #include "chance_model.h"
 #include "draft_tree.h"
 #include "prediction_table.h"
+#include "prior_table.h"
 #include "status.h"
 #include "text_index.h"
 
@@ -19,7 +20,7 @@ namespace {
 constexpr float kRejectedImportance = 0.3f, kPromptImportance = 0.1f;
 // The share of a stored prediction that goes to its best token alone.
 constexpr float kBonusOfBest = 0.3f;
-constexpr float kLeastShare = 0.004f;
+constexpr float kLeastShare = 0.004f, kLeastPriorShare = 0.01f;
 constexpr int kFrequentTokens = 8;
 constexpr float kMostCounted = 1 << 16;
 constexpr float kMeanOfGumbel = 0.5772f;
@@ -48,8 +49,9 @@ struct Place {
 
 class Adaptive {
  public:
-  Adaptive(int vocab_size, const float* weights)
+  Adaptive(int vocab_size, const float* weights, PriorTable prior)
       : models_{ChanceModel(weights), ChanceModel(weights + ChanceModel::kWeights)},
+        prior_(prior),
         tokens_(vocab_size) {}
 
   void copy_weights(float* weights) const {
@@ -213,7 +215,10 @@ class Adaptive {
     for (int table = 0; table < kTables; ++table) {
       predictions_.prefetch(keys[table] = key_of(place.context, table));
     }
+    evidence_.has_prior = bool{prior_};
+    for (int i = 0; prior_ && i < kPriors; ++i) prior_.prefetch(keys[kPriorTables[i]]);
     add_matches(place.context);
+    for (int i = 0; prior_ && i < kPriors; ++i) add_prior(i, keys[kPriorTables[i]]);
     for (int table = 0; table < kTables; ++table) add_predictions(table, keys[table]);
     for (size_t rank = 0; place.is_root && rank < last_row_.size(); ++rank) {
       candidate(last_row_[rank]).rank_in_last_row = rank;
@@ -238,6 +243,17 @@ class Adaptive {
     for (int i = 0; entry && i < ES_TOP_K; ++i) {
       const float share = entry->shares[i] * (1.0f / UINT16_MAX);
       if (share >= kLeastShare) candidate(entry->ids[i]).shares[table] = share;
+    }
+  }
+
+  void add_prior(int prior, uint64_t key) {
+    const PriorTable::Entry* entry = prior_.find(key);
+    evidence_.prior_counts[prior] = entry ? entry->count() : 0;
+    evidence_.prior_best_shares[prior] = entry ? entry->share(0) : 0;
+    for (size_t i = 0; entry && i < std::size(entry->guesses); ++i) {
+      if (entry->share(i) >= kLeastPriorShare && size_t(entry->id(i)) < tokens_.size()) {
+        candidate(entry->id(i)).prior_shares[prior] = entry->share(i);
+      }
     }
   }
 
@@ -315,6 +331,7 @@ class Adaptive {
   }
 
   ChanceModel models_[2];  // for greedy and for sampled decoding
+  const PriorTable prior_;
   PredictionTable predictions_;
   TextIndex text_;
   std::vector<TokenFacts> tokens_;
@@ -342,10 +359,11 @@ struct EsAdaptive {
   edgespec::Adaptive adaptive;
 };
 
-int es_adaptive_create(int32_t vocab_size, const float* weights, EsAdaptive** drafter) {
+int es_adaptive_create(int32_t vocab_size, const float* weights, const void* prior,
+                       int64_t prior_entries, EsAdaptive** drafter) {
   return guarded([&] {
     edgespec::require(vocab_size > 0, "the vocabulary is empty");
-    *drafter = new EsAdaptive{{vocab_size, weights}};
+    *drafter = new EsAdaptive{{vocab_size, weights, {prior, prior_entries}}};
   });
 }
 

@@ -32,7 +32,8 @@ Bucket share_bucket(float x) {
 }
 Bucket length_bucket(int x) { return bucket(x, {1, 2, 3, 4, 6, 10, 18}); }
 
-// Gives each combination of buckets a weight of its own. Calls must come in a fixed order.
+// Gives each combination of buckets a weight of its own. Calls must come in a fixed order. Bundles
+// store weights by these numbers, so a new term goes last.
 class Numbering {
  public:
   int operator()(std::initializer_list<Bucket> buckets) {
@@ -62,6 +63,12 @@ void ChanceModel::estimate(Evidence& e) {
   for (int table = 0; table < kTables; ++table) {
     if (e.counts[table] && !kTableKeys[table].skipped) longest = table + 1;
   }
+  int longest_prior = 0;
+  for (int prior = 0; e.has_prior && prior < kPriors; ++prior) {
+    if (e.prior_counts[prior] && !kTableKeys[kPriorTables[prior]].skipped)
+      longest_prior = prior + 1;
+  }
+  term_count_ = e.has_prior ? kTerms : kLiveTerms;
   const Bucket order{longest, kTables}, best_length = length_bucket(e.longest_match);
   Numbering shared;
   none_term_ = shared({order, best_length, bucket(e.counts[0], {2, 5})});
@@ -88,9 +95,24 @@ void ChanceModel::estimate(Evidence& e) {
                       bucket(c.frequency, {1e-4f, 5e-4f, 0.002f, 0.008f, 0.025f})});
     *term++ =
         number({bucket(longest, {1, 2}), bucket(c.rank_in_last_row, {1, 2, 4, int{ES_TOP_K}})});
+    if (e.has_prior) {
+      for (int prior = 0; prior < kPriors; ++prior) {
+        *term++ = number(
+            {bucket(e.prior_counts[prior], {1, 2, 4, 16}), share_bucket(c.prior_shares[prior])});
+      }
+      const int last = std::max(longest_prior - 1, 0);
+      const Bucket prior_order{longest_prior, kPriors}, live_order = bucket(longest, {1, 2, 3});
+      const Bucket prior_share = share_bucket(c.prior_shares[last]);
+      *term++ = number({prior_order, prior_share, live_order});
+      *term++ = number({prior_share, bucket(best_share, {1e-4f, 0.1f, 0.5f}),
+                        bucket(c.match_length, {1, 2, 4})});
+      // The same for all candidates, so it weighs them against "none of them".
+      *term++ =
+          number({prior_order, live_order, bucket(e.prior_best_shares[last], {0.25f, 0.5f, 0.8f})});
+    }
 
     c.chance = weights[noise_term_] * c.noise;
-    for (const int index : terms_[i]) c.chance += weights[index];
+    for (int t = 0; t < term_count_; ++t) c.chance += weights[terms_[i][t]];
     top = std::max(top, c.chance);
   }
   float total = chance_of_none_ = std::exp(weights[none_term_] - top);
@@ -108,7 +130,7 @@ void ChanceModel::learn(const Evidence& e, int32_t winner, float importance) {
     const float error = c.chance - (c.token == winner);
     gradients[none_term_] += c.token == winner;
     gradients[noise_term_] += error * c.noise;
-    for (const int index : terms_[i]) gradients[index] += error;
+    for (int t = 0; t < term_count_; ++t) gradients[terms_[i][t]] += error;
   }
   for (int index = 0; index < kWeights; ++index) {
     if (gradients[index] != 0) nudge(index, gradients[index] * importance);

@@ -15,11 +15,14 @@ struct TableKey {
 };
 constexpr TableKey kTableKeys[] = {{1, 0}, {2, 0}, {3, 0}, {4, 0}, {6, 0}, {2, 1}};
 constexpr int kTables = std::size(kTableKeys);
+// The prior has all of them but one: its text is too short to repeat six tokens often.
+constexpr int kPriorTables[] = {0, 1, 2, 3, 5};
+constexpr int kPriors = std::size(kPriorTables);
 
 // All that speaks for one token as the next.
 struct Candidate {
   int32_t token;
-  float shares[kTables] = {};
+  float shares[kTables] = {}, prior_shares[kPriors] = {};
   int match_length = 0, votes = 0;
   TextIndex::Source source = TextIndex::kOwnAnswer;
   bool is_best_match = false, is_in_request = false;
@@ -34,6 +37,9 @@ struct Evidence {
   int counts[kTables];  // 0 where a table does not know the context
   bool is_from_this_request[kTables];
   int longest_match, matches;
+  bool has_prior;
+  int prior_counts[kPriors];
+  float prior_best_shares[kPriors];
   std::vector<Candidate> candidates;
 };
 
@@ -53,14 +59,14 @@ class ChanceModel {
   std::array<float, kWeights> weights{};
 
  private:
-  static constexpr int kTerms = kTables + 6;
+  static constexpr int kLiveTerms = kTables + 6, kTerms = kLiveTerms + kPriors + 3;
   using Terms = std::array<int, kTerms>;
 
   void nudge(int index, float gradient);
 
   std::array<float, kWeights> squared_gradients_;
   std::vector<Terms> terms_;
-  int none_term_ = 0, noise_term_ = 0;
+  int term_count_ = 0, none_term_ = 0, noise_term_ = 0;
   float chance_of_none_ = 0;
 };
 

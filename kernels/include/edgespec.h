@@ -145,9 +145,11 @@ ES_API int es_racer_draft(EsRacer* racer, int32_t budget, int32_t* tokens, int32
 typedef struct EsAdaptive EsAdaptive;
 
 // The weights that give candidates their chances: for greedy, and then for sampled decoding.
-enum { ES_CHANCE_WEIGHTS = 2 * 1536 };
+enum { ES_CHANCE_WEIGHTS = 2 * 2048 };
 
-ES_API int es_adaptive_create(int32_t vocab_size, const float* weights, EsAdaptive** drafter);
+// `prior` holds the entries of a bundle's prior, if it has any, and must outlive the drafter.
+ES_API int es_adaptive_create(int32_t vocab_size, const float* weights, const void* prior,
+                              int64_t prior_entries, EsAdaptive** drafter);
 ES_API void es_adaptive_destroy(EsAdaptive* drafter);
 ES_API int es_adaptive_weights(const EsAdaptive* drafter, float* weights);
 

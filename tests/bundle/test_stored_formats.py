@@ -16,6 +16,11 @@ def test_bundle_format_1():
     assert result.token_ids == [58, 185, 173, 126, 185, 345]
 
 
+def test_bundle_format_2():
+    result = edgespec.load(DATA / "bundle-v2").generate("Hello", max_tokens=6, temperature=0)
+    assert result.token_ids == [58, 185, 173, 126, 185, 345]
+
+
 def test_record_format_1():
     (record,), unreadable = read_records(DATA / "runs-v1.jsonl")
     assert (record.model, record.weights, record.new_tokens, unreadable) == ("v1", "int4", 6, 0)

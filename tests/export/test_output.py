@@ -10,6 +10,7 @@ import pytest
 
 from edgespec import ExportError, files
 from edgespec.bundle.reader import Bundle
+from edgespec.priming import study
 from edgespec_export import export, export_bundle
 from tests.support import commands
 
@@ -19,14 +20,17 @@ def listing(folder):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_export_keeps_the_earlier_bundle(checkpoint, bundle, number, tmp_path):
+@pytest.mark.parametrize("stage", [(export, "write_graph"), (study, "_predict")])
+def test_an_interrupted_export_keeps_the_earlier_bundle(
+    checkpoint, bundle, number, stage, tmp_path
+):
     output = shutil.copytree(bundle, tmp_path / "bundle")
 
-    def signal_once_the_weights_are_written():
-        export.write_graph = lambda *_: os.kill(os.getpid(), number)
+    def signal_at_the_stage():
+        setattr(*stage, lambda *_: os.kill(os.getpid(), number))
 
     arguments = ["export", checkpoint, "-o", output, "--weights", "fp16"]
-    done = commands.forked(*arguments, prepare=signal_once_the_weights_are_written)
+    done = commands.forked(*arguments, prepare=signal_at_the_stage)
     assert "Traceback" not in done.stderr
     assert Bundle(output, recheck=True).manifest.weights == "int8"
     if number == signal.SIGKILL:

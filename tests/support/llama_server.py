@@ -33,6 +33,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 def main():
+    if "--help" in sys.argv:
+        print("usage", *sys.argv[1:])
+        return
     parser = argparse.ArgumentParser()
     for flag in ("--model", "--host", "--port"):
         parser.add_argument(flag, required=True)

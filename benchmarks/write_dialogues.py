@@ -1,0 +1,54 @@
+"""Writes the dialogues from which export makes a prior: a model answers patterned questions."""
+
+import argparse
+import json
+import random
+import string
+from pathlib import Path
+
+import edgespec
+from edgespec.priming.study import DIALOGUES
+
+COUNT = 560
+
+_PATTERNS = Path(__file__).with_name("dialogue_patterns.json")
+_ANSWER_TOKENS = 120
+# Greedy answers repeat themselves, and so would teach fewer contexts.
+_TEMPERATURE = 0.5
+
+
+def questions(count: int) -> list[str]:
+    """Patterns and words are dealt like cards, so that any first part of the list is varied."""
+    choices, chance = json.loads(_PATTERNS.read_bytes()), random.Random(0)
+    decks: dict[str, list[str]] = {}
+
+    def deal(kind: str) -> str:
+        if kind == "n":
+            return str(chance.randint(2, chance.choice([9, 30, 90])))
+        if not decks.get(kind):
+            decks[kind] = chance.sample(choices[kind], len(choices[kind]))
+        pieces = string.Formatter().parse(decks[kind].pop())
+        return "".join(text + (deal(name) if name else "") for text, name, _, _ in pieces)
+
+    return list(dict.fromkeys(deal("question") for _ in range(count)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("--count", type=int, default=COUNT)
+    parser.add_argument("--output", type=Path, default=DIALOGUES)
+    arguments = parser.parse_args()
+    with (
+        edgespec.load(arguments.bundle, record=False) as model,
+        arguments.output.open("w", encoding="utf-8", buffering=1) as file,
+    ):
+        for seed, question in enumerate(questions(arguments.count)):
+            answer = model.generate(
+                question, max_tokens=_ANSWER_TOKENS, temperature=_TEMPERATURE, seed=seed
+            )
+            print(json.dumps([question, answer.text], ensure_ascii=False), file=file)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Making the prior of a bundle, at export."""
