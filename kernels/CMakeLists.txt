@@ -60,7 +60,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's early scheduler hoists a whole block's loads, and then spills them.
-  add_instruction_set(neon_dot -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  set(neon_flags $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_instruction_set(neon_dot -march=armv8.2-a+dotprod ${neon_flags})
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-march=armv8.2-a+i8mm has_i8mm)  # from GCC 10
+  if(has_i8mm)
+    add_instruction_set(neon_i8mm -march=armv8.2-a+i8mm ${neon_flags})
+    target_compile_definitions(edgespec PRIVATE ES_HAS_I8MM)
+  endif()
 endif()
 
 install(TARGETS edgespec LIBRARY DESTINATION edgespec/native)

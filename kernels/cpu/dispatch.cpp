@@ -14,6 +14,7 @@ namespace edgespec {
 namespace avx512_vnni { extern const KernelTable kKernels; }
 namespace avx512 { extern const KernelTable kKernels; }
 namespace avx2 { extern const KernelTable kKernels; }
+namespace neon_i8mm { extern const KernelTable kKernels; }
 namespace neon_dot { extern const KernelTable kKernels; }
 namespace portable { extern const KernelTable kKernels; }
 // clang-format on
@@ -36,6 +37,9 @@ std::vector<const KernelTable*> detect() {
 #endif
   if (has_avx2) tables.push_back(&avx2::kKernels);
 #elif defined(__aarch64__)
+#ifdef ES_HAS_I8MM
+  if (getauxval(AT_HWCAP2) & HWCAP2_I8MM) tables.push_back(&neon_i8mm::kKernels);
+#endif
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tables.push_back(&neon_dot::kKernels);
 #endif
   tables.push_back(&portable::kKernels);

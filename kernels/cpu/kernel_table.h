@@ -25,6 +25,9 @@ ES_INLINE constexpr int round_up(int size, int unit) { return count_of(size, uni
 //   int8    [8][16 outputs][4 inputs], each byte a weight, + 128 except for NEON
 //   int4    [4][16 outputs][4 bytes], with inputs 0 to 3 in the low nibbles and 4 to 7 in the high
 //   floats  [32][16 outputs]
+// For smmla, eight inputs of an output are neighbours:
+//   int8    [4][16 outputs][8 inputs]
+//   int4    [4][4][2 outputs][8 inputs], with the next two outputs in the high nibbles
 // Each quarter of a block lies in a stripe of its own, [panel][block][quarter], so that a thread
 // reads four sequences at once: one does not keep its core's hardware prefetcher busy. After the
 // stripes come the headers, [panel][group]: 16 fp16 scales, and for int4 16 fp16 offsets.

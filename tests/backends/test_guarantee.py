@@ -12,7 +12,7 @@ from tests.support.guarantee import decode_plainly, two_layers
 from tests.support.marks import exhaustive_only
 
 BITS = [4, 8, 16, 32]
-OTHERS = ["avx512-vnni", "avx512", "neon-dot"]
+OTHERS = ["avx512-vnni", "avx512", "neon-i8mm", "neon-dot"]
 
 
 @pytest.mark.other_isas_only_with(bits=[8])

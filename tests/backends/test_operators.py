@@ -127,6 +127,7 @@ def test_ties_go_to_the_lowest_id(isa, tmp_path):
     assert predictions.ids[0].tolist() == list(range(TOP_K))
 
 
-def test_an_arm_core_without_dot_products_gets_the_portable_kernels():
+def test_an_arm_core_gets_the_best_kernels_that_it_can_run():
+    assert targets.isas_of(targets.arm_command("max")) == ["neon-i8mm", "neon-dot", "portable"]
     assert targets.isas_of(targets.arm_command("cortex-a76")) == ["neon-dot", "portable"]
     assert targets.isas_of(targets.arm_command("cortex-a72")) == ["portable"]

@@ -18,7 +18,7 @@ from edgespec.native import binding
 from edgespec.tree import TOP_K, Predictions
 
 REPOSITORY = Path(__file__).parents[2]
-NAMES = ["avx512-vnni", "avx512", "avx2", "neon-dot", "portable"]
+NAMES = ["avx512-vnni", "avx512", "avx2", "neon-i8mm", "neon-dot", "portable"]
 
 _ARM_COMPILER = "aarch64-linux-gnu-g++"
 _ARM = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64")
@@ -64,6 +64,8 @@ def arm_command(cpu):
 
 
 def _command(name):
+    if name == "neon-i8mm":
+        return arm_command("max")
     if name == "neon-dot":
         return arm_command("cortex-a76")
     if name == "portable-on-arm":

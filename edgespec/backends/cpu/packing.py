@@ -22,11 +22,10 @@ class CpuPacker(Packer):
 
     def __init__(self, weights: WeightFile, file: BinaryIO, isa: str) -> None:
         super().__init__(weights, file)
-        # Only NEON's dot product takes signed weights. The others get each + 128.
-        self._sign_flip = 0 if isa == "neon-dot" else 0x80
+        self._isa = isa
 
     def matrix(self, matrix: Matrix, swiglu: bool) -> MatrixRecord:
-        pieces = _packed(matrix, self._weights, swiglu, self._sign_flip)
+        pieces = _packed(matrix, self._weights, swiglu, self._isa)
         offset = self._place((matrix, swiglu), pieces)
         group_size = matrix.group_size if matrix.bits <= 8 else _BLOCK
         return MatrixRecord(offset, matrix.bits, group_size, matrix.outputs, matrix.inputs)
@@ -56,10 +55,8 @@ def _by_panel(rows: NDArray[Any]) -> NDArray[Any]:
     return rows.reshape(-1, LANES, *rows.shape[1:])
 
 
-def _packed(
-    matrix: Matrix, weights: WeightFile, swiglu: bool, sign_flip: int
-) -> Iterable[NDArray[Any]]:
-    blocks = functools.partial(_blocks, matrix, weights, sign_flip)
+def _packed(matrix: Matrix, weights: WeightFile, swiglu: bool, isa: str) -> Iterable[NDArray[Any]]:
+    blocks = functools.partial(_blocks, matrix, weights, isa)
     held = list(_in_panel_order(blocks, matrix.outputs, swiglu))
     for stripe in range(_STRIPES):
         yield from (piece[..., stripe, :] for piece in held)
@@ -68,13 +65,18 @@ def _packed(
         yield from _in_panel_order(headers, matrix.outputs, swiglu)
 
 
-def _blocks(
-    matrix: Matrix, weights: WeightFile, sign_flip: int, start: int, stop: int
-) -> NDArray[Any]:
+def _blocks(matrix: Matrix, weights: WeightFile, isa: str, start: int, stop: int) -> NDArray[Any]:
     """[panels, blocks, stripes, a quarter of a block]"""
     values = weights.read(matrix.values, start, stop)
+    if matrix.bits == 4 and isa == "neon-i8mm":
+        eights = _by_panel(unpack_nibbles(values).view(np.uint64)).swapaxes(1, 2)
+        fours = eights.reshape(len(eights), -1, _STRIPES, LANES // 4, 2, 2)
+        bytes_ = fours[..., 0, :] | fours[..., 1, :] << np.uint64(4)
+        return bytes_.reshape(*bytes_.shape[:3], -1)
     if matrix.bits == 8:
-        values = (values.view(np.uint8) ^ sign_flip).view(np.int32)
+        # Only NEON takes signed weights. The others get each + 128.
+        values = values.view(np.uint8) ^ (0 if isa.startswith("neon") else 0x80)
+        values = values.view(np.int64 if isa == "neon-i8mm" else np.int32)
     elif matrix.bits == 4:
         nibbles = unpack_nibbles(values).reshape(len(values), -1, 2, 4)
         words = nibbles[:, :, 0] | nibbles[:, :, 1] << 4

@@ -24,9 +24,10 @@ void embed(const Matrix& table, int token, float* output) {
     for (int k = 0; k < smaller(kQuarter, table.inputs - start); ++k) {
       float& value = output[start + k];
       if (table.bits == 4) {
-        value = scale * (quarter[lane * 4 + k % 4] >> (k & 4) & 15) + offset;
+        const int byte = kPairsRows ? lane / 4 * 16 + lane % 2 * 8 + k : lane * 4 + k % 4;
+        value = scale * (quarter[byte] >> ((kPairsRows ? 2 * lane : k) & 4) & 15) + offset;
       } else if (table.bits == 8) {
-        const uint8_t byte = quarter[k / 4 * 64 + lane * 4 + k % 4];
+        const uint8_t byte = quarter[kPairsRows ? lane * 8 + k : k / 4 * 64 + lane * 4 + k % 4];
         value = scale * (kUnsignedDot ? byte - 128 : static_cast<int8_t>(byte));
       } else if (table.bits == 16) {
         value = half_in_lane(quarter + k * 32, lane);

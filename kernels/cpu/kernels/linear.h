@@ -5,130 +5,14 @@
 #include "activations.h"
 #include "prefetch.h"
 
+#ifdef ES_PAIRS_ROWS
+#include "mmla_formats.h"
+#else
+#include "dot_formats.h"
+#endif
+
 namespace edgespec {
 namespace {
-
-#define ES_EACH_ROW(r) ES_UNROLL for (int r = 0; r < Rows; ++r)
-
-// The low or the high nibble of each byte. Arm can shift bytes, which saves the mask.
-ES_INLINE IntReg nibbles_of(UnsignedReg pairs, bool high) {
-  typedef uint8_t Bytes __attribute__((vector_size(ES_VECTOR_BYTES)));
-  return high ? (IntReg)((Bytes)pairs >> 4) : (IntReg)(pairs & 0x0f0f0f0f);
-}
-
-ES_INLINE Lanes to_floats(const IntReg (&sums)[kParts]) {
-  Lanes x;
-  ES_EACH_PART(p) x.part[p] = __builtin_convertvector(sums[p], FloatReg);
-  return x;
-}
-
-// Where a block's weights are.
-struct BlockWeights {
-  const uint8_t* header;
-  const uint8_t* first_quarter;
-  size_t stripe_bytes;
-
-  ES_INLINE const uint8_t* quarter(int index) const { return first_quarter + index * stripe_bytes; }
-  ES_INLINE Lanes header_row(int index) const {
-    return load(reinterpret_cast<const Half*>(header) + index * kLanes);
-  }
-};
-
-template <int Rows>
-struct TileSums {
-  Lanes totals[Rows];
-  IntReg group[Rows][kParts];  // only int4 sums integers across blocks
-};
-
-// A format adds the product of one block of 32 inputs to each row's sums.
-struct BlockFormat {
-  template <int Rows, class Block>
-  static ES_INLINE void end_group(const BlockWeights&, const Block*, TileSums<Rows>&) {}
-};
-
-struct Int8Format : BlockFormat {
-  using Block = QuantisedBlock;
-  static constexpr int kHeaderBytes = 32, kQuarterBytes = 128;
-
-  template <int Rows>
-  static ES_INLINE void add_block(const BlockWeights& weights, const Block* x,
-                                  TileSums<Rows>& tile) {
-    IntReg sums[Rows][kParts];
-    ES_EACH_ROW(r) ES_EACH_PART(p) sums[r][p] = in_every_lane(kUnsignedDot ? x[r].bias : 0);
-    const auto weights_at = [&](int k, int p) __attribute__((always_inline)) {
-      return read<IntReg>(weights.quarter(k / 8) + k % 8 * kLanes + p * ES_VECTOR_BYTES);
-    };
-    ES_UNROLL for (int k = 0; k < kLanes; k += 4) {
-      IntReg low[kParts], high[kParts];
-      ES_EACH_PART(p) low[p] = weights_at(k, p), high[p] = weights_at(k + kLanes, p);
-      ES_EACH_ROW(r) {
-        const Four low_x{x[r], k}, high_x{x[r], k + kLanes};
-        ES_EACH_PART(p) sums[r][p] = dot_bytes(sums[r][p], low[p], low_x, high[p], high_x);
-      }
-    }
-    const Lanes scales = weights.header_row(0);
-    ES_EACH_ROW(r) {
-      tile.totals[r] = fma(to_floats(sums[r]), scales * splat(x[r].scale), tile.totals[r]);
-    }
-  }
-};
-
-struct Int4Format {
-  using Block = QuantisedBlock;
-  static constexpr int kHeaderBytes = 64, kQuarterBytes = 64;
-
-  template <int Rows>
-  static ES_INLINE void add_block(const BlockWeights& weights, const Block* x,
-                                  TileSums<Rows>& tile) {
-    IntReg sums[Rows][kParts];
-    ES_EACH_ROW(r) ES_EACH_PART(p) sums[r][p] = kNarrowSums ? IntReg{} : tile.group[r][p];
-    ES_UNROLL for (int k = 0; k < kBlock; k += 4) {
-      IntReg w[kParts];
-      ES_EACH_PART(p) {
-        const auto pairs = read<UnsignedReg>(weights.quarter(k / 8) + p * ES_VECTOR_BYTES);
-        w[p] = nibbles_of(pairs, k % 8);
-      }
-      ES_EACH_ROW(r) {
-        const Four four{x[r], k};
-        ES_EACH_PART(p) sums[r][p] = dot_narrow(sums[r][p], w[p], four);
-      }
-    }
-    ES_EACH_ROW(r) ES_EACH_PART(p) {
-      tile.group[r][p] = kNarrowSums ? tile.group[r][p] + widen(sums[r][p]) : sums[r][p];
-    }
-  }
-
-  template <int Rows>
-  static ES_INLINE void end_group(const BlockWeights& weights, const Block* x,
-                                  TileSums<Rows>& tile) {
-    const Lanes scales = weights.header_row(0), offsets = weights.header_row(1);
-    ES_EACH_ROW(r) {
-      tile.totals[r] = fma(to_floats(tile.group[r]), scales * splat(x[r].scale),
-                           fma(offsets, splat(x[r].total), tile.totals[r]));
-      ES_EACH_PART(p) tile.group[r][p] = IntReg{};
-    }
-  }
-};
-
-template <class Weight>
-struct FloatFormat : BlockFormat {
-  using Block = FloatBlock;
-  static constexpr int kHeaderBytes = 0, kQuarterBytes = 128 * sizeof(Weight);
-
-  template <int Rows>
-  static ES_INLINE void add_block(const BlockWeights& weights, const Block* x,
-                                  TileSums<Rows>& tile) {
-    Lanes sums[Rows];
-    ES_EACH_ROW(r) sums[r] = splat(0);
-    _Pragma("GCC unroll 1") for (int stripe = 0; stripe < kStripes; ++stripe) {
-      ES_UNROLL for (int k = 0; k < 8; ++k) {
-        const Lanes w = load(reinterpret_cast<const Weight*>(weights.quarter(stripe)) + k * kLanes);
-        ES_EACH_ROW(r) sums[r] = fma(w, splat(x[r].values[stripe * 8 + k]), sums[r]);
-      }
-    }
-    ES_EACH_ROW(r) tile.totals[r] = tile.totals[r] + sums[r];
-  }
-};
 
 // Only a task's first tile reads new memory. With several tiles, the next task is prefetched at an
 // even pace through all of them, so that the bus stays busy while they compute.

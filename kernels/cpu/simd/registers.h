@@ -20,6 +20,13 @@ typedef uint64_t PairReg __attribute__((vector_size(ES_VECTOR_BYTES)));
 
 constexpr int kRegLanes = ES_VECTOR_BYTES / 4;
 
+// Whether integer weights have the layout for smmla.
+#ifdef ES_PAIRS_ROWS
+constexpr bool kPairsRows = true;
+#else
+constexpr bool kPairsRows = false;
+#endif
+
 // Four activations, which every lane multiplies with its own four weights: those of a block from
 // `first` on. That is a constant once the loops are unrolled.
 struct Four {
