@@ -129,7 +129,7 @@ class Decoder:
         """Each costs a row of the head."""
         if not self.drafter.observes_prompt:
             return 1
-        return (self.backend.on_gpu and self.drafter.enough_prompt_rows) or prompt_rows
+        return self.drafter.enough_prompt_rows or prompt_rows
 
     def _choose(self, row: int, answer: Answer, drafted: Sequence[int] = ()) -> int:
         backend, wants_logprob = self.backend, answer.top_logprobs is not None

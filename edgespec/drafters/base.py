@@ -15,7 +15,7 @@ class Drafter(ABC):
     name: str = "custom"
     #: Whether `observe_prompt` should see every row of the prompt. That costs a head per row.
     observes_prompt = False
-    #: On a GPU, only so many of the last rows, if that is enough for it.
+    #: Only so many of the last rows, if that is enough for it.
     enough_prompt_rows: int | None = None
     #: What `tree_size="auto"` does: follow how recent drafts did; cut each draft where its
     #: `chances` stop paying for rows; or verify whatever is drafted.

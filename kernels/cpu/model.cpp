@@ -60,13 +60,14 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
 
   const KvCache* cache = caches_.data();
   const EsOperator* rotated = nullptr;
+  int first_row = 0;
   for (const EsOperator& op : plan_.operators) {
     switch (op.kind) {
       case ES_EMBED:
         embed(op, tokens);
         break;
       case ES_LINEAR:
-        linear(op, linear_job(op));
+        linear(op, linear_job(op, first_row));
         break;
       case ES_TREE_ATTENTION:
         if (!rotated || rotated->frequencies != op.frequencies ||
@@ -75,9 +76,12 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
           rotated = &op;
         }
         attention(op, *cache++);
+        // What follows the last keys and values serves only the logits.
+        if (cache == caches_.data() + caches_.size()) first_row = first_logit_row;
+        if (first_row == rows) return;
         break;
       case ES_SPARSE_EXPERTS:
-        experts_->run(op, linear_job(op));
+        experts_->run(op, linear_job(op, first_row));
         break;
       case ES_HEAD:
         head(op, top_ids, top_probabilities);
@@ -108,18 +112,19 @@ void CpuModel::embed(const EsOperator& op, const int32_t* tokens) {
   });
 }
 
-LinearJob CpuModel::linear_job(const EsOperator& op) const {
+LinearJob CpuModel::linear_job(const EsOperator& op, int first_row) const {
+  const size_t skipped = size_t{1} * first_row * plan_.row_stride;
   LinearJob job{};
   job.weight = plan_.matrix(op.weight, op.swiglu);
-  job.rows = rows_;
-  job.input = buffer(op.input);
+  job.rows = rows_ - first_row;
+  job.input = buffer(op.input) + skipped;
   job.norm = plan_.floats(op.norm);
   job.epsilon = op.epsilon;
   job.activations = activations_.as<void>();
   job.bias = plan_.floats(op.bias);
-  job.residual = op.residual < 0 ? nullptr : buffer(op.residual);
+  job.residual = op.residual < 0 ? nullptr : buffer(op.residual) + skipped;
   job.swiglu = op.swiglu;
-  job.output = op.kind == ES_HEAD ? logits_.as<float>() : buffer(op.output);
+  job.output = op.kind == ES_HEAD ? logits_.as<float>() : buffer(op.output) + skipped;
   job.input_stride = job.residual_stride = plan_.row_stride;
   job.output_stride = op.kind == ES_HEAD ? logit_stride() : plan_.row_stride;
   return job;
@@ -206,11 +211,10 @@ void CpuModel::attention(const EsOperator& op, const KvCache& cache) {
 }
 
 void CpuModel::head(const EsOperator& op, int32_t* top_ids, float* top_probabilities) {
-  LinearJob job = linear_job(op);
   // The short batch goes first, so that the last full one keeps its logits.
-  for (int first = first_logit_row_; first < rows_; first += job.rows) {
-    job.rows = (rows_ - first - 1) % logit_batch_ + 1;
-    job.input = buffer(op.input) + static_cast<size_t>(first) * plan_.row_stride;
+  for (int first = first_logit_row_, count; first < rows_; first += count) {
+    LinearJob job = linear_job(op, first);
+    job.rows = count = (job.rows - 1) % logit_batch_ + 1;
     linear(op, job);
     pool_.parallel(job.rows, [&](size_t row) {
       const size_t result = (first - first_logit_row_ + row) * ES_TOP_K;

@@ -31,7 +31,7 @@ class CpuModel {
  private:
   void place_rows(const int32_t* parents, int rows);
   void embed(const EsOperator& op, const int32_t* tokens);
-  LinearJob linear_job(const EsOperator& op) const;
+  LinearJob linear_job(const EsOperator& op, int first_row) const;
   void linear(const EsOperator& op, const LinearJob& job);
   void compute_rotations(const EsOperator& op);
   void attention(const EsOperator& op, const KvCache& cache);
