@@ -7,19 +7,24 @@ import string
 from pathlib import Path
 
 import edgespec
-from edgespec.priming.study import DIALOGUES
-
-COUNT = 560
+from edgespec.priming.dialogues import DIALOGUES
 
 _PATTERNS = Path(__file__).with_name("dialogue_patterns.json")
+# Questions dealt from each of that file's sets.
+_COUNTS = 560, 1060
 _ANSWER_TOKENS = 120
 # Greedy answers repeat themselves, and so would teach fewer contexts.
 _TEMPERATURE = 0.5
 
 
-def questions(count: int) -> list[str]:
+def questions() -> list[str]:
+    sets = zip(json.loads(_PATTERNS.read_bytes()), _COUNTS, strict=True)
+    return list(dict.fromkeys(q for choices, count in sets for q in _dealt(choices, count)))
+
+
+def _dealt(choices: dict[str, list[str]], count: int) -> list[str]:
     """Patterns and words are dealt like cards, so that any first part of the list is varied."""
-    choices, chance = json.loads(_PATTERNS.read_bytes()), random.Random(0)
+    chance = random.Random(0)
     decks: dict[str, list[str]] = {}
 
     def deal(kind: str) -> str:
@@ -30,20 +35,21 @@ def questions(count: int) -> list[str]:
         pieces = string.Formatter().parse(decks[kind].pop())
         return "".join(text + (deal(name) if name else "") for text, name, _, _ in pieces)
 
-    return list(dict.fromkeys(deal("question") for _ in range(count)))
+    return [deal("question") for _ in range(count)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path)
-    parser.add_argument("--count", type=int, default=COUNT)
-    parser.add_argument("--output", type=Path, default=DIALOGUES)
+    parser.add_argument("--output", type=Path, default=DIALOGUES, help="Is continued.")
     arguments = parser.parse_args()
+    arguments.output.touch()
+    done = len(arguments.output.read_bytes().splitlines())
     with (
         edgespec.load(arguments.bundle, record=False) as model,
-        arguments.output.open("w", encoding="utf-8", buffering=1) as file,
+        arguments.output.open("a", encoding="utf-8", buffering=1) as file,
     ):
-        for seed, question in enumerate(questions(arguments.count)):
+        for seed, question in enumerate(questions()[done:], done):
             answer = model.generate(
                 question, max_tokens=_ANSWER_TOKENS, temperature=_TEMPERATURE, seed=seed
             )

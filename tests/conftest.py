@@ -7,7 +7,7 @@ import torch
 
 from edgespec import opening
 from edgespec.native import binding
-from edgespec.priming import study
+from edgespec.priming import dialogues, study
 from edgespec_export import export_bundle
 from tests.support import checkpoints, commands, deco, sharing, targets
 from tests.support.marks import exhaustive_only, is_in_sample
@@ -73,7 +73,7 @@ def _one_thread_by_default(exhaustive):
 @pytest.fixture(scope="session", autouse=True)
 def _short_priors(exhaustive):
     if not exhaustive:
-        study._MOST_ROWS = 1000
+        dialogues._MOST_ANSWER_TOKENS = 1000
 
 
 @pytest.fixture(scope="session")

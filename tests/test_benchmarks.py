@@ -34,7 +34,7 @@ from edgespec.backends.cuda.operands import Operands, StepShape
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.bundle.reader import Bundle
-from edgespec.priming.study import DIALOGUES
+from edgespec.priming.dialogues import DIALOGUES
 from edgespec.selftest.timing import weight_bytes_per_step
 from edgespec_export.config import read_config
 from edgespec_export.families.deco_torch import build_deco
@@ -180,7 +180,7 @@ def test_busy(bundle, monkeypatch, capsys):
 
 def test_the_dialogues_answer_their_patterns_and_no_question_that_is_measured():
     asked = [json.loads(line)[0] for line in DIALOGUES.read_bytes().splitlines()]
-    assert asked == write_dialogues.questions(write_dialogues.COUNT)
+    assert asked == write_dialogues.questions()
     assert not {*asked} & {*fit_drafter.own_prompts(), *questions.read_questions(questions.UNSEEN)}
 
 

@@ -11,7 +11,7 @@ from edgespec.drafters.transcript import Transcript
 from edgespec.priming.table import prior_entries
 from edgespec.sampling import Sampling
 
-_FOLDS, _FITTED_FOLDS = 8, 4
+_MOST_HELD_OUT = 200
 # The live tables start empty this often, since that is when a prior matters most.
 _TEXTS_PER_START = 12
 # About what a step accepts.
@@ -19,22 +19,19 @@ _ROWS = 2
 _TEMPERATURE = 0.8
 
 
-def fitted_weights(transcripts: Sequence[Transcript], vocab_size: int) -> NDArray[np.float32]:
-    """Each text meets a table that was made without it, or the table would seem infallible."""
+def fitted_weights(
+    studied: Sequence[Transcript], others: Sequence[Transcript], vocab_size: int
+) -> NDArray[np.float32]:
+    """Some of `studied` meet a table that was made without them, or it would seem infallible."""
+    count = min(_MOST_HELD_OUT, len(studied), (len(studied) + len(others)) // 4)
+    entries = prior_entries([*studied[count:], *others])
     weights, snapshots = starting_weights(), []
-    for fold in range(_FITTED_FOLDS):
-        held_out = transcripts[fold::_FOLDS]
-        others = [text for at, text in enumerate(transcripts) if at % _FOLDS != fold]
-        if not (held_out and others):
-            break
-        entries = prior_entries(others)
-        for first in range(0, len(held_out), _TEXTS_PER_START):
-            for temperature in (0, _TEMPERATURE):
-                drafter = AdaptiveRacer(vocab_size, Prior(weights, entries))
-                for at in range(first, min(first + _TEXTS_PER_START, len(held_out))):
-                    sampling = Sampling(temperature=temperature, seed=at * _FOLDS + fold)
-                    held_out[at].teach(drafter, sampling, _ROWS)
-                weights = drafter.weights()
-            snapshots.append(weights)
+    for first in range(0, count, _TEXTS_PER_START):
+        for temperature in (0, _TEMPERATURE):
+            drafter = AdaptiveRacer(vocab_size, Prior(weights, entries))
+            for at in range(first, min(first + _TEXTS_PER_START, count)):
+                studied[at].teach(drafter, Sampling(temperature=temperature, seed=at), _ROWS)
+            weights = drafter.weights()
+        snapshots.append(weights)
     # The mean of the later ones has less of the last texts' noise.
-    return np.mean(snapshots[len(snapshots) // 2 :] or [weights], axis=0, dtype=np.float32)
+    return np.asarray(np.mean(snapshots[len(snapshots) // 2 :] or [weights], axis=0), np.float32)

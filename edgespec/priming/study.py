@@ -1,11 +1,10 @@
 """One pass of a new bundle over our model-written dialogues, for as long as there is time."""
 
 import contextlib
-import json
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,23 +18,18 @@ from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import default_threads
 from edgespec.drafters.prior import Prior
 from edgespec.drafters.transcript import Transcript
-from edgespec.errors import EdgespecError, PromptError, first_line
+from edgespec.errors import EdgespecError, first_line
 from edgespec.files import require_disk
+from edgespec.priming.dialogues import Dialogue, read_dialogues
 from edgespec.priming.fit import fitted_weights
-from edgespec.priming.table import prior_entries, shared_length
-from edgespec.text.prompt import PromptEncoder
-from edgespec.text.tokenizer import Tokenizer
-from edgespec.tree import TOP_K, Predictions
+from edgespec.priming.table import prior_entries
+from edgespec.tree import TOP_K, Predictions, common_length
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_SECONDS = 75
-#: `python -m benchmarks.write_dialogues` writes it.
-DIALOGUES = Path(__file__).with_name("dialogues.jsonl")
+DEFAULT_SECONDS = 60
 
 _CONTEXT = 1024
-# With a tokenizer that splits English finely, the table would otherwise outgrow 20 MB.
-_MOST_ROWS = 75_000
 
 Progress = Callable[[str, int, int], None]
 
@@ -45,53 +39,36 @@ def write_prior(folder: Path, manifest: Manifest, *, seconds: float, progress: P
     if not seconds:
         return
     try:
-        transcripts = study(folder, manifest, seconds, progress)
-        weights = fitted_weights(transcripts, manifest.sizes.vocab_size)
-        Prior(weights, prior_entries(transcripts)).write(folder / names.PRIOR_FILE)
+        dialogues = read_dialogues(folder, manifest, min(_CONTEXT, manifest.sizes.max_context))
+        studied = study(folder, dialogues, seconds, progress)
+        others = [dialogue.as_written() for dialogue in dialogues[len(studied) :]]
+        weights = fitted_weights(studied, others, manifest.sizes.vocab_size)
+        Prior(weights, prior_entries(studied + others)).write(folder / names.PRIOR_FILE)
     except (EdgespecError, MemoryError, OSError) as error:
         (folder / names.PRIOR_FILE).unlink(missing_ok=True)
         cause = first_line(error).partition("; ")[0] or "too little memory"
         logger.warning("The bundle gets no prior (%s); it only starts less fast.", cause)
 
 
-def study(folder: Path, manifest: Manifest, seconds: float, progress: Progress) -> list[Transcript]:
-    """At least one dialogue."""
+def study(
+    folder: Path, dialogues: Sequence[Dialogue], seconds: float, progress: Progress
+) -> list[Transcript]:
+    """The model's predictions for the first dialogues, and at least for one."""
     stage, start = "Making the drafter's prior", time.monotonic()
     progress(stage, 0, 100)
-    context = min(_CONTEXT, manifest.sizes.max_context)
-    texts, transcripts, rows = list(_encoded(folder, manifest, context)), list[Transcript](), 0
+    transcripts = list[Transcript]()
+    context = max(len(dialogue.tokens) for dialogue in dialogues)
     with contextlib.closing(_open_on_cpu(folder, context)) as backend:
-        for tokens, prompt_tokens in texts:
+        for dialogue in dialogues:
             before = transcripts[-1] if transcripts else None
-            known = shared_length(before.tokens, tokens) if before else 0
-            predictions = _predict(backend, tokens, known, before)
-            transcripts.append(Transcript(tokens, prompt_tokens, predictions))
-            rows += len(tokens) - known
-            spent = (time.monotonic() - start) / seconds
-            done = max(spent, len(transcripts) / len(texts), rows / _MOST_ROWS)
+            predictions = _predict(backend, dialogue.tokens, before)
+            transcripts.append(Transcript(dialogue.tokens, dialogue.prompt_tokens, predictions))
+            done = max((time.monotonic() - start) / seconds, len(transcripts) / len(dialogues))
             progress(stage, max(1, min(int(100 * done), 100)), 100)
             if done >= 1:
                 break
-    logger.info("The prior is from %d of %d dialogues.", len(transcripts), len(texts))
+    logger.info("The model read %d of %d dialogues.", len(transcripts), len(dialogues))
     return transcripts
-
-
-def _encoded(folder: Path, manifest: Manifest, context: int) -> Iterator[tuple[list[int], int]]:
-    """Each dialogue's tokens, and how many of them are its prompt."""
-    path = folder / names.TEMPLATE_FILE
-    template = path.read_text("utf-8") if path.exists() else None
-    definition = (folder / names.TOKENIZER_FILE).read_text("utf-8")
-    tokenizer = Tokenizer(definition, manifest.end_ids, template or "")
-    encoder = PromptEncoder(tokenizer, template, manifest.special_tokens, context)
-    for line in DIALOGUES.read_bytes().splitlines():
-        question, answer = json.loads(line)
-        try:
-            prompt = encoder.encode(question)
-        except PromptError:  # a model without a template that works continues plain text
-            prompt = encoder.encode(f"{question}\n", raw=True)
-        tokens = prompt + tokenizer.encode_continuation(answer)
-        tokens = [token for token in tokens if token < manifest.sizes.vocab_size][:context] or [0]
-        yield tokens, max(1, min(len(prompt), len(tokens)))
 
 
 def _open_on_cpu(folder: Path, context: int) -> Backend:
@@ -108,13 +85,12 @@ def _open_on_cpu(folder: Path, context: int) -> Backend:
         return builder.open(BuildFiles.of(Path(scratch)), context)
 
 
-def _predict(
-    backend: Backend, tokens: list[int], known: int, before: Transcript | None
-) -> Predictions:
-    """The first `known` tokens are those of the text before, and are in the KV cache."""
+def _predict(backend: Backend, tokens: list[int], before: Transcript | None) -> Predictions:
+    """`before` is in the KV cache, so a system prompt that both share is not run again."""
     ids = np.empty((len(tokens), TOP_K), np.int32)
-    probabilities = np.empty(ids.shape, np.float32)
+    probabilities, known = np.empty(ids.shape, np.float32), 0
     if before:
+        known = common_length(before.tokens, tokens)
         shared = before.predictions.rows(0, known)
         ids[:known], probabilities[:known] = shared.ids, shared.probabilities
     backend.rewind(known)

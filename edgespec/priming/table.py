@@ -21,11 +21,11 @@ Keys = NDArray[np.uint64]
 
 
 def prior_entries(transcripts: Sequence[Transcript]) -> NDArray[np.uint32]:
-    """An opening that a text shares with the one before, such as a system prompt, counts once."""
+    """Of the answers alone: what the model predicts within a question misleads."""
     keys, ids, shares = [], [], []
-    for before, own in zip([None, *transcripts], transcripts, strict=False):
-        rows = np.isfinite(own.predictions.probabilities).all(axis=1)
-        rows[: shared_length(before.tokens, own.tokens) if before else 0] = False
+    for own in transcripts:
+        rows = np.flatnonzero(np.isfinite(own.predictions.probabilities).all(axis=1))
+        rows = rows[rows >= own.prompt_tokens - 1]
         keys.append([_keys(own.tokens, count, skipped)[rows] for count, skipped in _KEYS])
         ids.append(own.predictions.ids[rows])
         shares.append(own.predictions.probabilities[rows] * (1 - _BONUS_OF_BEST))
@@ -35,11 +35,6 @@ def prior_entries(transcripts: Sequence[Transcript]) -> NDArray[np.uint32]:
         _means(np.concatenate(of_one), all_ids, all_shares) for of_one in zip(*keys, strict=True)
     ]
     return _placed(np.concatenate([k for k, _ in parts]), np.vstack([e for _, e in parts]))
-
-
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _mix(x: Keys) -> Keys:
@@ -55,7 +50,7 @@ def _keys(tokens: Sequence[int], count: int, skipped: int) -> Keys:
     keys = np.full(len(tokens), count * _CONTEXT_LENGTH + skipped, np.uint64)
     for back in range(skipped, reach):
         earlier = numbers[reach - back : len(numbers) - back]
-        keys = _mix(_mix(keys) + np.uint64(0x9E3779B97F4A7C15) * earlier)
+        keys = _mix(np.add(_mix(keys), np.uint64(0x9E3779B97F4A7C15) * earlier))
     return keys
 
 

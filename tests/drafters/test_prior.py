@@ -15,6 +15,7 @@ from edgespec.drafters.prior import Prior
 from edgespec.drafters.transcript import Transcript
 from edgespec.errors import TooLittleMemoryError
 from edgespec.priming import study
+from edgespec.priming.dialogues import Dialogue, read_dialogues
 from edgespec.priming.fit import fitted_weights
 from edgespec.priming.table import prior_entries
 from tests.support.checkpoints import edit_manifest
@@ -47,10 +48,18 @@ def first_guess(prior, history):
     return tree.tokens[1], tree.chances[1]
 
 
+def dialogues_of(bundle):
+    return read_dialogues(bundle, manifest := Bundle(bundle).manifest, manifest.sizes.max_context)
+
+
+def studied(bundle, seconds=60):
+    return study.study(bundle, dialogues_of(bundle)[:3], seconds, lambda *_: None)
+
+
 @pytest.fixture(scope="module")
 def taught():
     texts = list(dialogues(400))
-    return texts, Prior(fitted_weights(texts, VOCAB_SIZE), prior_entries(texts))
+    return texts, Prior(fitted_weights(texts, [], VOCAB_SIZE), prior_entries(texts))
 
 
 @pytest.fixture(scope="module")
@@ -86,9 +95,28 @@ def test_entries_hold_the_mean_predictions():
     assert stored == pytest.approx({token: means[token] for token in stored}, abs=0.003)
 
 
-def test_a_shared_opening_counts_once():
-    texts = [Transcript([1, 2, 3, 4 + at], 1, predicting([0] * 4)) for at in range(5)]
-    assert set(prior_entries(texts)[:, 0] % 256) == {0, 1, 5}  # 5: the key that skips the newest
+def test_only_answers_are_stored():
+    text = Transcript([1, 2, 3, 4], 3, predicting([10, 20, 30, 40]))
+    assert set(prior_entries([text])[:, 1] >> 8) == {0, 30, 40}
+
+
+def test_a_dialogue_that_the_model_did_not_read_counts_as_it_was_written(taught):
+    written = Dialogue([40, 41, 42, 43, 44, 45], 2).as_written()
+    prior = Prior(taught[1].weights, prior_entries([written, Dialogue([7], 1).as_written()]))
+    guesses = [first_guess(prior, list(range(40, end)))[0] for end in range(42, 46)]
+    assert guesses == [42, 43, 44, 45]
+
+
+def test_a_short_pass_still_stores_every_dialogue(bundle, tmp_path):
+    manifest = Bundle(shutil.copytree(bundle, tmp_path / "b")).manifest
+    study.write_prior(tmp_path / "b", manifest, seconds=1e-9, progress=lambda *_: None)
+    last = dialogues_of(tmp_path / "b")[-1]
+    drafter = AdaptiveRacer(manifest.sizes.vocab_size, Prior.read(tmp_path / "b/prior.bin"))
+    rows, hits = range(last.prompt_tokens, len(last.tokens)), 0
+    for row in rows:
+        drafter.begin(last.tokens[row - 4 : row])
+        hits += last.tokens[row] in drafter.draft(16).tokens[1:]
+    assert hits > 0.8 * len(rows)
 
 
 def test_rows_that_are_not_finite_are_left_out():
@@ -123,7 +151,7 @@ def test_a_stored_prior():
 
 
 def test_a_loaded_drafter_knows_the_models_predictions(primed):
-    text = study.study(primed, Bundle(primed).manifest, 60, lambda *_: None)[1]
+    text = studied(primed)[1]
     rows, hits = range(text.prompt_tokens, len(text.tokens)), 0
     with edgespec.load(primed, tree_size=4) as model:
         for row in rows:
@@ -155,12 +183,12 @@ def test_only_a_bundle_with_a_prior_needs_a_later_release(primed, bundle):
 
 
 def test_one_pass_gives_each_dialogues_own_predictions(primed):
-    transcripts = study.study(primed, Bundle(primed).manifest, 60, lambda *_: None)
+    transcripts = studied(primed)
     with edgespec.load(primed, backend="cpu") as model:
         for text in transcripts[1:3]:
             alone = model.learn(text.tokens[:1], text.tokens[1:]).predictions
             np.testing.assert_array_equal(text.predictions.ids, alone.ids)
-    assert len(study.study(primed, Bundle(primed).manifest, 1e-9, lambda *_: None)) == 1
+    assert len(studied(primed, 1e-9)) == 1
 
 
 def test_the_effort_goes_down_to_none(command, checkpoint, tmp_path):

@@ -71,7 +71,7 @@ def _blocks(matrix: Matrix, weights: WeightFile, isa: str, start: int, stop: int
     if matrix.bits == 4 and isa == "neon-i8mm":
         eights = _by_panel(unpack_nibbles(values).view(np.uint64)).swapaxes(1, 2)
         fours = eights.reshape(len(eights), -1, _STRIPES, LANES // 4, 2, 2)
-        bytes_ = fours[..., 0, :] | fours[..., 1, :] << np.uint64(4)
+        bytes_: NDArray[np.uint64] = fours[..., 0, :] | fours[..., 1, :] << np.uint64(4)
         return bytes_.reshape(*bytes_.shape[:3], -1)
     if matrix.bits == 8:
         # Only NEON takes signed weights. The others get each + 128.
