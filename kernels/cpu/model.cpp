@@ -11,6 +11,7 @@ namespace {
 
 constexpr size_t kChunk = ES_MAX_CHUNK_ROWS;
 static_assert(kChunk % kTileRowsMultiple == 0);
+constexpr int kMostPanelsPerTask = 4, kLeastTasksPerThread = 6;
 
 }  // namespace
 
@@ -132,8 +133,15 @@ LinearJob CpuModel::linear_job(const EsOperator& op, int first_row) const {
 
 void CpuModel::linear(const EsOperator& op, const LinearJob& job) {
   pool_.parallel(job.rows, [&](int row) { kernels_.prepare_row(job, row); });
-  pool_.parallel(count_of(Plan::output_width(op), kLanes),
-                 [&](int panel) { kernels_.multiply(job, panel); });
+  // Claiming a task drains the core's stores, which shows beside one tile's work.
+  const int panels = count_of(Plan::output_width(op), kLanes);
+  const int most = job.rows <= kTileRowsMultiple ? kMostPanelsPerTask : 1;
+  const int each = std::clamp(panels / (kLeastTasksPerThread * pool_.threads()), 1, most);
+  pool_.parallel(count_of(panels, each), [&](int task) {
+    for (int panel = task * each; panel < std::min(panels, (task + 1) * each); ++panel) {
+      kernels_.multiply(job, panel);
+    }
+  });
 }
 
 void CpuModel::compute_rotations(const EsOperator& op) {

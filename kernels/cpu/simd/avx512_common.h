@@ -16,7 +16,8 @@ namespace {
 // 32 registers: an integer and a float sum per row. Eight chains also hide a dot product's latency.
 constexpr int kTileRows = 8;
 constexpr int kTileQueries = 12, kTileSums = 24;
-constexpr int kPrefetchDistance = 512;
+// On Zen 4, 512 costs one row 6 to 8% more, and 128 costs eight rows 4 to 7%.
+constexpr int kPrefetchDistance = 384;
 
 ES_INLINE FloatReg fused(FloatReg a, FloatReg b, FloatReg c) { return _mm512_fmadd_ps(a, b, c); }
 
