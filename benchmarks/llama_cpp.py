@@ -47,7 +47,8 @@ class Peer:
         usage = subprocess.run([server, "--help"], capture_output=True, text=True).stdout
         if "--run-time-repack" in usage:
             ngrams = "ngram-simple:n_max=4,ngram_size_n=3,ngram_size_m=4"
-            return Peer("ik_llama.cpp", server, "-rtr -thp", f"--spec-type {ngrams}")
+            flags = "-rtr -thp --log-disable"  # or it leaves a llama.log in the current folder
+            return Peer("ik_llama.cpp", server, flags, f"--spec-type {ngrams}")
         ngrams = "ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
         flags = "--load-mode none --no-cache-prompt"
         return Peer("llama.cpp", server, flags, f"--spec-type {ngrams}")
