@@ -54,7 +54,7 @@ def _hides_gpus() -> bool:
 
 
 def default_threads(root: Path = ROOT) -> int:
-    """No more than the quota allows: a throttled thread would stall all others at a barrier."""
+    """No more than the quota allows: further threads would only spend it on spinning."""
     limits = [len(os.sched_getaffinity(0)), _MOST_DEFAULT_THREADS]
     for group in _cgroups(root, "cpu"):
         version_1 = (
