@@ -55,7 +55,8 @@ def report_rows(backend: CpuBackend) -> None:
     jobs: dict[int, Callable[[], object]] = {
         rows: functools.partial(backend.verify, bushy_tree(rows)) for rows in (1, 2, 4, 8, 16)
     }
-    seconds = take_turns(jobs, _ROUNDS)
+    with backend.steady():
+        seconds = take_turns(jobs, _ROUNDS)
     print(f"1 row at {_CONTEXT} tokens of context: {statistics.median(seconds[1]) * 1e3:.2f} ms")
     for rows in list(jobs)[1:]:
         low, middle, high = np.percentile(np.divide(seconds[rows], seconds[1]), [25, 50, 75])

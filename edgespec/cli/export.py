@@ -37,7 +37,9 @@ def export(
     prior_seconds: Annotated[
         int,
         typer.Option(
-            metavar="S", help="How long the model reads for the drafter's prior; 0 for none."
+            metavar="S",
+            max=86_400,
+            help="How long the model reads for the drafter's prior; 0 for none.",
         ),
     ] = DEFAULT_SECONDS,
 ) -> None:

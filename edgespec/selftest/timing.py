@@ -70,7 +70,7 @@ def weight_bytes_per_step(graph: Graph, expert_share: float) -> int:
 def measure(builder: Builder, shape: Shape, weights: str, folder: Path) -> Timing:
     model = shape.model(folder, WEIGHT_BITS[weights], builder.cache_bytes)
     builder = builder.tuned_for(model.graph, builds_folder())
-    with contextlib.closing(model.open(builder, 2 * MAX_CHUNK_ROWS)) as backend:
+    with contextlib.closing(model.open(builder, 2 * MAX_CHUNK_ROWS)) as backend, backend.steady():
         prompt = model.random.integers(model.vocab_size, size=MAX_CHUNK_ROWS).tolist()
         backend.append(prompt[:CONTEXT])
         trees = {rows: Tree(prompt[-rows:], bushy_tree(rows).parents) for rows in ROWS}
