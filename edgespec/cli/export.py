@@ -37,15 +37,13 @@ def export(
     prior_seconds: Annotated[
         int,
         typer.Option(
-            metavar="S",
-            max=86_400,
-            help="How long the model reads for the drafter's prior; 0 for none.",
+            metavar="S", help="How long the model reads for the drafter's prior; 0 for none."
         ),
     ] = DEFAULT_SECONDS,
 ) -> None:
     """Turn a Hugging Face checkpoint into a bundle."""
     check_weights(weights)
-    check_integer("prior_seconds", prior_seconds, 0)
+    check_integer("prior_seconds", prior_seconds, 0, 86_400)
     with progress_display() as progress:
         manifest = export_cache.export(
             model, output, weights, progress, drop_unsupported, prior_seconds

@@ -194,6 +194,7 @@ def test_one_pass_gives_each_dialogues_own_predictions(primed):
 def test_the_effort_goes_down_to_none(command, checkpoint, tmp_path):
     arguments = "export", checkpoint, "-o", tmp_path / "b", "--prior-seconds"
     assert_one_sentence(command(*arguments, -1), "prior-seconds")
+    assert_one_sentence(command(*arguments, 86_401), "prior-seconds")
     assert command(*arguments, 0).returncode == 0
     assert not (tmp_path / "b/prior.bin").exists()
 
