@@ -1,0 +1,1 @@
+"""Where the weights come from: one file for each format of checkpoint."""
