@@ -10,7 +10,8 @@ from typing import Any
 import edgespec
 from benchmarks.pooled import decode_speed, tokens_per_step
 from benchmarks.questions import NEW_TOKENS, WARM_UP, add_questions_flag, read_questions
-from edgespec.bundle.operators import Graph, Head, Linear, SparseExperts
+from edgespec.bundle.graph import Graph
+from edgespec.bundle.ops import Head, Linear, SparseExperts
 from edgespec.bundle.reader import Bundle
 from edgespec.device.host import device_name
 

@@ -15,7 +15,7 @@ from edgespec.backends.cuda.layout import TILE_OUTPUTS, Layout
 from edgespec.backends.cuda.operands import Operands, StepShape
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.plan import Plan
-from edgespec.bundle.operators import gate_and_up_group_size
+from edgespec.bundle.ops import gate_and_up_group_size
 from edgespec.native import binding
 from edgespec.native.binding import MatrixRecord, OperatorRecord
 from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, Shape

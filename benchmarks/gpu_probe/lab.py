@@ -21,7 +21,7 @@ from edgespec.backends.cuda.compiler import Cubin
 from edgespec.backends.cuda.device import Device
 from edgespec.backends.cuda.memory import kernels_of
 from edgespec.backends.cuda.packing import plan_of
-from edgespec.bundle.operators import Graph
+from edgespec.bundle.graph import Graph
 from edgespec.selftest.random_model import RandomModel
 
 Value = TypeVar("Value")

@@ -21,8 +21,8 @@ from benchmarks.gpu_probe.steps import (
     without_overlap,
 )
 from edgespec.backends.cuda.backend import GpuBackend
-from edgespec.bundle import reference
-from edgespec.bundle.operators import Linear
+from edgespec.bundle.ops import Linear
+from edgespec.bundle.ops.forward import product
 from edgespec.selftest.random_model import relative_error
 
 # bf16 gives about 0.005. A wrong packing gives about 1.
@@ -59,7 +59,7 @@ def _compare(session: Session, lab: Lab, name: str, backend: GpuBackend, device:
     errors = []
     for matrix in matrices[: len(matrices) // shape.layers]:
         x = model.random.standard_normal((4, matrix.inputs), np.float32)
-        expected = reference.product(x, matrix, model.weights)
+        expected = product(x, matrix, model.weights)
         errors.append(relative_error(products[matrix].of(x), expected))
     worst = float(np.max(errors))
     problem = None if worst <= _ERROR_LIMIT else "it differs from the reference"

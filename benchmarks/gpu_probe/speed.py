@@ -9,7 +9,7 @@ from benchmarks.gpu_probe.sizes import Sizes
 from benchmarks.gpu_probe.steps import KINDS, draft, medians, part_timer, random_tokens, run_step
 from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.kv_cache import kv_cache_bytes
-from edgespec.bundle.operators import Graph
+from edgespec.bundle.graph import Graph
 from edgespec.decoding.row_costs import time_step
 from edgespec.sampling import GREEDY
 from edgespec.selftest.timing import time_prefill, weight_bytes_per_step

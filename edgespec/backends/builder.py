@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles
-from edgespec.bundle.operators import Graph
+from edgespec.bundle.graph import Graph
 from edgespec.bundle.tensors import WeightFile
 from edgespec.errors import BackendError, ResourceError
 

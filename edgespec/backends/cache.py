@@ -16,8 +16,8 @@ from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles, DamagedBuildError
 from edgespec.backends.builder import Builder, code_digest, with_fallback
 from edgespec.backends.check import CHECK_CONTEXT, check_build
+from edgespec.bundle.graph import Graph
 from edgespec.bundle.manifest import WEIGHTS_FILE
-from edgespec.bundle.operators import Graph
 from edgespec.bundle.reader import Bundle
 from edgespec.device.board import power_mode
 from edgespec.device.system_files import system_root

@@ -11,16 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.build_files import BuildFiles
-from edgespec.bundle.operators import (
-    Embed,
-    Graph,
-    Head,
-    Linear,
-    Operator,
-    SparseExperts,
-    TreeAttention,
-    values_read_by,
-)
+from edgespec.bundle.graph import Graph
+from edgespec.bundle.ops import Embed, Head, Linear, Operator, SparseExperts, TreeAttention
 from edgespec.bundle.tensors import Matrix, Tensor, WeightFile
 from edgespec.native import binding
 from edgespec.native.binding import ABSENT, ExpertsRecord, MatrixRecord, OperatorRecord
@@ -95,7 +87,7 @@ class Packer(ABC):
 
 
 def make_plan(graph: Graph, packer: Packer) -> Plan:
-    last_reader = {name: i for i, op in enumerate(graph.operators) for name in values_read_by(op)}
+    last_reader = {name: i for i, op in enumerate(graph.operators) for name in op.reads}
     buffers: dict[str, int] = {}
     records = []
     for index, op in enumerate(graph.operators):

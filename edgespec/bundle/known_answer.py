@@ -6,9 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.bundle.graph import Graph
 from edgespec.bundle.manifest import KNOWN_ROWS, KnownAnswer
-from edgespec.bundle.operators import Graph, SparseExperts
-from edgespec.bundle.reference import product, route, run_graph
+from edgespec.bundle.ops import SparseExperts
+from edgespec.bundle.ops.forward import product
+from edgespec.bundle.ops.sparse_experts import route
+from edgespec.bundle.reference import run_graph
 from edgespec.bundle.tensors import Floats, Matrix, WeightFile
 
 _PROMPT_TOKENS = 24

@@ -11,18 +11,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from edgespec.bundle.graph import Graph, check_graph
 from edgespec.bundle.manifest import WEIGHTS_FILE
-from edgespec.bundle.operators import (
-    Embed,
-    Graph,
-    Head,
-    Linear,
-    Operator,
-    SparseExperts,
-    TreeAttention,
-    check_graph,
-    output_width,
-)
+from edgespec.bundle.ops import Embed, Head, Linear, Operator, SparseExperts, TreeAttention
 from edgespec.bundle.tensors import Matrix, Tensor
 from edgespec.tree import TOP_K
 
@@ -129,7 +120,7 @@ class _GraphWriter:
         )
         self.proto.node.append(node)
         if not isinstance(op, Head):
-            shape = ("rows", output_width(op))
+            shape = ("rows", op.output_width)
             self.proto.value_info.append(_value(op.output, TensorProto.FLOAT, *shape))
 
     def _new_cache(self, op: TreeAttention) -> tuple[str, str]:

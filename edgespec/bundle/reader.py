@@ -4,6 +4,7 @@ import hashlib
 import shutil
 from pathlib import Path
 
+from edgespec.bundle.graph import Graph
 from edgespec.bundle.manifest import (
     FORMAT_VERSION,
     GRAPH_FILE,
@@ -15,7 +16,6 @@ from edgespec.bundle.manifest import (
     Manifest,
     NewerFormatError,
 )
-from edgespec.bundle.operators import Graph
 from edgespec.bundle.tensors import WeightFile
 from edgespec.errors import BundleError, first_line
 from edgespec.files import cache_home, read_cached_json, sha256_of, write_cached_json

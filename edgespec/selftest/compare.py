@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgespec.backends.base import Backend
-from edgespec.bundle import reference
+from edgespec.bundle.ops.forward import Product, product
 from edgespec.selftest.random_model import RandomModel, all_logits, random_tree, relative_error
 from edgespec.tree import MAX_TREE_ROWS, Tree
 
@@ -31,7 +31,7 @@ def compare(
     model: RandomModel,
     rows: Sequence[int],
     context_length: int = 0,
-    multiply: reference.Product = reference.product,
+    multiply: Product = product,
 ) -> Comparison:
     """Appends a random context. More rows than a tree has are a chunk of a prompt."""
     random = np.random.default_rng(0)

@@ -11,19 +11,18 @@ from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.builder import Builder
 from edgespec.bundle import reference
-from edgespec.bundle.operators import (
+from edgespec.bundle.graph import Graph, check_graph
+from edgespec.bundle.ops import (
     EXPERT_GROUP_SIZES,
     Embed,
-    Graph,
     Head,
     Linear,
     Operator,
     SparseExperts,
     TreeAttention,
-    check_graph,
     gate_and_up_group_size,
-    output_width,
 )
+from edgespec.bundle.ops.forward import Product, product, rms_norm
 from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile, WeightWriter
 from edgespec.selftest.random_routing import shift_router
 from edgespec.tree import Tree
@@ -69,9 +68,7 @@ class RandomModel:
     @property
     def newest(self) -> str:
         """The name of the last operator's output."""
-        last = self.operators[-1]
-        assert not isinstance(last, Head)
-        return last.output
+        return self.operators[-1].output
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return self.writer.write(f"at{self.writer.path.stat().st_size}", array)
@@ -123,7 +120,7 @@ class RandomModel:
         spread: float | None = None,
     ) -> "RandomModel":
         """One that `expands` the residual stream has a norm and a bias."""
-        inputs = output_width(self.operators[-1])
+        inputs = self.operators[-1].output_width
         group_size = max(self.group_size, gate_and_up_group_size(self.bits, inputs))
         is_coarse = swiglu and group_size > EXPERT_GROUP_SIZES[self.bits]
         matrix = self.matrix(outputs, inputs, spread, group_size=group_size if is_coarse else None)
@@ -177,7 +174,7 @@ class RandomModel:
         up = self.matrix(experts * shape.width * (1 if is_deco else 2), hidden)
         router = self.random.normal(0, hidden**-0.5, (experts, hidden)).astype(np.float32)
         if is_deco:
-            inputs = reference.rms_norm(self._sample(stream), self.weights.read(norm), _EPSILON)
+            inputs = rms_norm(self._sample(stream), self.weights.read(norm), _EPSILON)
             mean = self.weights.dequantise(up).mean(axis=0)
             router = np.vstack([shift_router(router, inputs, share), mean])
         self.operators.append(
@@ -222,7 +219,7 @@ class RandomModel:
         return next(value for output, value in values if output == name)
 
     def finish(self, head: Matrix | None = None) -> "RandomModel":
-        width = output_width(self.operators[-1])
+        width = self.operators[-1].output_width
         head = head or self.matrix(self.vocab_size, width)
         last = Head(self.newest, head, self.vector(width), _EPSILON)
         self.graph = Graph((*self.operators, last), 32 if self.bits == 32 else 16)
@@ -240,9 +237,7 @@ class RandomModel:
         builder.forget_pages(self.weights)
         return builder.open(BuildFiles.of(folder), context)
 
-    def reference(
-        self, context: list[int], tree: Tree, multiply: reference.Product = reference.product
-    ) -> Floats:
+    def reference(self, context: list[int], tree: Tree, multiply: Product = product) -> Floats:
         """The logits of the tree's rows."""
         parents = [*range(-1, len(context) - 1), *(len(context) + p for p in tree.parents)]
         tokens = [*context, *tree.tokens]

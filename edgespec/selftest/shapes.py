@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from edgespec.bundle.operators import EXPERT_GROUP_SIZES, Linear, SparseExperts, TreeAttention
+from edgespec.bundle.ops import EXPERT_GROUP_SIZES, Linear, SparseExperts, TreeAttention
 from edgespec.selftest.random_model import ExpertShape, RandomModel
 
 # As `edgespec export` writes them, but for `gate_and_up_group_size`.

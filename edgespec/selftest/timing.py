@@ -12,7 +12,8 @@ from typing import TypeVar
 from edgespec.backends.base import Backend
 from edgespec.backends.builder import Builder
 from edgespec.backends.cache import builds_folder
-from edgespec.bundle.operators import Graph, Head, Linear, SparseExperts
+from edgespec.bundle.graph import Graph
+from edgespec.bundle.ops import Head, Linear, SparseExperts
 from edgespec.bundle.tensors import WEIGHT_BITS, Matrix
 from edgespec.decoding.row_costs import bushy_tree, time_step, warm_up
 from edgespec.sampling import GREEDY

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from edgespec.bundle import manifest as names
+from edgespec.bundle.graph import Graph
 from edgespec.bundle.known_answer import record_known_answer
 from edgespec.bundle.manifest import FileRecord, Manifest, Sizes, Source
 from edgespec.bundle.onnx_graph import read_graph, write_graph
-from edgespec.bundle.operators import Graph
 from edgespec.bundle.reference import run_graph
 from edgespec.bundle.tensors import WeightFile, WeightWriter
 from edgespec.device.host import require_memory

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from edgespec.bundle.operators import gate_and_up_group_size
+from edgespec.bundle.ops import gate_and_up_group_size
 from edgespec.bundle.tensors import pack_nibbles
 
 # Levels across a group's range. More than 15 clips its extremes, for finer steps between them.

@@ -30,7 +30,7 @@ typedef struct {
   int32_t inputs;
 } EsMatrix;
 
-// See SparseExperts in edgespec/bundle/operators.py. The operator's own `weight` is the router.
+// See SparseExperts in edgespec/bundle/ops. The operator's own `weight` is the router.
 typedef struct {
   EsMatrix up, down;  // of the first expert
   int64_t stride;     // bytes from one expert to the next

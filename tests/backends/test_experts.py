@@ -9,8 +9,8 @@ import pytest
 from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.backends.onnxruntime.build import OnnxRuntimeBuilder
 from edgespec.bundle import reference
+from edgespec.bundle.graph import Graph, check_graph
 from edgespec.bundle.onnx_graph import read_graph, write_graph
-from edgespec.bundle.operators import Graph, check_graph
 from edgespec.selftest.compare import compare
 from edgespec.tree import Tree
 from tests.support import experts, guarantee

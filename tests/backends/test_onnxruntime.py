@@ -16,7 +16,7 @@ from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.onnxruntime import provider
 from edgespec.backends.onnxruntime.build import OnnxRuntimeBuilder
 from edgespec.backends.onnxruntime.layout import PIECE_WEIGHTS
-from edgespec.bundle.operators import Embed
+from edgespec.bundle.ops import Embed
 from edgespec.bundle.tensors import Matrix
 from edgespec.device import host
 from edgespec.errors import BackendError, ResourceError

@@ -55,8 +55,8 @@ def test_tree_attention(isa, bits, heads, kv_heads, head_dim, qk_norm, context, 
 
 def test_keys_and_values_beyond_the_fp16_range(isa, tmp_path):
     model = RandomModel(tmp_path, 16).add_attention(qk_norm=True, spread=12_000).finish()
-    rows = reference.embed(model.operators[0], model.weights, range(VOCAB_SIZE))
-    assert np.abs(reference.linear(model.operators[1], model.weights, rows, None)).max() > 2e5
+    values = dict(reference.run_operators(model.graph, model.weights, range(VOCAB_SIZE)))
+    assert np.abs(values["x1"]).max() > 2e5
     assert_matches_reference(model, isa, 20, rows=[9])
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import edgespec
-from edgespec.bundle.operators import SparseExperts
+from edgespec.bundle.ops import SparseExperts
 from edgespec.bundle.reader import Bundle
 from edgespec.bundle.reference import run_graph
 from edgespec.errors import ExportError

@@ -11,7 +11,7 @@ from edgespec.backends.cuda import arguments
 from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.layout import Layout
 from edgespec.backends.cuda.memory import PREDICTIONS_AT
-from edgespec.bundle.operators import EXPERT_GROUP_SIZES
+from edgespec.bundle.ops import EXPERT_GROUP_SIZES
 from edgespec.sampling import GREEDY
 from edgespec.selftest.random_model import ExpertShape
 from edgespec.tree import MAX_CHUNK_ROWS, Tree

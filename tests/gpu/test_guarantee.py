@@ -6,7 +6,7 @@ import pytest
 import edgespec
 from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.cuda import tuning
-from edgespec.bundle.operators import EXPERT_GROUP_SIZES
+from edgespec.bundle.ops import EXPERT_GROUP_SIZES
 from edgespec.tree import Tree
 from tests.support import guarantee
 from tests.support.graphs import RandomModel, all_logits, random_tokens, random_tree

@@ -5,7 +5,7 @@ import pytest
 
 from edgespec.backends.cuda import tuning
 from edgespec.bundle import reference
-from edgespec.bundle.operators import EXPERT_GROUP_SIZES
+from edgespec.bundle.ops import EXPERT_GROUP_SIZES
 from edgespec.bundle.tensors import Matrix
 from edgespec.selftest.compare import compare
 from edgespec.tree import Tree
@@ -107,6 +107,6 @@ def test_values_outside_the_fp16_range(cuda, spread, tmp_path):
 
 def test_keys_and_values_beyond_the_fp16_range(cuda, tmp_path):
     model = RandomModel(tmp_path, 16).add_attention(2, 1, 64, True, spread=12_000).finish()
-    rows = reference.embed(model.operators[0], model.weights, range(VOCAB_SIZE))
-    assert np.abs(reference.linear(model.operators[1], model.weights, rows, None)).max() > 2e5
+    values = dict(reference.run_operators(model.graph, model.weights, range(VOCAB_SIZE)))
+    assert np.abs(values["x1"]).max() > 2e5
     assert_matches_reference(model, cuda(model), 270, rows=[9])

@@ -14,7 +14,7 @@ from edgespec.backends.cuda import driver, packing, tuning_file
 from edgespec.backends.cuda.build import CudaBuilder
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.select import choose_builder
-from edgespec.bundle.operators import Linear
+from edgespec.bundle.ops import Linear
 from edgespec.bundle.reader import Bundle
 from edgespec.cli.app import run_command
 from edgespec.errors import BackendError

@@ -8,7 +8,9 @@ import numpy as np
 
 import edgespec
 from edgespec.bundle import reference
-from edgespec.bundle.operators import EXPERT_GROUP_SIZES, Embed, Graph, Head, Linear, SparseExperts
+from edgespec.bundle.graph import Graph
+from edgespec.bundle.ops import EXPERT_GROUP_SIZES, Embed, Head, Linear, SparseExperts
+from edgespec.bundle.ops.sparse_experts import route
 from edgespec.selftest.random_model import ExpertShape
 from edgespec.tree import Tree
 from tests.support.graphs import RandomModel, all_logits, random_tokens, random_tree
@@ -90,7 +92,7 @@ def chosen_by(model, tokens):
     choices = []
 
     def record(*arguments):
-        choices.append(reference.route(*arguments))
+        choices.append(route(*arguments))
         return choices[-1]
 
     reference.run_graph(model.graph, model.weights, tokens, router=record)

@@ -18,7 +18,7 @@ from edgespec.backends.cuda.driver import Gpu
 from edgespec.backends.cuda.memory import KERNELS_OF_EVERY_MODEL, Needs
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import OPTIONAL_STEP_ROWS, STAGES, STEP_ROWS, StepTuning, Tuning
-from edgespec.bundle.operators import EXPERT_GROUP_SIZES
+from edgespec.bundle.ops import EXPERT_GROUP_SIZES
 from edgespec.selftest.random_model import ExpertShape
 from edgespec.tree import Tree
 from tests.support import gpu

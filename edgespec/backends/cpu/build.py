@@ -11,7 +11,8 @@ from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.backends.cpu.packing import LANES, CpuPacker
 from edgespec.backends.cpu.weights import load_weights
 from edgespec.backends.plan import PACKED_FILE, Plan, make_plan
-from edgespec.bundle.operators import Graph, TreeAttention
+from edgespec.bundle.graph import Graph
+from edgespec.bundle.ops import TreeAttention
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import device_name, require_memory
 from edgespec.errors import BackendError

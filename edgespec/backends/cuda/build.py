@@ -18,7 +18,7 @@ from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.cuda.tuning_file import Tuned
 from edgespec.backends.cuda.walker import PlanWalker, Walker
 from edgespec.backends.plan import PACKED_FILE, Plan, make_plan
-from edgespec.bundle.operators import Graph
+from edgespec.bundle.graph import Graph
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import drop_page_cache, require_memory, total_memory
 from edgespec.errors import BackendError, TooLittleMemoryError

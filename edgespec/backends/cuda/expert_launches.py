@@ -8,7 +8,7 @@ from edgespec.backends.cuda.launcher import Launcher, matrix_at
 from edgespec.backends.cuda.layout import FLOAT_BYTES, SPAN, Layout, divide_up
 from edgespec.backends.cuda.linear_launches import linear_launch
 from edgespec.backends.cuda.operands import EXPERTS_READ_AT
-from edgespec.bundle.operators import MAX_EXPERTS
+from edgespec.bundle.ops import MAX_EXPERTS
 from edgespec.tree import MAX_TREE_ROWS
 
 _ROUTE_SHARED_BYTES = 16 + 8 * 16 + 4 * 32 * 32

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from edgespec.backends.cuda.layout import SPAN, TILE_OUTPUTS, Layout, divide_up
 from edgespec.backends.plan import Packer, Plan, make_plan
-from edgespec.bundle.operators import Graph
+from edgespec.bundle.graph import Graph
 from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile
 from edgespec.native.binding import MatrixRecord
 

@@ -9,7 +9,7 @@ from edgespec.backends.cursor import Cursor
 from edgespec.backends.onnxruntime.layout import PASS_ROWS
 from edgespec.backends.onnxruntime.provider import Provider
 from edgespec.backends.onnxruntime.sessions import Sessions
-from edgespec.bundle.reference import Ancestry
+from edgespec.bundle.ops.forward import Ancestry
 from edgespec.errors import BackendError
 from edgespec.tree import MAX_TREE_ROWS, Predictions, Tree
 

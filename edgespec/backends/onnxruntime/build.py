@@ -10,7 +10,8 @@ from edgespec.backends.builder import MEMORY_REMEDY, Builder, Tolerance, code_di
 from edgespec.backends.onnxruntime.backend import OnnxRuntimeBackend
 from edgespec.backends.onnxruntime.layout import DATA_FILE, PASS_ROWS, PIECE_WEIGHTS
 from edgespec.backends.onnxruntime.provider import Provider
-from edgespec.bundle.operators import Graph, SparseExperts, TreeAttention, output_width
+from edgespec.bundle.graph import Graph
+from edgespec.bundle.ops import SparseExperts, TreeAttention
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import device_name, require_memory
 from edgespec.tree import MAX_TREE_ROWS
@@ -90,7 +91,8 @@ class _Footprint:
     def of(graph: Graph) -> "_Footprint":
         attentions = [op for op in graph.operators if isinstance(op, TreeAttention)]
         sparse = [op for op in graph.operators if isinstance(op, SparseExperts)]
-        widest = max([*map(output_width, graph.operators), *(2 * op.down.inputs for op in sparse)])
+        widths = [op.output_width for op in graph.operators]
+        widest = max([*widths, *(2 * op.down.inputs for op in sparse)])
         cached = sum(
             2 * op.kv_heads * (op.head_dim * graph.cache_bits // 8 + 4) for op in attentions
         )

@@ -6,7 +6,7 @@ import numpy as np
 
 from edgespec.backends.onnxruntime.weights import StoredWeights
 from edgespec.backends.onnxruntime.writer import ModelWriter
-from edgespec.bundle.operators import SparseExperts
+from edgespec.bundle.ops import SparseExperts
 from edgespec.bundle.tensors import Tensor
 
 

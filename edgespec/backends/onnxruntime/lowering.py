@@ -19,7 +19,8 @@ from edgespec.backends.onnxruntime.layout import (
 )
 from edgespec.backends.onnxruntime.weights import StoredWeights
 from edgespec.backends.onnxruntime.writer import ModelWriter, Shape
-from edgespec.bundle.operators import Embed, Graph, Head, Linear, SparseExperts, TreeAttention
+from edgespec.bundle.graph import Graph
+from edgespec.bundle.ops import Embed, Head, Linear, SparseExperts, TreeAttention
 from edgespec.bundle.tensors import Tensor, WeightFile, WeightWriter
 from edgespec.tree import TOP_K
 

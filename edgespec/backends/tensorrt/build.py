@@ -18,7 +18,7 @@ from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import builder_process
 from edgespec.backends.tensorrt.builder_process import FAILURE, PROGRESS
 from edgespec.backends.tensorrt.library import MOST_REASON_LENGTH, OTHER_BACKEND, import_tensorrt
-from edgespec.bundle.operators import Graph
+from edgespec.bundle.graph import Graph
 from edgespec.device.host import require_memory
 from edgespec.errors import BackendError, EdgespecError, InterruptedBuildError, first_line
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from edgespec.bundle.operators import Linear, Operator, SparseExperts
+from edgespec.bundle.ops import Linear, Operator, SparseExperts
 from edgespec.bundle.tensors import Matrix, Tensor
 from edgespec_export.families.deco_config import SPELLINGS, DecoSettings
 from edgespec_export.families.deco_torch import load_deco

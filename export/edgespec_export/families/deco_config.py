@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from edgespec.bundle.operators import MAX_EXPERTS
+from edgespec.bundle.ops import MAX_EXPERTS
 from edgespec_export.refusals import refusal, require_count, require_factor
 
 #: For transformers' name of a field, DECO's own, which wins over it.

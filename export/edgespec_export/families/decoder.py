@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from edgespec.bundle.operators import MAX_HEAD_DIM, Embed, Head, Linear, Operator, TreeAttention
+from edgespec.bundle.ops import MAX_HEAD_DIM, Embed, Head, Linear, Operator, TreeAttention
 from edgespec.bundle.tensors import Floats, Matrix, Tensor
 from edgespec_export.balance import Junction
 from edgespec_export.original import Loader, load_with_transformers

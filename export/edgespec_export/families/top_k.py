@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
-from edgespec.bundle.operators import MAX_EXPERTS, Operator, SparseExperts
+from edgespec.bundle.ops import MAX_EXPERTS, Operator, SparseExperts
 from edgespec.bundle.tensors import Tensor
 from edgespec_export.families.decoder import feed_forward_norm
 from edgespec_export.refusals import require_count

@@ -1,0 +1,26 @@
+"""The operators of a graph, one to a file. docs/extending.md says how to add one."""
+
+from edgespec.bundle.ops.base import Operator
+from edgespec.bundle.ops.embed import Embed
+from edgespec.bundle.ops.head import Head
+from edgespec.bundle.ops.linear import Linear
+from edgespec.bundle.ops.sparse_experts import (
+    EXPERT_GROUP_SIZES,
+    MAX_EXPERTS,
+    SparseExperts,
+    gate_and_up_group_size,
+)
+from edgespec.bundle.ops.tree_attention import MAX_HEAD_DIM, TreeAttention
+
+__all__ = [
+    "EXPERT_GROUP_SIZES",
+    "MAX_EXPERTS",
+    "MAX_HEAD_DIM",
+    "Embed",
+    "Head",
+    "Linear",
+    "Operator",
+    "SparseExperts",
+    "TreeAttention",
+    "gate_and_up_group_size",
+]

@@ -1,0 +1,37 @@
+"""The LM head."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from edgespec.bundle.ops.base import Operator, is_vector
+from edgespec.bundle.ops.forward import ForwardPass
+from edgespec.bundle.tensors import Floats, Matrix, Tensor
+
+
+@dataclass(frozen=True)
+class Head(Operator):
+    """The final norm, and logits for the rows that ask."""
+
+    input: str
+    weight: Matrix
+    norm: Tensor
+    epsilon: float
+
+    @property
+    def output(self) -> str:
+        return "logits"
+
+    @property
+    def output_width(self) -> int:
+        return self.weight.outputs
+
+    def fits(self, widths: Mapping[str, int]) -> bool:
+        return (
+            self.weight.is_well_formed()
+            and widths.get(self.input) == self.weight.inputs
+            and is_vector(self.norm, self.weight.inputs)
+        )
+
+    def compute(self, values: Mapping[str, Floats], forward: ForwardPass) -> Floats:
+        x = forward.normalise(values[self.input], self.norm, self.epsilon)
+        return forward.multiply(x, self.weight, forward.weights)
