@@ -55,7 +55,7 @@ def estimate(shape: Shape, gpu: Gpu) -> Estimate:
         if op.kind == binding.TREE_ATTENTION:
             bytes_read += repeats * kv_cache_bytes(op, CONTEXT, _CACHE_BITS)
             sharing, *others = next(each.grid for each in made if each.kernel.startswith("attend"))
-            # The step's own row begins another split.
+            # The step's own row begins another KV block.
             working[name] = min(sharing, CONTEXT // ATTENTION_SPLIT + 1) * math.prod(others)
         elif op.kind != binding.EMBED:
             bytes_read += repeats * Layout.of_weight(op).nbytes

@@ -26,10 +26,10 @@ from edgespec.bundle.reader import Bundle
 from edgespec.decoding.row_costs import bushy_tree
 from edgespec.device.host import device_name
 from edgespec.drafters.select import DEFAULT_DRAFTER
-from edgespec.opening import open_target
+from edgespec.model_factory import DrafterFiles, ModelFactory
+from edgespec.opening import open_model
 from edgespec.text.tokenizer import Tokenizer
 from edgespec.tree import Predictions
-from edgespec.workshop import DrafterFiles, Workshop
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -100,10 +100,12 @@ class TimedBackend:
 
 
 def load_timed(bundle: Path, threads: int, drafter: str) -> tuple[edgespec.Model, TimedBackend]:
-    target = open_target(bundle, "cpu", threads)
+    target = open_model(bundle, "cpu", threads)
     timed = TimedBackend(target.backend)
-    workshop = Workshop(dataclasses.replace(target, backend=cast(Backend, timed)), DrafterFiles())
-    model = workshop.model(drafter, None, record=False)
+    factory = ModelFactory(
+        dataclasses.replace(target, backend=cast(Backend, timed)), DrafterFiles()
+    )
+    model = factory.model(drafter, None, record=False)
     # Loading may have measured the cost of rows.
     timed.seconds = 0.0
     return model, timed

@@ -12,8 +12,9 @@ from edgespec.backends.cache import builds_folder
 from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import BundleError, ExportError
-from edgespec.files import cache_home, read_cached_json, write_cached_json
 from edgespec.priming.study import DEFAULT_SECONDS, write_prior
+from edgespec.storage.atomic import read_cached_json, write_cached_json
+from edgespec.storage.paths import cache_home
 
 logger = logging.getLogger(__name__)
 

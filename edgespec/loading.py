@@ -6,16 +6,16 @@ from edgespec.backends.base import ATTENTION_SPLIT, Backend
 from edgespec.device.host import available_memory, require_memory
 from edgespec.device.pacing import check_max_celsius
 from edgespec.model import Model
-from edgespec.opening import open_target
-from edgespec.ranges import check_integer
-from edgespec.workshop import (
+from edgespec.model_factory import (
     DrafterChoice,
     DrafterFiles,
     Location,
-    Workshop,
+    ModelFactory,
     choose_drafter,
     fixed_tree_size,
 )
+from edgespec.opening import open_model
+from edgespec.ranges import check_integer
 
 
 def load(
@@ -47,12 +47,12 @@ def load(
     if prefix_cache_mb != "auto":
         check_integer("prefix_cache_mb", prefix_cache_mb, 0)
     max_celsius = None if max_celsius is None else check_max_celsius(max_celsius)
-    target = open_target(bundle, backend, threads, context, dense_experts)
+    target = open_model(bundle, backend, threads, context, dense_experts)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(target.backend.close)
-        workshop = Workshop(target, files)
-        on_failure.callback(workshop.close)
-        model = workshop.model(
+        factory = ModelFactory(target, files)
+        on_failure.callback(factory.close)
+        model = factory.model(
             drafter,
             rows,
             record=record,

@@ -10,11 +10,11 @@ from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Protocol
 
 from edgespec.backends.check import check_build
-from edgespec.decoding.answer import Answer
-from edgespec.decoding.answer_factory import AnswerFactory
 from edgespec.decoding.caller import OWNER, Caller
+from edgespec.decoding.generation import Generation
+from edgespec.decoding.input_processor import InputProcessor
 from edgespec.decoding.loop import Decoder
-from edgespec.decoding.options import AnswerKeywords
+from edgespec.decoding.options import GenerationKeywords
 from edgespec.decoding.request import Request
 from edgespec.decoding.results import Chunk, Result
 from edgespec.decoding.speculators import Speculators
@@ -24,7 +24,7 @@ from edgespec.device.pacing import Pacer
 from edgespec.device.records import Recorder, RunRecord
 from edgespec.drafters.transcript import Transcript
 from edgespec.errors import OptionError, PromptError, PromptTooLongError
-from edgespec.opening import Target
+from edgespec.opening import LoadedModel
 from edgespec.text.prompt import Prompt
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Model:
 
     def __init__(
         self,
-        target: Target,
+        target: LoadedModel,
         decoder: Decoder,
         *,
         speculators: Speculators,
@@ -56,7 +56,7 @@ class Model:
         self._records, self.recorder = record, Recorder()
         self._device = decoder.backend.gpu_name or device_name()
         self._lock = threading.RLock()
-        self.answers = AnswerFactory(
+        self.input_processor = InputProcessor(
             target.manifest, target.tokenizer, target.encoder, self.context
         )
         self.monitor = Monitor(decoder.backend.gpu_name)
@@ -98,7 +98,7 @@ class Model:
         raw: bool = False,
         cancel: Cancellation | None = None,
         caller: str | None = None,
-        **options: Unpack[AnswerKeywords],
+        **options: Unpack[GenerationKeywords],
     ) -> Result:
         """The whole answer. The arguments are those of `stream`."""
         with self._lock:
@@ -116,7 +116,7 @@ class Model:
         raw: bool = False,
         cancel: Cancellation | None = None,
         caller: str | None = None,
-        **options: Unpack[AnswerKeywords],
+        **options: Unpack[GenerationKeywords],
     ) -> Generator[Chunk, None, None]:
         """The answer, a step at a time. Bad input is refused at once, before the first chunk.
 
@@ -124,13 +124,13 @@ class Model:
         ends the answer within one step. Requests that name different callers share no cached
         prompt and no drafter.
         """
-        answer = self.answers.make(prompt, system, raw, options)
+        generation = self.input_processor.make(prompt, system, raw, options)
         if cancel is not None and not hasattr(cancel, "is_set"):
             raise OptionError(f"cancel is {cancel!r}; give a threading.Event.")
         if not isinstance(caller, str | None):
             raise OptionError(f"caller is of type {type(caller).__name__}; give a string.")
-        who = OWNER if caller is None else Caller(caller, self._control_tokens(answer.history))
-        return self._chunks(answer, who, (cancel or threading.Event()).is_set)
+        who = OWNER if caller is None else Caller(caller, self._control_tokens(generation.history))
+        return self._chunks(generation, who, (cancel or threading.Event()).is_set)
 
     def check(self) -> None:
         """Raises BackendError unless the bundle's known answer comes out right, here and now."""
@@ -183,13 +183,15 @@ class Model:
         return {token for token in set(tokens) if token in end_ids or tokenizer.is_silent(token)}
 
     def _chunks(
-        self, answer: Answer, caller: Caller, cancelled: Callable[[], bool]
+        self, generation: Generation, caller: Caller, cancelled: Callable[[], bool]
     ) -> Generator[Chunk, None, None]:
         # Under Cactus the draft steers the text, so one visitor's words must not reach another's.
-        choose = self._speculators.for_one_answer if answer.cactus_delta else self._speculators.of
+        choose = (
+            self._speculators.for_one_answer if generation.cactus_delta else self._speculators.of
+        )
         speculate = functools.partial(choose, caller.name)
         request = Request(
-            self._decoder, answer, caller, cancelled, self.pacer, speculate, self.drafter
+            self._decoder, generation, caller, cancelled, self.pacer, speculate, self.drafter
         )
         with self.monitor.watching() as watch:
             try:
@@ -197,17 +199,17 @@ class Model:
                     # Never held across a yield, so that an abandoned stream blocks nobody.
                     with self._lock:
                         request.advance()
-                    if answer.finish_reason:
+                    if generation.finish_reason:
                         break
-                    yield answer.take_chunk()
+                    yield generation.take_chunk()
             except Exception:
-                answer.finish("error")
+                generation.finish("error")
                 raise
             finally:
                 result = request.result(watch)
                 if self._records:
                     self.recorder.append(self._record_of(result))
-        yield answer.take_chunk(result)
+        yield generation.take_chunk(result)
 
     def _record_of(self, result: Result) -> RunRecord:
         backend, board = self._decoder.backend, self.monitor.board

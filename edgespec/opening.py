@@ -15,8 +15,8 @@ from edgespec.device.host import default_threads, release_free_memory
 from edgespec.drafters.prior import Prior
 from edgespec.errors import OptionError, first_line
 from edgespec.export_cache import export_of_folder, export_of_repository
-from edgespec.files import is_hub_id, user_path
 from edgespec.ranges import check_integer
+from edgespec.storage.paths import is_hub_id, user_path
 from edgespec.text.prompt import PromptEncoder
 from edgespec.text.tokenizer import Tokenizer
 
@@ -24,7 +24,7 @@ DEFAULT_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
-class Target:
+class LoadedModel:
     """A model that is open, with no drafter yet."""
 
     manifest: Manifest
@@ -36,13 +36,13 @@ class Target:
     read_prior: Callable[[], Prior | None] = lambda: None
 
 
-def open_target(
+def open_model(
     bundle: str | os.PathLike[str],
     backend: str = "auto",
     threads: int | None = None,
     context: int | None = None,
     dense_experts: bool = False,
-) -> Target:
+) -> LoadedModel:
     builder = choose_builder(backend, resolve_threads(threads))
     if not isinstance(dense_experts, bool):
         raise OptionError(f"dense_experts is {dense_experts!r}; give True or False.")
@@ -58,7 +58,9 @@ def open_target(
     release_free_memory()
     engine = open_backend(builder, opened, context=context)
     read_prior = functools.partial(open_prior, opened)
-    return Target(manifest, tokenizer, encoder, template is not None, builder, engine, read_prior)
+    return LoadedModel(
+        manifest, tokenizer, encoder, template is not None, builder, engine, read_prior
+    )
 
 
 def resolve_threads(threads: int | None) -> int:

@@ -15,7 +15,6 @@ from benchmarks import (
     cactus,
     demo,
     experts,
-    fit_drafter,
     gpu_estimate,
     llama_cpp,
     quantisation,
@@ -38,6 +37,7 @@ from edgespec.priming.dialogues import DIALOGUES
 from edgespec.selftest.timing import weight_bytes_per_step
 from edgespec_export.config import read_config
 from edgespec_export.families.deco_torch import build_deco
+from scripts import fit_drafter
 from tests.support import llama_server
 from tests.support.checkpoints import TEXT
 from tests.support.server import Server, wait_for

@@ -17,10 +17,10 @@ import pytest
 import edgespec
 from edgespec.bench.questions import read_questions
 from edgespec.device import records
-from edgespec.files import cache_home
 from edgespec.native import binding
 from edgespec.opening import open_bundle, open_tokenizer
 from edgespec.server.settings import read_settings
+from edgespec.storage.paths import cache_home
 from edgespec.tree import TOP_K, Predictions, Tree
 from tests.support.checkpoints import edit_manifest
 from tests.support.graphs import VOCAB_SIZE, RandomModel

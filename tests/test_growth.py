@@ -8,7 +8,8 @@ import pytest
 from edgespec.bench.questions import read_questions
 from edgespec.cli import datastore
 from edgespec.errors import DataError
-from edgespec.files import MOST_TEXT_BYTES, read_text, replacing_file
+from edgespec.storage.atomic import replacing_file
+from edgespec.storage.text import MOST_TEXT_BYTES, read_text
 from tests.support import commands
 
 

@@ -13,7 +13,7 @@ from edgespec.selftest.random_model import random_tree
 from edgespec.tree import MAX_TREE_ROWS, Predictions, Tree
 
 PREFIX = "Equal bits"
-# So that steps cross the boundary of a split.
+# So that steps cross the boundary of a KV block.
 _BEFORE_BOUNDARY = 5
 _REPLAYED_ROWS = 16
 

@@ -22,13 +22,9 @@ from edgespec.bundle.reader import Bundle
 from edgespec.device.board import power_mode
 from edgespec.device.system_files import system_root
 from edgespec.errors import BackendError, InterruptedBuildError
-from edgespec.files import (
-    cache_home,
-    read_cached_json,
-    replacing_folder,
-    require_disk,
-    write_cached_json,
-)
+from edgespec.storage.atomic import read_cached_json, replacing_folder, write_cached_json
+from edgespec.storage.disk import require_disk
+from edgespec.storage.paths import cache_home
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import psutil
 
 from edgespec.bench.turn import Turn, ends_in_a_loop
-from edgespec.decoding.options import AnswerKeywords
+from edgespec.decoding.options import GenerationKeywords
 from edgespec.drafters.select import LEARNERS
-from edgespec.opening import Target
+from edgespec.model_factory import ModelFactory
+from edgespec.opening import LoadedModel
 from edgespec.text.prompt import Message, Prompt
-from edgespec.workshop import Workshop
 
 
 class Method(ABC):
@@ -26,15 +26,15 @@ class Method(ABC):
         """Learns from an answer that was given before an interruption."""
 
     @abstractmethod
-    def answer(self, messages: Sequence[Message], options: AnswerKeywords) -> Turn: ...
+    def answer(self, messages: Sequence[Message], options: GenerationKeywords) -> Turn: ...
 
 
-def as_prompt(target: Target, messages: Sequence[Message]) -> Prompt:
+def as_prompt(target: LoadedModel, messages: Sequence[Message]) -> Prompt:
     """A model with no chat template continues the conversation as plain text."""
     return messages if target.has_template else "\n\n".join(m["content"] for m in messages)
 
 
-def prompt_ids(target: Target, messages: Sequence[Message]) -> list[int]:
+def prompt_ids(target: LoadedModel, messages: Sequence[Message]) -> list[int]:
     return target.encoder.encode(as_prompt(target, messages), raw=not target.has_template)
 
 
@@ -62,23 +62,23 @@ class MemoryMeter:
 
 class LocalMethod(Method):
     def __init__(
-        self, name: str, drafter: str, rows: int | None, workshop: Workshop, meter: MemoryMeter
+        self, name: str, drafter: str, rows: int | None, factory: ModelFactory, meter: MemoryMeter
     ) -> None:
         self.name = name
-        self._drafter, self._rows, self._workshop, self._meter = drafter, rows, workshop, meter
+        self._drafter, self._rows, self._factory, self._meter = drafter, rows, factory, meter
         self._account = None if drafter == "none" else name
 
     def start_cold(self) -> None:
         self._meter.start()
-        self._model = self._workshop.model(self._drafter, self._rows, record=False)
+        self._model = self._factory.model(self._drafter, self._rows, record=False)
         self._meter.stop(self._account)
 
     def recall(self, messages: Sequence[Message], turn: Turn) -> None:
         if self._drafter in LEARNERS:
-            self._model.learn(prompt_ids(self._workshop.target, messages), turn.token_ids or [])
+            self._model.learn(prompt_ids(self._factory.target, messages), turn.token_ids or [])
 
-    def answer(self, messages: Sequence[Message], options: AnswerKeywords) -> Turn:
-        target, small = self._workshop.target, self._workshop.resources.small_model
+    def answer(self, messages: Sequence[Message], options: GenerationKeywords) -> Turn:
+        target, small = self._factory.target, self._factory.resources.small_model
         # Each turn is prefilled from scratch, and other methods have used the same backend.
         self._model.forget_cache()
         if small:
@@ -101,7 +101,7 @@ class LocalMethod(Method):
             accept_lengths=lengths,
             recounted_tokens=len(target.tokenizer.encode(text)) - 1,
             loops=ends_in_a_loop(result.token_ids),
-            peak_memory_bytes=peak - self._workshop.bytes_unused_by(self._drafter),
+            peak_memory_bytes=peak - self._factory.bytes_unused_by(self._drafter),
             token_ids=result.token_ids,
             watts=result.watts,
             throttled=result.throttled,

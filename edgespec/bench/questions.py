@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgespec.errors import DataError
-from edgespec.files import read_text
+from edgespec.storage.text import read_text
 from edgespec.typed_json import parse_json
 
 #: Model-written, for this project.

@@ -14,7 +14,7 @@ from edgespec.bench.page import html_page
 from edgespec.bench.questions import Question
 from edgespec.bench.tables import markdown
 from edgespec.errors import DataError
-from edgespec.files import replacing_file
+from edgespec.storage.atomic import replacing_file
 
 
 def write_report(

@@ -4,12 +4,12 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
+from edgespec.bench.client import ServerError
 from edgespec.bench.journal import Answers, Journal
 from edgespec.bench.methods import Method
 from edgespec.bench.questions import Question
-from edgespec.bench.server import ServerError
 from edgespec.bench.turn import Turn
-from edgespec.decoding.options import AnswerKeywords
+from edgespec.decoding.options import GenerationKeywords
 from edgespec.errors import PromptError
 from edgespec.text.prompt import Message
 
@@ -22,7 +22,7 @@ class Runner:
     """The first method is the baseline."""
 
     def __init__(
-        self, methods: Sequence[Method], options: AnswerKeywords, journal: Journal
+        self, methods: Sequence[Method], options: GenerationKeywords, journal: Journal
     ) -> None:
         self._methods, self._options, self._journal = methods, options, journal
 
@@ -73,7 +73,7 @@ class Runner:
         else:
             self._journal.add_answers(repeat, question.question_id, answers)
 
-    def _collect(self, question: Question, options: AnswerKeywords, first: int) -> Answers:
+    def _collect(self, question: Question, options: GenerationKeywords, first: int) -> Answers:
         """The baseline goes first, to touch the memory that all share. The others rotate."""
         baseline, *others = (m for m in self._methods if m.name not in self._journal.failed)
         first %= max(len(others), 1)

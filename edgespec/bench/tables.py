@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from edgespec.files import format_bytes
+from edgespec.storage.disk import format_bytes
 
 COLUMNS = (
     "method",

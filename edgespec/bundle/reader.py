@@ -18,7 +18,9 @@ from edgespec.bundle.manifest import (
 )
 from edgespec.bundle.tensors import WeightFile
 from edgespec.errors import BundleError, first_line
-from edgespec.files import cache_home, read_cached_json, sha256_of, write_cached_json
+from edgespec.storage.atomic import read_cached_json, write_cached_json
+from edgespec.storage.disk import sha256_of
+from edgespec.storage.paths import cache_home
 
 _REMEDY = "copy the bundle again, or export it again"
 

@@ -11,14 +11,15 @@ from edgespec.bench.questions import read_questions, select
 from edgespec.bundle.manifest import SamplingDefaults
 from edgespec.cli import flags
 from edgespec.cli.output import emit, note, progress_display
-from edgespec.decoding.options import AnswerKeywords, resolve_options
+from edgespec.decoding.options import GenerationKeywords, resolve_options
 from edgespec.device.host import device_name
 from edgespec.device.monitor import Monitor
 from edgespec.drafters.select import DRAFTERS
-from edgespec.files import sha256_of, user_path
-from edgespec.opening import open_bundle, open_target
+from edgespec.model_factory import DrafterFiles, ModelFactory, fixed_tree_size
+from edgespec.opening import open_bundle, open_model
 from edgespec.ranges import check_integer
-from edgespec.workshop import DrafterFiles, Workshop, fixed_tree_size
+from edgespec.storage.disk import sha256_of
+from edgespec.storage.paths import user_path
 
 
 def bench(
@@ -62,15 +63,15 @@ def bench(
     """Compare drafters with plain decoding, on this machine and your prompts."""
     # Imported here, so that no other command waits for them and for an HTTP client.
     from edgespec.bench import page, tables
+    from edgespec.bench.client import ServerMethod, base_url
     from edgespec.bench.journal import Journal
     from edgespec.bench.report import write_report
     from edgespec.bench.runner import Runner
-    from edgespec.bench.server import ServerMethod, base_url
 
     for name, count in (("per_task", per_task), ("turns", turns), ("repeats", repeats)):
         check_integer(name, 1 if count is None else count, 1)
     # The model's own sampling defaults are set aside, so that runs and servers are comparable.
-    options = AnswerKeywords(
+    options = GenerationKeywords(
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=0,
@@ -87,12 +88,12 @@ def bench(
     asked = select(read_questions(questions), per_task, turns)
 
     with contextlib.ExitStack() as stack:
-        target = open_target(bundle, backend, threads, context)
+        target = open_model(bundle, backend, threads, context)
         stack.callback(target.backend.close)
-        workshop, meter = Workshop(target, files), MemoryMeter()
-        stack.callback(workshop.close)
+        factory, meter = ModelFactory(target, files), MemoryMeter()
+        stack.callback(factory.close)
         methods: list[Method] = [
-            LocalMethod(name, *c, workshop, meter) for name, c in chosen.items()
+            LocalMethod(name, *c, factory, meter) for name, c in chosen.items()
         ]
         monitor = Monitor(target.backend.gpu_name)
         board = monitor.board
@@ -132,7 +133,7 @@ def bench(
         journal = stack.enter_context(contextlib.closing(Journal(output, settings)))
         if journal.answers:
             note(f"Resuming after {len(journal.answers)} of {repeats * len(asked)} questions.")
-        costs = workshop.row_costs()
+        costs = factory.row_costs()
         with progress_display() as show:
 
             def progress(done: int, total: int) -> None:

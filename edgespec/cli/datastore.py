@@ -9,8 +9,9 @@ from edgespec.device.host import available_memory, require_memory
 from edgespec.drafters import stored
 from edgespec.drafters.datastore import Datastore
 from edgespec.errors import DataError
-from edgespec.files import format_bytes, read_text
 from edgespec.opening import open_bundle, open_tokenizer
+from edgespec.storage.disk import format_bytes
+from edgespec.storage.text import read_text
 
 # At the peak of sorting, or of tokenising a piece.
 _BYTES_PER_CHARACTER = 40

@@ -12,9 +12,9 @@ from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import WeightsFlag, check_weights
 from edgespec.cli.output import emit, note, progress_display
 from edgespec.errors import EdgespecError
-from edgespec.files import format_bytes
 from edgespec.priming.study import DEFAULT_SECONDS
 from edgespec.ranges import check_integer
+from edgespec.storage.disk import format_bytes
 
 
 def export(

@@ -25,11 +25,11 @@ from edgespec.cli.flags import (
     parse_tree_size,
 )
 from edgespec.cli.output import emit, note
-from edgespec.decoding.options import AnswerKeywords, resolve_options
+from edgespec.decoding.options import GenerationKeywords, resolve_options
 from edgespec.decoding.results import Chunk, Result
 from edgespec.errors import DataError, PromptError, first_line
-from edgespec.files import MOST_TEXT_BYTES, decode_text, read_at_most, read_text
 from edgespec.loading import load
+from edgespec.storage.text import MOST_TEXT_BYTES, decode_text, read_at_most, read_text
 from edgespec.text.prompt import Prompt, check_raw
 from edgespec.typed_json import parse_json
 
@@ -103,7 +103,7 @@ def run(
     ] = None,
 ) -> None:
     """Answer a prompt, or chat."""
-    keywords = AnswerKeywords(
+    keywords = GenerationKeywords(
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,

@@ -11,11 +11,11 @@ from edgespec.cli.output import emit, note, progress_display
 from edgespec.drafters import stored
 from edgespec.drafters.select import DEFAULT_DRAFTER
 from edgespec.errors import DataError, PromptError
-from edgespec.files import format_bytes
-from edgespec.opening import open_target
+from edgespec.model_factory import DrafterFiles, ModelFactory
+from edgespec.opening import open_model
 from edgespec.ranges import check_integer
+from edgespec.storage.disk import format_bytes
 from edgespec.text.prompt import Message
-from edgespec.workshop import DrafterFiles, Workshop
 
 
 def warm(
@@ -34,9 +34,9 @@ def warm(
     check_integer("max_tokens", max_tokens, 1)
     stored.check_replaceable(output, stored.STATE)
     questions, transcripts = read_questions(prompts), []
-    target = open_target(bundle, backend, threads, context)
+    target = open_model(bundle, backend, threads, context)
     with contextlib.closing(target.backend), progress_display() as progress:
-        model = Workshop(target, DrafterFiles()).model(DEFAULT_DRAFTER, None, record=False)
+        model = ModelFactory(target, DrafterFiles()).model(DEFAULT_DRAFTER, None, record=False)
         for done, question in enumerate(questions):
             progress("Answering", done, len(questions))
             messages: list[Message] = [{"role": "system", "content": system}] if system else []

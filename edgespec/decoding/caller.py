@@ -15,9 +15,9 @@ class Caller:
     borders: Collection[int] = ()
 
     def reusable(self, known: list[int], wanted: list[int]) -> int:
-        """How much of `known` may stand for the start of `wanted`. Both begin where a split does.
+        """How much of `known` may stand for the start of `wanted`. Both begin at a KV block.
 
-        Several people may be behind one name. So reuse ends only after a whole message or split:
+        Several people may be behind one name. So reuse ends only after a whole message or KV block:
         any finer, it would tell them token by token whether a guess at another's text is right.
         """
         common = common_length(known, wanted)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from edgespec.backends.base import Backend
-from edgespec.decoding.answer import Answer
 from edgespec.decoding.caller import OWNER, Caller
+from edgespec.decoding.generation import Generation
+from edgespec.decoding.logits_processor import TokenLogprob
 from edgespec.decoding.prefix_cache import PrefixCache
-from edgespec.decoding.steering import TokenLogprob
 from edgespec.decoding.tree_size import TreeSizer
 from edgespec.drafters.base import Drafter, check_draft
 from edgespec.drafters.transcript import Transcript
@@ -30,56 +30,58 @@ class Decoder:
         #: The tokens whose keys and values the backend holds. An interrupt may leave it with more.
         self.cached: list[int] = []
         self._holder = OWNER.name
-        #: The answer that `step` can continue.
-        self.current: Answer | None = None
+        #: The generation that `step` can continue.
+        self.current: Generation | None = None
 
-    def step(self, answer: Answer) -> None:
+    def step(self, generation: Generation) -> None:
         """Adds one or more tokens to the current answer."""
         self.current = None
-        known = len(answer.history)
+        known = len(generation.history)
         budget = self.sizer.rows_to_draft()
         draft = self.drafter.draft(budget)
-        check_draft(draft, answer.history[-1], budget, self.backend.vocab_size)
-        draft = draft.cut_to(answer.room)
+        check_draft(draft, generation.history[-1], budget, self.backend.vocab_size)
+        draft = draft.cut_to(generation.room)
         tree = self.sizer.rows_to_verify(draft)
         start = time.perf_counter()
-        predictions = self.backend.verify(tree, answer.rule())
+        predictions = self.backend.verify(tree, generation.rule())
         self.sizer.learn_time(len(tree), time.perf_counter() - start)
-        path = self._accept(tree, answer)
+        path = self._accept(tree, generation)
         self._keep(path, [tree.tokens[row] for row in path])
 
-        if chosen := answer.history[known:]:
+        if chosen := generation.history[known:]:
             self.drafter.observe(tree, predictions)
             self.drafter.extend(chosen)
             self.sizer.learn(draft, chosen)
-        self.current = answer
+        self.current = generation
 
-    def _accept(self, tree: Tree, answer: Answer) -> list[int]:
+    def _accept(self, tree: Tree, generation: Generation) -> list[int]:
         """Chooses as plain decoding would, for as long as the tree has a row for the choice."""
         path = [0]
         while True:
-            drafted = tree.children(path[-1]) if answer.cactus_delta else ()
-            token = self._choose(path[-1], answer, drafted)
+            drafted = tree.children(path[-1]) if generation.cactus_delta else ()
+            token = self._choose(path[-1], generation, drafted)
             child = tree.child(path[-1], token)
-            if child is None or answer.finish_reason:
+            if child is None or generation.finish_reason:
                 return path
             path.append(child)
 
-    def start(self, answer: Answer, cancelled: Callable[[], bool], caller: Caller = OWNER) -> int:
+    def start(
+        self, generation: Generation, cancelled: Callable[[], bool], caller: Caller = OWNER
+    ) -> int:
         """Computes what the cache lacks of the answer's history, and adds one token.
 
         Returns the number of tokens that were in the cache already.
         """
         self.current = None
-        history = answer.history
+        history = generation.history
         # Cached rows are not observed, so an earlier request would shape the drafts, and the text.
-        may_reuse = not (answer.cactus_delta and self.drafter.observes_prompt)
+        may_reuse = not (generation.cactus_delta and self.drafter.observes_prompt)
         held, self.cached = self.cached, []
         # The last token is always computed, for its logits.
         reused = self.prefixes.switch(held, self._holder, history[:-1] if may_reuse else [], caller)
         self._holder, self.cached = caller.name, history[:reused]
         # Under Cactus, a draft that knew the noise would break the bound on the divergence.
-        self.drafter.sampling = Sampling() if answer.cactus_delta else answer.sampling
+        self.drafter.sampling = Sampling() if generation.cactus_delta else generation.sampling
         self.drafter.begin(history)
         self.sizer.begin()
 
@@ -91,15 +93,15 @@ class Decoder:
             chunk = history[start : start + self.backend.prefill_rows]
             is_last = start + len(chunk) == end
             first_logit_row = min(max(first_predicted - start, 0), len(chunk))
-            rule = answer.rule() if is_last else None
+            rule = generation.rule() if is_last else None
             predictions = self.backend.prefill(chunk, first_logit_row, rule)
             self.drafter.observe_prompt(
                 start + first_logit_row, chunk[first_logit_row:], predictions
             )
             if is_last:
-                self.drafter.extend([self._choose(len(chunk) - 1, answer)])
+                self.drafter.extend([self._choose(len(chunk) - 1, generation)])
             self._keep(range(len(chunk)), chunk)
-        self.current = answer
+        self.current = generation
         return reused
 
     def forget(self) -> None:
@@ -131,24 +133,26 @@ class Decoder:
             return 1
         return self.drafter.enough_prompt_rows or prompt_rows
 
-    def _choose(self, row: int, answer: Answer, drafted: Sequence[int] = ()) -> int:
-        backend, wants_logprob = self.backend, answer.top_logprobs is not None
+    def _choose(self, row: int, generation: Generation, drafted: Sequence[int] = ()) -> int:
+        backend, wants_logprob = self.backend, generation.top_logprobs is not None
         backend.check_finite(row)
         token = backend.chosen(row)
-        if answer.constraint and answer.constraint.forced:
-            token = answer.constraint.forced[0]
+        if generation.constraint and generation.constraint.forced:
+            token = generation.constraint.forced[0]
         elif token is None:
             token = backend.choose(
                 row,
-                answer.sampling,
-                len(answer.history),
-                answer.penalised,
+                generation.sampling,
+                len(generation.history),
+                generation.penalised,
                 drafted,
-                answer.cactus_delta,
-                answer.steering.apply(backend.logits(row)) if answer.steering else None,
+                generation.cactus_delta,
+                generation.logits_processor.apply(backend.logits(row))
+                if generation.logits_processor
+                else None,
             )
-        count = answer.top_logprobs or 0
-        answer.add(
+        count = generation.top_logprobs or 0
+        generation.add(
             token, TokenLogprob.of(token, backend.logits(row), count) if wants_logprob else None
         )
         return token

@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 from edgespec.bundle.manifest import AnswerDefaults
-from edgespec.decoding.options import AnswerOptions
+from edgespec.decoding.options import GenerationOptions
 
 # Finite, so that a token that a grammar forces can still be chosen.
 _SUPPRESSED = -1e12
 
 
-def with_model_defaults(options: AnswerOptions, defaults: AnswerDefaults | None) -> AnswerOptions:
+def with_model_defaults(
+    options: GenerationOptions, defaults: AnswerDefaults | None
+) -> GenerationOptions:
     """A caller's own value wins, also its bias for a suppressed token."""
     if defaults is None:
         return options

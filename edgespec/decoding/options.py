@@ -16,7 +16,7 @@ from edgespec.text.tools import ToolUse, resolve_tools
 MOST_TOP_LOGPROBS = 20
 
 
-class AnswerKeywords(TypedDict, total=False):
+class GenerationKeywords(TypedDict, total=False):
     """None stands for the default."""
 
     max_tokens: int | None
@@ -44,7 +44,7 @@ class AnswerKeywords(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class AnswerOptions:
+class GenerationOptions:
     sampling: Sampling
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
@@ -75,9 +75,9 @@ class AnswerOptions:
         return False if self.is_bound else None
 
 
-def resolve_options(keywords: AnswerKeywords, defaults: SamplingDefaults) -> AnswerOptions:
-    if unknown := sorted(keywords.keys() - AnswerKeywords.__annotations__.keys()):
-        known = ", ".join(AnswerKeywords.__annotations__)
+def resolve_options(keywords: GenerationKeywords, defaults: SamplingDefaults) -> GenerationOptions:
+    if unknown := sorted(keywords.keys() - GenerationKeywords.__annotations__.keys()):
+        known = ", ".join(GenerationKeywords.__annotations__)
         raise OptionError(f"There is no option {unknown[0]!r}; choose from {known}.")
     given = {name: value for name, value in keywords.items() if value is not None}
     sampling = _sampling({**vars(defaults), "seed": secrets.randbits(32), **given})
@@ -96,7 +96,7 @@ def resolve_options(keywords: AnswerKeywords, defaults: SamplingDefaults) -> Ans
     structure = resolve_structure(mapping("structured_outputs"))
     if structure is not None and "schema" in given:
         raise OptionError("There is both a schema and structured_outputs; give one of them.")
-    options = AnswerOptions(
+    options = GenerationOptions(
         sampling,
         max_tokens=count("max_tokens", 1),
         stop=_stop_strings(given.get("stop", ())),

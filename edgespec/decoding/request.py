@@ -5,8 +5,8 @@ import statistics
 import time
 from collections.abc import Callable
 
-from edgespec.decoding.answer import Answer
 from edgespec.decoding.caller import Caller
+from edgespec.decoding.generation import Generation
 from edgespec.decoding.grammar_drafter import GrammarDrafter
 from edgespec.decoding.loop import Decoder
 from edgespec.decoding.results import Result
@@ -22,7 +22,7 @@ class Request:
     def __init__(
         self,
         decoder: Decoder,
-        answer: Answer,
+        generation: Generation,
         caller: Caller,
         cancelled: Callable[[], bool],
         pacer: Pacer,
@@ -30,7 +30,7 @@ class Request:
         drafter_name: str,
     ) -> None:
         self._speculate, self._drafter_name = speculate, drafter_name
-        self.answer, self._caller = answer, caller
+        self.generation, self._caller = generation, caller
         self._decoder = decoder
         self._cancelled, self._pacer = cancelled, pacer
         self._cached_tokens = 0
@@ -43,12 +43,12 @@ class Request:
 
     def advance(self) -> None:
         """One step, or the prefill before it."""
-        decoder, answer = self._decoder, self.answer
-        start, chosen = time.perf_counter(), answer.chosen
+        decoder, generation = self._decoder, self.generation
+        start, chosen = time.perf_counter(), generation.chosen
         self._working_since = start - self._unpaced_s
         if not self._must_stop():
-            if decoder.current is answer:
-                decoder.step(answer)
+            if decoder.current is generation:
+                decoder.step(generation)
                 if decoder.backend.experts:
                     self._expert_shares.append(
                         decoder.backend.experts_read() / decoder.backend.experts
@@ -56,12 +56,12 @@ class Request:
             else:
                 # Also after another request took the cache. Rows are exact, so the answer is too.
                 decoder.drafter, decoder.sizer = self._speculation
-                reused = decoder.start(answer, self._must_stop, self._caller)
+                reused = decoder.start(generation, self._must_stop, self._caller)
                 self._cached_tokens = self._cached_tokens if chosen else reused
         end = time.perf_counter()
         self._unpaced_s = end - self._working_since
-        if answer.chosen == chosen:
-            answer.finish("cancelled")
+        if generation.chosen == chosen:
+            generation.finish("cancelled")
         elif chosen == 0:
             self._first_token_s = end - start
         else:
@@ -71,7 +71,7 @@ class Request:
     @functools.cached_property
     def _speculation(self) -> tuple[Drafter, TreeSizer]:
         """At the first step, so that making a drafter counts as this answer's time."""
-        (drafter, sizer), grammar = self._speculate(), self.answer.constraint
+        (drafter, sizer), grammar = self._speculate(), self.generation.constraint
         if grammar and drafter.most_rows > 1:
             drafter = GrammarDrafter(drafter, grammar)
         return drafter, sizer
@@ -87,15 +87,17 @@ class Request:
         return is_cancelled
 
     def result(self, watch: Watch) -> Result:
-        answer = self.answer
-        token_ids = answer.history[answer.prompt_tokens :]
-        decoded = answer.chosen - 1
-        conditions = watch.conditions((self._first_token_s or 0) + self._decode_s, answer.chosen)
+        generation = self.generation
+        token_ids = generation.history[generation.prompt_tokens :]
+        decoded = generation.chosen - 1
+        conditions = watch.conditions(
+            (self._first_token_s or 0) + self._decode_s, generation.chosen
+        )
         return Result(
-            text=answer.reply.content,
+            text=generation.parser.content,
             token_ids=token_ids,
-            finish_reason=answer.finish_reason or "cancelled",
-            prompt_tokens=answer.prompt_tokens,
+            finish_reason=generation.finish_reason or "cancelled",
+            prompt_tokens=generation.prompt_tokens,
             cached_tokens=self._cached_tokens,
             new_tokens=len(token_ids),
             steps=self._steps,
@@ -104,10 +106,10 @@ class Request:
             decode_tokens_per_s=decoded / self._decode_s if self._steps else None,
             backend=self._decoder.backend.name,
             drafter=self._drafter_name,
-            seed=answer.sampling.seed if answer.sampling.temperature else None,
+            seed=generation.sampling.seed if generation.sampling.temperature else None,
             expert_share=statistics.fmean(self._expert_shares) if self._expert_shares else None,
-            reasoning=answer.reply.reasoning,
-            tool_calls=answer.reply.tool_calls,
-            logprobs=None if answer.top_logprobs is None else answer.logprobs,
+            reasoning=generation.parser.reasoning,
+            tool_calls=generation.parser.tool_calls,
+            logprobs=None if generation.top_logprobs is None else generation.logprobs,
             **vars(conditions),
         )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from edgespec.decoding.steering import TokenLogprob
+from edgespec.decoding.logits_processor import TokenLogprob
 from edgespec.device.monitor import Conditions
 from edgespec.text.tools import ToolCall
 

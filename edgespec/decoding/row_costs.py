@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TypeGuard
 
 from edgespec.backends.base import Backend
-from edgespec.files import read_cached_json, write_cached_json
 from edgespec.sampling import Rule
+from edgespec.storage.atomic import read_cached_json, write_cached_json
 from edgespec.tree import Tree
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)

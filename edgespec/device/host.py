@@ -14,7 +14,7 @@ import psutil
 
 from edgespec.device.system_files import read_value, system_root
 from edgespec.errors import TooLittleMemoryError
-from edgespec.files import format_bytes
+from edgespec.storage.disk import format_bytes
 
 ROOT = Path("/")
 

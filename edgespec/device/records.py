@@ -15,7 +15,7 @@ from pathlib import Path
 
 from edgespec.device.monitor import Conditions
 from edgespec.errors import ResourceError
-from edgespec.files import state_home
+from edgespec.storage.paths import state_home
 from edgespec.typed_json import as_type, parse_json
 
 logger = logging.getLogger(__name__)

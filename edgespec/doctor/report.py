@@ -16,7 +16,7 @@ from edgespec.device.system_files import read_value, system_root
 from edgespec.doctor.backends import backends_in_tree, probe_backends
 from edgespec.doctor.findings import Problem
 from edgespec.doctor.permissions import permission_problems
-from edgespec.files import format_bytes
+from edgespec.storage.disk import format_bytes
 
 _SERVER_PACKAGES = ("fastapi", "uvicorn", "prometheus_client", "llguidance")
 _SELFTEST = "edgespec selftest, to see whether it works"

@@ -11,7 +11,7 @@ from edgespec.drafters.prior import Prior
 from edgespec.native import binding
 from edgespec.tree import Predictions, Tree
 
-#: In hundredths. `python -m benchmarks.fit_drafter` writes it.
+#: In hundredths. `python -m scripts.fit_drafter` writes it.
 STARTING_WEIGHTS = Path(__file__).with_name("adaptive_weights.json")
 
 

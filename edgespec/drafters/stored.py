@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from edgespec.drafters.datastore import SEPARATOR, Datastore
 from edgespec.drafters.transcript import Transcript
 from edgespec.errors import DataError, first_line
-from edgespec.files import replacing_file
+from edgespec.storage.atomic import replacing_file
 from edgespec.tree import TOP_K, Predictions
 
 FORMAT_VERSION = 1

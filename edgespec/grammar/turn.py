@@ -1,6 +1,6 @@
 """The grammar of a whole turn: reasoning, then text, an answer under a schema, or calls.
 
-It must sort a turn exactly as `Reply` does, or a call could escape its schema.
+It must sort a turn exactly as `OutputParser` does, or a call could escape its schema.
 """
 
 from collections.abc import Sequence

@@ -19,10 +19,10 @@ from edgespec.device.host import default_threads
 from edgespec.drafters.prior import Prior
 from edgespec.drafters.transcript import Transcript
 from edgespec.errors import EdgespecError, first_line
-from edgespec.files import require_disk
 from edgespec.priming.dialogues import Dialogue, read_dialogues
 from edgespec.priming.fit import fitted_weights
 from edgespec.priming.table import prior_entries
+from edgespec.storage.disk import require_disk
 from edgespec.tree import TOP_K, Predictions, common_length
 
 logger = logging.getLogger(__name__)

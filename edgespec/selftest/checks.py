@@ -11,9 +11,9 @@ from edgespec.backends.base import ATTENTION_SPLIT, Backend
 from edgespec.backends.builder import Builder
 from edgespec.backends.check import chooses_as_the_host
 from edgespec.bundle.tensors import WEIGHT_BITS
-from edgespec.decoding.answer import Answer
+from edgespec.decoding.generation import Generation
 from edgespec.decoding.loop import Decoder
-from edgespec.decoding.options import AnswerOptions
+from edgespec.decoding.options import GenerationOptions
 from edgespec.decoding.tree_size import TreeSizer
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.plain import NoDrafter
@@ -193,8 +193,8 @@ def _decode(
         "merges": [],
     }
     tokenizer = Tokenizer(json.dumps({"version": "1.0", "added_tokens": [], "model": vocabulary}))
-    answer = Answer(
-        prompt, AnswerOptions(sampling, _NEW_TOKENS), tokenizer, (), _CONTEXT, raw=False
+    answer = Generation(
+        prompt, GenerationOptions(sampling, _NEW_TOKENS), tokenizer, (), _CONTEXT, raw=False
     )
     decoder, steps = Decoder(backend, drafter, TreeSizer(rows)), 0
     decoder.start(answer, cancelled=lambda: False)

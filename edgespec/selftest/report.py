@@ -14,10 +14,10 @@ from typing import Any
 from edgespec.backends.builder import Builder, with_fallback
 from edgespec.device.host import device_name
 from edgespec.errors import BackendError, EdgespecError, TooLittleMemoryError
-from edgespec.files import cache_home
 from edgespec.selftest import timing
 from edgespec.selftest.checks import Check, Outcome, all_checks
 from edgespec.selftest.shapes import SHAPES
+from edgespec.storage.paths import cache_home
 
 FORMAT_VERSION = 1
 

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from edgespec.decoding.logits_processor import TokenLogprob
 from edgespec.decoding.results import Chunk, Result
-from edgespec.decoding.steering import TokenLogprob
 from edgespec.model import Model
 from edgespec.server.protocol import AnswerRequest
 
@@ -37,7 +37,7 @@ class Bodies(ABC):
     _has_opened: bool
 
     def __init__(self, model: Model, request: AnswerRequest) -> None:
-        self._token_bytes = model.answers.grammars.token_bytes
+        self._token_bytes = model.input_processor.grammars.token_bytes
         self._include_usage = request.stream_options and request.stream_options.include_usage
         self._per_prompt, self._count = request.n, request.n * request.prompt_count()
         self._head = {

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from edgespec.decoding.options import MOST_TOP_LOGPROBS, AnswerKeywords
+from edgespec.decoding.options import MOST_TOP_LOGPROBS, GenerationKeywords
 from edgespec.errors import OptionError
 from edgespec.text.prompt import Prompt
 
@@ -211,10 +211,10 @@ class AnswerRequest(_Closed):
     def prompt_count(self) -> int:
         return 1
 
-    def keywords(self) -> AnswerKeywords:
+    def keywords(self) -> GenerationKeywords:
         outputs = self.structured_outputs
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        return AnswerKeywords(
+        return GenerationKeywords(
             max_tokens=self.max_tokens,
             temperature=self.temperature,
             # With 0, only the likeliest token is left. Other servers keep all for a top_k of -1.
@@ -252,7 +252,7 @@ class ChatRequest(AnswerRequest):
     def prompts(self) -> list[Prompt]:
         return [[message.model_dump(exclude_none=True) for message in self.messages]]
 
-    def keywords(self) -> AnswerKeywords:
+    def keywords(self) -> GenerationKeywords:
         if self.top_logprobs and not self.logprobs:
             raise OptionError("top_logprobs needs logprobs; set logprobs to true.")
         if self.add_generation_prompt == bool(self.continue_final_message):
@@ -261,7 +261,7 @@ class ChatRequest(AnswerRequest):
                 "leave it out."
             )
         choice = self.tool_choice
-        return super().keywords() | AnswerKeywords(
+        return super().keywords() | GenerationKeywords(
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             tools=[tool.model_dump(exclude_none=True) for tool in self.tools or ()],
@@ -292,14 +292,14 @@ class CompletionRequest(AnswerRequest):
     def prompt_count(self) -> int:
         return len(self.prompts())
 
-    def keywords(self) -> AnswerKeywords:
+    def keywords(self) -> GenerationKeywords:
         if (self.best_of or 1) > self.n:
             raise OptionError("best_of above n is not supported; ask for n, and choose yourself.")
         if (count := self.n * self.prompt_count()) > MOST_CHOICES:
             raise OptionError(
                 f"The request asks for {count} answers, and the limit is {MOST_CHOICES}; split it."
             )
-        return super().keywords() | AnswerKeywords(
+        return super().keywords() | GenerationKeywords(
             max_tokens=self.max_tokens or _COMPLETION_TOKENS, logprobs=self.logprobs
         )
 

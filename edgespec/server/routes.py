@@ -14,12 +14,12 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 
-from edgespec.decoding.options import AnswerKeywords
+from edgespec.decoding.options import GenerationKeywords
 from edgespec.errors import OptionError, PromptError
+from edgespec.server.admission import AdmissionMiddleware
 from edgespec.server.bodies import Bodies, ChatBodies, CompletionBodies
 from edgespec.server.choices import stream_choices
-from edgespec.server.exchange import TOO_LATE, Exchange
-from edgespec.server.gate import Gate
+from edgespec.server.generation_response import TOO_LATE, GenerationResponse
 from edgespec.server.peers import Peer
 from edgespec.server.protocol import AnswerRequest, ChatRequest, CompletionRequest, Error
 from edgespec.server.refusals import ApiError, json_response
@@ -44,7 +44,7 @@ def make_app(state: State) -> FastAPI:
     version = importlib.metadata.version("edgespec")
     app = FastAPI(title="edgespec", version=version, docs_url=None, redoc_url=None)
     app.router.redirect_slashes = False
-    app.add_middleware(Gate, state=state)
+    app.add_middleware(AdmissionMiddleware, state=state)
     if origins := state.settings.allow_origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
@@ -83,7 +83,7 @@ def _add_answer_routes(app: FastAPI, state: State) -> None:
         job = Job(state.worker, streams=bool(request.stream))
 
         def prepare() -> None:
-            own = AnswerKeywords(cactus_delta=settings.cactus_delta)
+            own = GenerationKeywords(cactus_delta=settings.cactus_delta)
             with state.worker.preparing():
                 caller = peer.caller(request.caller_labels())
                 job.chunks = stream_choices(model, request, own, caller, job)
@@ -96,7 +96,7 @@ def _add_answer_routes(app: FastAPI, state: State) -> None:
         except (OptionError, PromptError) as error:
             return ApiError.of(error).response()
         bodies = shape(model, request)
-        return Exchange(state.worker, job, bodies, start + timeout_s - time.monotonic())
+        return GenerationResponse(state.worker, job, bodies, start + timeout_s - time.monotonic())
 
     @app.post("/v1/chat/completions", responses=_ANSWERS)
     async def chat_completions(request: ChatRequest, http: Request) -> Response:

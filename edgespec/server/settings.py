@@ -17,10 +17,11 @@ from edgespec.backends.select import BACKENDS
 from edgespec.device.pacing import check_max_celsius
 from edgespec.drafters.select import DRAFTERS
 from edgespec.errors import DataError, OptionError, import_extra
-from edgespec.files import is_hub_id, read_text, user_path
+from edgespec.model_factory import DrafterFiles, choose_drafter, fixed_tree_size
 from edgespec.opening import resolve_threads
 from edgespec.ranges import check_integer, check_number
-from edgespec.workshop import DrafterFiles, choose_drafter, fixed_tree_size
+from edgespec.storage.paths import is_hub_id, user_path
+from edgespec.storage.text import read_text
 
 FORMAT_VERSION = 1
 PATH_KEYS = ("bundle", "socket", "drafter_state", "datastore", "draft_model")

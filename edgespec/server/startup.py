@@ -39,7 +39,7 @@ def load_checked(settings: Settings) -> Model:
         model.check()
         # A model whose tokenizer llguidance cannot read still serves free text.
         with contextlib.suppress(SchemaError):
-            model.answers.grammars.prepare()
+            model.input_processor.grammars.prepare()
         on_failure.pop_all()
     return model
 

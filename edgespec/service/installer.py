@@ -18,13 +18,14 @@ from edgespec.backends.select import GPU_BACKENDS, choose_builder, require_tunab
 from edgespec.bundle.manifest import WEIGHTS_FILE
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import OptionError, SetupError, TooLittleMemoryError, import_extra
-from edgespec.files import read_text, replacing_file, replacing_folder
 from edgespec.opening import resolve_context
 from edgespec.server.settings import PATH_KEYS, Settings, read_settings, read_toml
 from edgespec.server.startup import load_checked
 from edgespec.service.layout import UNIT_NAME, Installed, Layout, template
 from edgespec.service.systemctl import Systemd
 from edgespec.service.unit import HIDDEN, as_drop_in, unit_text, with_next_config, with_usual_config
+from edgespec.storage.atomic import replacing_file, replacing_folder
+from edgespec.storage.text import read_text
 from edgespec.tuner.run import Progress, tune_bundle, tuning_path
 
 logger = logging.getLogger(__name__)

@@ -16,9 +16,10 @@ from pathlib import Path
 
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import OptionError, SetupError, import_extra
-from edgespec.files import replacing_folder, sha256_of
 from edgespec.service.installer import service_settings
 from edgespec.service.layout import template
+from edgespec.storage.atomic import replacing_folder
+from edgespec.storage.disk import sha256_of
 
 logger = logging.getLogger(__name__)
 

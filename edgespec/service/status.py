@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from edgespec.bundle.manifest import MANIFEST_FILE
-from edgespec.files import read_cached_json
 from edgespec.service.layout import Layout
 from edgespec.service.systemctl import Systemd, is_booted
+from edgespec.storage.atomic import read_cached_json
 
 
 def service_status(root: Path | None) -> dict[str, object]:

@@ -16,7 +16,9 @@ from edgespec.bundle.reference import run_graph
 from edgespec.bundle.tensors import WeightFile, WeightWriter
 from edgespec.device.host import require_memory
 from edgespec.errors import ExportError
-from edgespec.files import replacing_folder, require_disk, sha256_of, user_path
+from edgespec.storage.atomic import replacing_folder
+from edgespec.storage.disk import require_disk, sha256_of
+from edgespec.storage.paths import user_path
 from edgespec.tree import MAX_CHUNK_ROWS, TOP_K
 from edgespec_export.balance import Balance
 from edgespec_export.checkpoint import read_tensors

@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
 from edgespec.errors import ExportError, ResourceError, first_line
-from edgespec.files import is_hub_id, user_path
+from edgespec.storage.paths import is_hub_id, user_path
 from edgespec.typed_json import parse_json
 from edgespec_export.refusals import damaged_file, missing_file
 

@@ -11,7 +11,7 @@ import edgespec
 from edgespec.backends.cpu import build, packing
 from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.device import host
-from edgespec.files import cache_home
+from edgespec.storage.paths import cache_home
 from edgespec_export import export_bundle
 from tests.support import checkpoints, commands, editing
 

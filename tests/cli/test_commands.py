@@ -11,7 +11,7 @@ import pytest
 import edgespec as api
 from edgespec.cli.run import decode_input
 from edgespec.device.records import read_records, records_path
-from edgespec.files import cache_home
+from edgespec.storage.paths import cache_home
 from tests.support.commands import EDGESPEC, STEERED, assert_one_sentence, edgespec
 from tests.support.targets import REPOSITORY
 

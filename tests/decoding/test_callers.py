@@ -30,7 +30,7 @@ GUESSES = ["9", "4", "48", "483", "48319"]
         ([END] + [1] * 126 + [2], [END] + [1] * 200, 1),
     ],
 )
-def test_reuse_ends_after_a_message_or_a_split(known, wanted, length):
+def test_reuse_ends_after_a_message_or_a_kv_block(known, wanted, length):
     assert Caller("name", {END}).reusable(known, wanted) == length
 
 
@@ -63,7 +63,7 @@ def test_a_right_guess_evicts_what_a_wrong_one_does(bundle):
         model.forget_cache()
         for text in ["code 4831", "other", f"code {guess}", "last"]:
             model.generate(text, raw=True, max_tokens=1, caller="kiosk")
-        return [len(split.tokens) for split in decoder.prefixes._by_age]
+        return [len(block.tokens) for block in decoder.prefixes._by_age]
 
     assert kept_after("48") == kept_after("70")
 

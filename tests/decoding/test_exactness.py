@@ -8,7 +8,7 @@ from tests.support import targets
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.drafters import RandomTreeDrafter
 
-# The answer crosses position 128, where attention splits.
+# The answer crosses position 128, where a KV block ends.
 PROMPT = "The robot carries the box to the door. " * 5
 GREEDY = {"temperature": 0}
 SEEDED = {"temperature": 0.4, "top_k": 30, "top_p": 0.9, "min_p": 0.01, "seed": 5}

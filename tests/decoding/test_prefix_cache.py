@@ -25,11 +25,11 @@ def test_callers_who_take_turns_keep_their_system_prompts(bundle):
     assert model.generate("Why?", system=SYSTEMS[0], max_tokens=1).cached_tokens == 0
 
 
-@pytest.mark.parametrize("splits", [0, 1, 3, 8, 40])
-def test_any_order_of_prompts_under_any_limit_gives_the_same_answers(bundle, splits):
+@pytest.mark.parametrize("blocks", [0, 1, 3, 8, 40])
+def test_any_order_of_prompts_under_any_limit_gives_the_same_answers(bundle, blocks):
     model, fresh = edgespec.load(bundle, tree_size=8), edgespec.load(bundle, drafter="none")
-    decoder, chance = model._decoder, random.Random(splits)
-    limit = splits * decoder.backend.split_bytes() + 5
+    decoder, chance = model._decoder, random.Random(blocks)
+    limit = blocks * decoder.backend.split_bytes() + 5
     decoder.prefixes = type(decoder.prefixes)(decoder.backend, limit)
     for _ in range(40):
         prompt = "".join(chance.choice(SYSTEMS)[: chance.choice([1, 300, 400])] for _ in range(2))
@@ -38,7 +38,7 @@ def test_any_order_of_prompts_under_any_limit_gives_the_same_answers(bundle, spl
         assert (
             model.generate(prompt, **options).logprobs == fresh.generate(prompt, **options).logprobs
         )
-        assert len(decoder.prefixes._by_age) + len(decoder.prefixes._free) == splits
+        assert len(decoder.prefixes._by_age) + len(decoder.prefixes._free) == blocks
     assert decoder.prefixes.bytes <= limit
 
 

@@ -8,7 +8,7 @@ import edgespec
 from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.decoding import row_costs
 from edgespec.device import records
-from edgespec.files import cache_home
+from edgespec.storage.paths import cache_home
 from edgespec_export import export_bundle
 from tests.support import deco, experts
 

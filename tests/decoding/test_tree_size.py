@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import edgespec
-from edgespec import workshop
+from edgespec import model_factory
 from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.decoding import row_costs
 from edgespec.decoding.tree_size import MeasuredTreeSizer
@@ -32,7 +32,7 @@ def test_trees_shrink_to_one_row_on_unpredictable_text_and_grow_back(bundle, mon
     expected = edgespec.load(bundle, drafter="none").generate("Hi", **options).token_ids
     assert len(expected) == 400
     wrong_then_right = [token + 1 & 255 for token in expected[:150]] + expected[150:]
-    monkeypatch.setattr(workshop, "row_costs", lambda *_: WITHOUT_VNNI)
+    monkeypatch.setattr(model_factory, "row_costs", lambda *_: WITHOUT_VNNI)
     model = edgespec.load(bundle, drafter=ScriptedDrafter(wrong_then_right))
     sizes, verify = [], CpuBackend.verify
     monkeypatch.setattr(CpuBackend, "verify", lambda *a: (sizes.append(len(a[1])), verify(*a))[1])

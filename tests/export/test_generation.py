@@ -9,7 +9,7 @@ import transformers
 import edgespec
 from edgespec import export_cache
 from edgespec.bundle.reader import Bundle
-from edgespec.files import cache_home
+from edgespec.storage.paths import cache_home
 from edgespec_export import export_bundle
 from edgespec_export.generation import GenerationConfig
 from tests.support.checkpoints import edit_json

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from edgespec import ExportError, files
+from edgespec import ExportError
 from edgespec.bundle.reader import Bundle
 from edgespec.priming import study
+from edgespec.storage import atomic
 from edgespec_export import export, export_bundle
 from tests.support import commands
 
@@ -53,7 +54,7 @@ def test_a_disk_that_fills_up_midway(checkpoint, tmp_path):
 
 
 def test_replacing_without_an_atomic_exchange(checkpoint, bundle, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_exchange", lambda *_: False)
+    monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
     output = shutil.copytree(bundle, tmp_path / "bundle")
     (output / "manifest.json").unlink()
     export_bundle(str(checkpoint), output, "fp16")

@@ -75,7 +75,7 @@ def test_sharing_a_context_among_blocks_changes_nothing(cuda, head_dim, tmp_path
 def test_the_lean_loop_of_attention_gives_the_bits_of_the_general_one(
     cuda, bits, head_dim, tmp_path
 ):
-    """Plain decoding takes a split as context from its last position on; a chunk does not."""
+    """Plain decoding takes a KV block as context from its last position on; a chunk does not."""
     backend = cuda(RandomModel(tmp_path, bits).add_attention(2, 1, head_dim).finish())
     tokens = random_tokens(np.random.default_rng(0), 2 * ATTENTION_SPLIT + 4)
     backend.append(tokens[:-8])
@@ -123,5 +123,5 @@ def test_racer_generates_the_tokens_of_plain_decoding(bundles, weights):
 
 
 @pytest.mark.parametrize("bits", [4, 32])
-def test_saved_splits_come_back_exactly(cuda, bits, tmp_path):
-    guarantee.assert_saved_splits_come_back_exactly(cuda(guarantee.two_layers(tmp_path, bits)))
+def test_saved_kv_blocks_come_back_exactly(cuda, bits, tmp_path):
+    guarantee.assert_saved_kv_blocks_come_back_exactly(cuda(guarantee.two_layers(tmp_path, bits)))

@@ -18,9 +18,9 @@ from edgespec.bundle.ops import Linear
 from edgespec.bundle.reader import Bundle
 from edgespec.cli.app import run_command
 from edgespec.errors import BackendError
-from edgespec.files import cache_home
 from edgespec.selftest import report, timing
 from edgespec.selftest.shapes import SHAPES
+from edgespec.storage.paths import cache_home
 from edgespec_export import export_bundle
 from tests.support import checkpoints, commands, engines
 from tests.support.marks import exhaustive_only

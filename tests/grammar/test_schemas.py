@@ -88,7 +88,7 @@ def test_no_number_gets_past_its_bounds(plain, monkeypatch):
             chance.choice(["maximum", "exclusiveMaximum"]),
         )
         schema = {"type": "number", **dict(zip(keys, (low, high), strict=True))}
-        grammar = plain.answers.grammars.for_schema({"type": "array", "items": schema})
+        grammar = plain.input_processor.grammars.for_schema({"type": "array", "items": schema})
         near = [f"{bound + step:.4f}" for bound in (low, high) for step in (-0.0001, 0, 0.0001)]
         for text in [f"{low:g}", f"{high:g}", "0", *near, f"{high - 0.001:.3f}{'9' * 20}"]:
             tokens = encode(f"[{text}]")
@@ -108,7 +108,7 @@ def test_no_number_gets_past_its_bounds(plain, monkeypatch):
     ],
 )
 def test_a_costly_schema_that_is_accepted_lasts_to_the_end(plain, schema, value):
-    grammar = plain.answers.grammars.for_schema({"type": "array", "items": schema})
+    grammar = plain.input_processor.grammars.for_schema({"type": "array", "items": schema})
     for token in plain._target.tokenizer.encode_continuation(json.dumps([value])):
         assert grammar.allowed()[token]
         grammar.add(token)

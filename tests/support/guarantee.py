@@ -29,7 +29,7 @@ def assert_trees_equal_plain_decoding(plain, speculative, seed):
     plain.append(history)
     speculative.append(history)
     length, sizes = len(history), [64, 1, 2, 7, 8, 9, 33, 4]
-    # Trees lie before, across and behind a split, and each builds on a side path of the last.
+    # Trees lie before, across and behind a KV block, and each builds on a side path of the last.
     while length < 2 * ATTENTION_SPLIT + 20:
         sizes.append(sizes.pop(0))
         tree = random_tree(random, sizes[-1])
@@ -66,15 +66,15 @@ def assert_token_7_spoils_only_its_descendants(backend):
     assert healthy.tobytes() == all_logits(backend, Tree.chain([1, 2, 4]))[2].tobytes()
 
 
-def assert_saved_splits_come_back_exactly(backend):
-    """The last split is partly filled, and ends in a side path that has only just been kept."""
+def assert_saved_kv_blocks_come_back_exactly(backend):
+    """The last KV block is partly filled, and ends in a side path that has only just been kept."""
     random = np.random.default_rng(0)
     backend.append(random_tokens(random, ATTENTION_SPLIT + 20))
     backend.verify(Tree([1, 2, 3, 4], [-1, 0, 0, 2]))
     backend.keep([0, 2, 3])
     saved = np.empty((2, backend.split_bytes()), np.uint8)
-    for split in (1, 0):
-        backend.save_split(split, saved[split])
+    for block in (1, 0):
+        backend.save_split(block, saved[block])
     expected = all_logits(backend, Tree.chain([5, 6]))
 
     backend.rewind(0)

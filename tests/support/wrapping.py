@@ -43,8 +43,8 @@ def before_each_cpu_step(action, set_attribute=setattr):
 def wrap_loaded_models(wrap, set_attribute=setattr):
     """From now on, `edgespec.load` decodes with `wrap(target)` for the target's backend."""
 
-    def open_target(*arguments, **options):
-        target = opening.open_target(*arguments, **options)
+    def open_model(*arguments, **options):
+        target = opening.open_model(*arguments, **options)
         return dataclasses.replace(target, backend=wrap(target))
 
-    set_attribute(loading, "open_target", open_target)
+    set_attribute(loading, "open_model", open_model)

@@ -12,11 +12,11 @@ import transformers
 
 import edgespec
 from edgespec.bundle.manifest import SamplingDefaults
-from edgespec.decoding.answer_factory import AnswerFactory
-from edgespec.decoding.steering import TokenLogprob
+from edgespec.decoding.input_processor import InputProcessor
+from edgespec.decoding.logits_processor import TokenLogprob
 from edgespec.text.layout import Layout
+from edgespec.text.output_parser import OutputParser
 from edgespec.text.prompt import PromptEncoder
-from edgespec.text.reply import Reply
 from edgespec.text.tokenizer import Tokenizer
 from edgespec_export.tokenizer import read_tokenizer
 from tests.support import templates
@@ -65,10 +65,10 @@ class Speaker:
             sizes=sizes, end_ids=[self.end], sampling=SamplingDefaults(), answer=None
         )
         encoder = PromptEncoder(self.tokenizer, source.chat_template, source.special_tokens, 4096)
-        self.factory = AnswerFactory(manifest, self.tokenizer, encoder, 4096)
+        self.processor = InputProcessor(manifest, self.tokenizer, encoder, 4096)
 
     def begin(self, prompt="Go.", **options):
-        return self.factory.make(prompt, None, False, {"split_reasoning": True} | options)
+        return self.processor.make(prompt, None, False, {"split_reasoning": True} | options)
 
     def say(self, text, prompt="Go.", **options):
         """The finished answer, whose `streamed` has its chunks."""
@@ -84,7 +84,7 @@ class Speaker:
             else:
                 self._add_though_forced(answer, token)
             answer.streamed.append(answer.take_chunk())
-        assert "".join(chunk.text for chunk in answer.streamed) == answer.reply.content
+        assert "".join(chunk.text for chunk in answer.streamed) == answer.parser.content
         return answer
 
     def _add_though_forced(self, answer, token):
@@ -95,9 +95,9 @@ class Speaker:
             raise Forbidden from error
 
     def sorts(self, text, prompt="Go.", **options):
-        reply = self.say(text, prompt, **options).reply
-        calls = [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
-        return reply.reasoning, reply.content, calls
+        parser = self.say(text, prompt, **options).parser
+        calls = [(call.name, json.loads(call.arguments)) for call in parser.tool_calls]
+        return parser.reasoning, parser.content, calls
 
     def prompt(self, prompt="Go.", **options):
         return self.tokenizer.spell(self.begin(prompt, **options).history)
@@ -335,7 +335,7 @@ def test_whatever_the_xml_grammar_lets_through_is_a_valid_call(speaker, seed):
     while not answer.finish_reason:
         grammar = answer.constraint
         answer.add(choose(grammar.forced[:1] or np.flatnonzero(grammar.allowed()).tolist()))
-    (call,) = answer.reply.tool_calls
+    (call,) = answer.parser.tool_calls
     jsonschema.validate(json.loads(call.arguments), _MIXED | {"additionalProperties": False})
 
 
@@ -351,16 +351,19 @@ def test_whatever_the_xml_grammar_lets_through_is_a_valid_call(speaker, seed):
     ],
 )
 def test_a_reply_is_sorted_alike_however_it_is_cut(speaker, text, reasoning, content, calls):
-    encoder = speaker("granite").factory._encoder
-    tools = speaker("granite").begin(tools=TOOLS).reply._layout.tools
+    encoder = speaker("granite").processor._encoder
+    tools = speaker("granite").begin(tools=TOOLS).parser._layout.tools
     layout = Layout("possible", encoder.reasoning, form=encoder.call_format, tools=tools)
     for seed in range(30):
-        reply = Reply(
-            layout, ["STOP", "_call"], split=True, admits=speaker("granite").factory.grammars.admits
+        parser = OutputParser(
+            layout,
+            ["STOP", "_call"],
+            split=True,
+            admits=speaker("granite").processor.grammars.admits,
         )
         cuts = sorted(random.Random(seed).choices(range(len(text)), k=seed))
         for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
-            reply.add(text[start:stop])
-        reply.finish()
-        assert (reply.reasoning, reply.content) == (reasoning, content)
-        assert len(reply.tool_calls) == calls
+            parser.add(text[start:stop])
+        parser.finish()
+        assert (parser.reasoning, parser.content) == (reasoning, content)
+        assert len(parser.tool_calls) == calls

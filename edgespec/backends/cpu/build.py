@@ -16,8 +16,8 @@ from edgespec.bundle.ops import TreeAttention
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import device_name, require_memory
 from edgespec.errors import BackendError
-from edgespec.files import sha256_of
 from edgespec.native import binding
+from edgespec.storage.disk import sha256_of
 from edgespec.tree import MAX_TREE_ROWS
 
 ISA_VARIABLE = "EDGESPEC_CPU_ISA"

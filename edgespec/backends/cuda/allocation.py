@@ -9,7 +9,7 @@ from edgespec.backends.cuda.bindings import import_bindings
 from edgespec.backends.cuda.driver import Gpu, call
 from edgespec.device.host import reclaim_page_cache
 from edgespec.errors import TooLittleMemoryError
-from edgespec.files import format_bytes
+from edgespec.storage.disk import format_bytes
 
 DROP_CACHES = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches"
 _LARGEST_PIECE = 256 << 20

@@ -22,7 +22,7 @@ from edgespec.bundle.graph import Graph
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import drop_page_cache, require_memory, total_memory
 from edgespec.errors import BackendError, TooLittleMemoryError
-from edgespec.files import format_bytes
+from edgespec.storage.disk import format_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from edgespec.backends.plan import Plan
 from edgespec.device.board import power_mode
 from edgespec.device.system_files import system_root
 from edgespec.errors import BackendError
-from edgespec.files import read_cached_json, replacing_file
+from edgespec.storage.atomic import read_cached_json, replacing_file
 from edgespec.typed_json import as_type
 
 logger = logging.getLogger(__name__)

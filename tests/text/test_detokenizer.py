@@ -1,16 +1,16 @@
 import numpy as np
 
-from edgespec.decoding.answer import Answer
-from edgespec.decoding.options import AnswerOptions
+from edgespec.decoding.generation import Generation
+from edgespec.decoding.options import GenerationOptions
 from edgespec.sampling import Sampling
-from edgespec.text.stream import TextStream
+from edgespec.text.detokenizer import Detokenizer
 
 SAMPLE = "Two  spaces, a line\n\n 世界 🤖🤖 é � and the end ."
 
 
 def pieces(text, ids, stop=()):
-    options = AnswerOptions(Sampling(), stop=tuple(stop))
-    answer, emitted = Answer([0], options, text.tokenizer, (), 4096, raw=False), []
+    options = GenerationOptions(Sampling(), stop=tuple(stop))
+    answer, emitted = Generation([0], options, text.tokenizer, (), 4096, raw=False), []
     for token in ids:
         answer.add(token)
         emitted.append(answer.take_chunk().text)
@@ -78,5 +78,5 @@ def test_a_control_token_works_as_a_stop_string(text):
 
 def test_a_continuation_keeps_its_first_space(text):
     prompt, whole = (text.original.encode(words) for words in ("Take the", "Take the train"))
-    stream = TextStream(text.tokenizer, continuing=prompt)
+    stream = Detokenizer(text.tokenizer, continuing=prompt)
     assert "".join(map(stream.add, whole[len(prompt) :])) == " train"

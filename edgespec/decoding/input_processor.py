@@ -1,25 +1,25 @@
-"""From a prompt and its options to an answer that is ready to start."""
+"""From a prompt and its options to a generation that is ready to start."""
 
 from dataclasses import replace
 
 from edgespec.bundle.manifest import Manifest
-from edgespec.decoding.answer import Answer
+from edgespec.decoding.generation import Generation
 from edgespec.decoding.model_defaults import with_model_defaults
-from edgespec.decoding.options import AnswerKeywords, AnswerOptions, resolve_options
+from edgespec.decoding.options import GenerationKeywords, GenerationOptions, resolve_options
 from edgespec.errors import OptionError, PromptError, PromptTooLongError
 from edgespec.grammar.compiler import GrammarCompiler
 from edgespec.text.history import normalised
 from edgespec.text.layout import Layout
+from edgespec.text.output_parser import OutputParser
 from edgespec.text.prompt import Prompt, PromptEncoder
 from edgespec.text.reasoning import Thinking, switches
-from edgespec.text.reply import Reply
 from edgespec.text.tokenizer import Tokenizer
 
 # A history can name any number of tools, and each is a part of the grammar.
 _MOST_BARRED = 256
 
 
-class AnswerFactory:
+class InputProcessor:
     """Needs no backend, so any thread can use it while another answer is computed."""
 
     def __init__(
@@ -30,8 +30,8 @@ class AnswerFactory:
         self.grammars = GrammarCompiler(tokenizer, manifest.sizes.vocab_size, manifest.end_ids)
 
     def make(
-        self, prompt: Prompt, system: str | None, raw: bool, keywords: AnswerKeywords
-    ) -> Answer:
+        self, prompt: Prompt, system: str | None, raw: bool, keywords: GenerationKeywords
+    ) -> Generation:
         options = resolve_options(keywords, self._manifest.sampling)
         options = with_model_defaults(options, self._manifest.answer)
         if max(options.logit_bias, default=0) >= (vocab_size := self._manifest.sizes.vocab_size):
@@ -48,7 +48,7 @@ class AnswerFactory:
         layout = Layout("begun" if is_open else self._thinking(raw, options), style, options.schema)
         layout = layout if raw else self._with_tools(layout, prompt, options)
         constraint = self.grammars.for_turn(layout) if layout.needs_grammar else None
-        reply = Reply(
+        parser = OutputParser(
             layout,
             options.stop,
             # Under a schema, the text must be nothing but the JSON.
@@ -57,10 +57,12 @@ class AnswerFactory:
             admits=self.grammars.admits,
         )
         end_ids = self._manifest.end_ids
-        return Answer(ids, options, self._tokenizer, end_ids, self._context, raw, reply, constraint)
+        return Generation(
+            ids, options, self._tokenizer, end_ids, self._context, raw, parser, constraint
+        )
 
     def _encode(
-        self, prompt: Prompt, system: str | None, raw: bool, options: AnswerOptions
+        self, prompt: Prompt, system: str | None, raw: bool, options: GenerationOptions
     ) -> list[int]:
         tools = options.tool_use.shown if options.tool_use else []
         variables, effort = options.template_variables, options.reasoning_effort
@@ -81,7 +83,7 @@ class AnswerFactory:
             continuing=options.continue_final_message,
         )
 
-    def _opens_reasoning(self, prompt: Prompt, ids: list[int], options: AnswerOptions) -> bool:
+    def _opens_reasoning(self, prompt: Prompt, ids: list[int], options: GenerationOptions) -> bool:
         style = self._encoder.reasoning
         if options.continue_final_message and not isinstance(prompt, str):
             begun = normalised(prompt[-1:])[0]["content"]
@@ -89,13 +91,13 @@ class AnswerFactory:
                 return bool(begun.lstrip().startswith(style.start) and style.end not in begun)
         return self._tokenizer.spell(ids[-8:]).rstrip().endswith(style.start)
 
-    def _thinking(self, raw: bool, options: AnswerOptions) -> Thinking:
+    def _thinking(self, raw: bool, options: GenerationOptions) -> Thinking:
         reasons = self._encoder.reasons and not raw
         if options.is_bound:
             return "possible" if reasons and options.thinks else "off"
         return "possible" if reasons or options.split_reasoning else "off"
 
-    def _with_tools(self, layout: Layout, prompt: Prompt, options: AnswerOptions) -> Layout:
+    def _with_tools(self, layout: Layout, prompt: Prompt, options: GenerationOptions) -> Layout:
         use = options.tool_use
         if use and use.allowed:
             layout = replace(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.decoding.options import AnswerOptions
+from edgespec.decoding.options import GenerationOptions
 from edgespec.grammar.constraint import Constraint
 
 
@@ -29,10 +29,10 @@ class TokenLogprob:
         return TokenLogprob(token, float(logits[token]) - total, top)
 
 
-class Steering:
+class LogitsProcessor:
     """Of one answer. False if it would change nothing."""
 
-    def __init__(self, options: AnswerOptions, constraint: Constraint | None) -> None:
+    def __init__(self, options: GenerationOptions, constraint: Constraint | None) -> None:
         self._options, self._constraint = options, constraint
         self._penalises = bool(options.presence_penalty or options.frequency_penalty)
         self.uses: collections.Counter[int] = collections.Counter()

@@ -10,7 +10,7 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _SHORT_RUN, _GROWTH = 64, 1.25
 
 
-class TextStream:
+class Detokenizer:
     def __init__(
         self,
         tokenizer: Tokenizer,

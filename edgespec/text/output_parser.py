@@ -8,7 +8,7 @@ from edgespec.text.layout import Layout
 from edgespec.text.tools import ToolCall
 
 
-class Reply:
+class OutputParser:
     """Its parts come in this order: opening, reasoning, start, content, calls."""
 
     def __init__(

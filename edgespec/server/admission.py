@@ -23,7 +23,7 @@ _BODY_TIMEOUT_S = 30
 _MOST_ARRIVING_BYTES, _SMALL_BODY_BYTES = 32 << 20, 128 << 10
 
 
-class Gate:
+class AdmissionMiddleware:
     """A request takes its place in the queue once it is whole, so a slow sender holds none."""
 
     def __init__(self, app: ASGIApp, state: State) -> None:

@@ -1,37 +1,37 @@
-"""An answer as it grows, and when it ends."""
+"""One generation: its tokens and text as they grow, and when it ends."""
 
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from edgespec.decoding.options import AnswerOptions
+from edgespec.decoding.logits_processor import LogitsProcessor, TokenLogprob
+from edgespec.decoding.options import GenerationOptions
 from edgespec.decoding.results import Chunk, Result
-from edgespec.decoding.steering import Steering, TokenLogprob
 from edgespec.grammar.constraint import Constraint
 from edgespec.sampling import Rule
-from edgespec.text.reply import Reply
-from edgespec.text.stream import TextStream
+from edgespec.text.detokenizer import Detokenizer
+from edgespec.text.output_parser import OutputParser
 from edgespec.text.structure import TextRule
 from edgespec.text.tokenizer import Tokenizer
 
 
-class Answer:
+class Generation:
     def __init__(
         self,
         prompt: Sequence[int],
-        options: AnswerOptions,
+        options: GenerationOptions,
         tokenizer: Tokenizer,
         end_ids: Collection[int],
         context: int,
         raw: bool,
-        reply: Reply | None = None,
+        parser: OutputParser | None = None,
         constraint: Constraint | None = None,
     ) -> None:
         self.history = list(prompt)
         self.prompt_tokens = len(prompt)
         self.sampling, self.cactus_delta = options.sampling, options.cactus_delta
-        self.reply, self.constraint = reply or Reply(stop=options.stop), constraint
-        self.steering = Steering(options, constraint)
+        self.parser, self.constraint = parser or OutputParser(stop=options.stop), constraint
+        self.logits_processor = LogitsProcessor(options, constraint)
         self.top_logprobs = options.logprobs
         self.logprobs: list[TokenLogprob] = []
         self.finish_reason: str | None = None
@@ -46,7 +46,7 @@ class Answer:
         # A space at the start counts for a rule, as it does in the middle of a text.
         keeps_space = raw or options.continue_final_message or isinstance(options.schema, TextRule)
         continuing = prompt if keeps_space else ()
-        self._stream = TextStream(tokenizer, continuing, shown=self.reply.markers)
+        self._detokenizer = Detokenizer(tokenizer, continuing, shown=self.parser.markers)
         self._sent_content = self._sent_reasoning = self._sent_tokens = self._sent_logprobs = 0
         self._content_before_last = 0
 
@@ -70,14 +70,14 @@ class Answer:
             options.logit_bias,
             options.presence_penalty,
             options.frequency_penalty,
-            self.steering.uses,
+            self.logits_processor.uses,
             self.constraint.masks_along if self.constraint else None,
             reads_logits=self.top_logprobs is not None,
         )
 
     def add(self, token: int, logprob: TokenLogprob | None = None) -> None:
         self.chosen += 1
-        self._content_before_last = len(self.reply.content)
+        self._content_before_last = len(self.parser.content)
         if token in self._end_ids:
             self.finish("stop")
             return
@@ -85,9 +85,9 @@ class Answer:
         self.logprobs += [logprob] if logprob else []
         if self._penalises and token not in self.penalised:
             self.penalised = np.append(self.penalised, np.int32(token))
-        self.steering.add(token)
+        self.logits_processor.add(token)
         stops = self._read(token)
-        if self._options.split_reasoning and self.reply.is_before_answer:
+        if self._options.split_reasoning and self.parser.is_before_answer:
             del self.logprobs[self._sent_logprobs :]
         if stops or (self.constraint and self.constraint.is_complete):
             self.finish("stop")
@@ -96,33 +96,33 @@ class Answer:
 
     def _read(self, token: int) -> bool:
         """Whether it completes a stop string."""
-        reply, tokenizer = self.reply, self._tokenizer
-        reply.add(self._stream.add(token))
+        parser, tokenizer = self.parser, self._tokenizer
+        parser.add(self._detokenizer.add(token))
         if not self._options.stop:
             return False
         spelling = tokenizer.spelling(token) if tokenizer.is_silent(token) else None
-        is_stop_token = spelling is not None and reply.stops_at_token(spelling)
-        return reply.stopped or is_stop_token or reply.would_stop(self._stream.unsettled)
+        is_stop_token = spelling is not None and parser.stops_at_token(spelling)
+        return parser.stopped or is_stop_token or parser.would_stop(self._detokenizer.unsettled)
 
     def finish(self, reason: str) -> None:
-        self.reply.add(self._stream.finish())
-        self.reply.finish()
-        self.finish_reason = "tool_calls" if reason == "stop" and self.reply.tool_calls else reason
+        self.parser.add(self._detokenizer.finish())
+        self.parser.finish()
+        self.finish_reason = "tool_calls" if reason == "stop" and self.parser.tool_calls else reason
 
     def take_chunk(self, result: Result | None = None) -> Chunk:
         """All that was added since the last call, which is one step."""
-        reply = self.reply
-        waits = self._options.split_reasoning and reply.is_undecided
+        parser = self.parser
+        waits = self._options.split_reasoning and parser.is_undecided
         logprobs = [] if waits else self.logprobs[self._sent_logprobs :]
         self._sent_logprobs += len(logprobs)
         chunk = Chunk(
-            text=reply.content[self._sent_content :],
+            text=parser.content[self._sent_content :],
             token_ids=self.history[self.prompt_tokens + self._sent_tokens :],
             result=result,
-            reasoning=reply.reasoning[self._sent_reasoning :],
+            reasoning=parser.reasoning[self._sent_reasoning :],
             drafted_characters=max(0, self._content_before_last - self._sent_content),
             logprobs=None if self.top_logprobs is None else logprobs,
         )
-        self._sent_content, self._sent_reasoning = len(reply.content), len(reply.reasoning)
+        self._sent_content, self._sent_reasoning = len(parser.content), len(parser.reasoning)
         self._sent_tokens += len(chunk.token_ids)
         return chunk

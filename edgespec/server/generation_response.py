@@ -26,7 +26,7 @@ _STREAM_HEADERS = [
 _LAST_WORD_S = 2.0
 
 
-class Exchange(Response):
+class GenerationResponse(Response):
     """Sends no header before the first token, so that an early failure gets its own status."""
 
     def __init__(self, worker: Worker, job: Job, bodies: Bodies, timeout_s: float) -> None:

@@ -27,10 +27,10 @@ from edgespec.drafters.select import (
     check_drafter,
 )
 from edgespec.errors import BundleError, OptionError
-from edgespec.files import user_path
 from edgespec.model import Model
-from edgespec.opening import Target, open_bundle, open_tokenizer
+from edgespec.opening import LoadedModel, open_bundle, open_tokenizer
 from edgespec.ranges import check_integer
+from edgespec.storage.paths import user_path
 from edgespec.tree import MAX_TREE_ROWS
 
 logger = logging.getLogger(__name__)
@@ -84,10 +84,10 @@ def choose_drafter(asked: DrafterChoice | None, files: DrafterFiles, backend: st
     return DraftModel.name if files.draft_model else DEFAULT_DRAFTER
 
 
-class Workshop:
+class ModelFactory:
     """Makes models with new drafters, all on one target."""
 
-    def __init__(self, target: Target, files: DrafterFiles) -> None:
+    def __init__(self, target: LoadedModel, files: DrafterFiles) -> None:
         self.target = target
         self._costs: dict[int, float] = {}
         self._closing = contextlib.ExitStack()

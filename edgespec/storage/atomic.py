@@ -1,67 +1,25 @@
-"""Where edgespec keeps things, and how it writes them so that a power cut loses nothing."""
+"""Replacing files and folders so that a power cut loses nothing."""
 
-import codecs
 import contextlib
 import ctypes
 import errno
 import fcntl
 import glob
-import hashlib
 import json
 import logging
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from edgespec.errors import DataError, ResourceError
+from edgespec.errors import ResourceError
 from edgespec.typed_json import parse_json
 
 logger = logging.getLogger(__name__)
 
-#: Of a prompt, a schema, a configuration or a file of questions.
-MOST_TEXT_BYTES = 100 * 10**6
-
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
-
-
-def cache_home() -> Path:
-    return _xdg_home("XDG_CACHE_HOME", ".cache")
-
-
-def state_home() -> Path:
-    return _xdg_home("XDG_STATE_HOME", ".local/state")
-
-
-def _xdg_home(variable: str, default: str) -> Path:
-    home = Path(os.environ.get(variable, ""))
-    return (home if home.is_absolute() else Path.home() / default) / "edgespec"
-
-
-def user_path(given: str | os.PathLike[str]) -> Path:
-    """Path.expanduser() would raise for a user who does not exist."""
-    return Path(os.path.expanduser(given))  # noqa: PTH111
-
-
-def is_hub_id(name: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None and not Path(name).exists()
-
-
-def format_bytes(count: float) -> str:
-    if count >= 1e9:
-        return f"{count / 1e9:.2f} GB"
-    return f"{count / 1e6:.0f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
-
-
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            digest.update(piece)
-    return digest.hexdigest()
 
 
 def read_cached_json(path: Path) -> Any:
@@ -79,39 +37,6 @@ def write_cached_json(path: Path, value: object) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         scratch.write_text(json.dumps(value))
         scratch.replace(path)
-
-
-def decode_text(data: bytes) -> str:
-    """The same text, whether it was echoed or saved on Windows. Raises ValueError if it is none."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise ValueError(f"is not UTF-8 text (see byte {error.start}, in line {line})") from error
-    if "\0" in text:
-        raise ValueError("has NUL bytes, so it is not text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_at_most(file: IO[bytes], most_bytes: int, name: object) -> bytes:
-    """In pieces, since a pipe may never end, and one large read would reserve all of it."""
-    data = bytearray()
-    while len(data) <= most_bytes and (piece := file.read(1 << 20)):
-        data += piece
-    if len(data) > most_bytes:
-        raise DataError(f"{name} has more than {format_bytes(most_bytes)}; give a shorter text.")
-    return bytes(data)
-
-
-def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
-    try:
-        with path.open("rb") as file:
-            return decode_text(read_at_most(file, most_bytes, path))
-    except OSError as error:
-        raise DataError(f"Cannot read {path} ({error.strerror}); check the path.") from error
-    except ValueError as error:
-        raise DataError(f"{path} {error}; save it as UTF-8.") from error
 
 
 @contextlib.contextmanager
@@ -142,15 +67,6 @@ def _remove_abandoned_scratch(target: Path) -> None:
             with contextlib.suppress(OSError), path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 path.unlink()
-
-
-def require_disk(folder: Path, needed: int, remedy: str) -> None:
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise ResourceError(
-            f"The disk that holds {folder.parent} has {format_bytes(free)} free, "
-            f"but {format_bytes(needed)} are needed; free some space or {remedy}."
-        )
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import Any
 
 from edgespec.bench.methods import Method
 from edgespec.bench.turn import Turn, ends_in_a_loop
-from edgespec.decoding.options import AnswerKeywords
+from edgespec.decoding.options import GenerationKeywords
 from edgespec.device.monitor import Monitor, Watch
 from edgespec.errors import OptionError, first_line
 from edgespec.text.prompt import Message
@@ -60,7 +60,7 @@ class ServerMethod(Method):
             monitor.watching if is_here else lambda: contextlib.nullcontext(Watch(None))
         )
 
-    def answer(self, messages: Sequence[Message], options: AnswerKeywords) -> Turn:
+    def answer(self, messages: Sequence[Message], options: GenerationKeywords) -> Turn:
         try:
             with self._watching() as watch:
                 turn = self._answer(messages, options)
@@ -75,7 +75,7 @@ class ServerMethod(Method):
                 f"its answer is not in OpenAI's format: {first_line(error)}"
             ) from error
 
-    def _answer(self, messages: Sequence[Message], options: AnswerKeywords) -> Turn:
+    def _answer(self, messages: Sequence[Message], options: GenerationKeywords) -> Turn:
         given: dict[str, Any] = dict(options)
         body = {
             "model": self._model or self._first_model(),

@@ -1,0 +1,1 @@
+"""Paths, text files, disk space and atomic writes."""
