@@ -25,7 +25,7 @@ from edgespec.bundle.tensors import Floats
 from edgespec.device.host import default_threads
 from edgespec.tree import MAX_TREE_ROWS, Tree
 from edgespec_export import export_bundle, quantise
-from edgespec_export.families.decoder import Decoder
+from edgespec_export.builder import Builder
 from edgespec_export.original import OriginalModel
 from edgespec_export.quality import compare
 
@@ -51,8 +51,8 @@ def _alternatives() -> Iterator[tuple[str, str, list[Any]]]:
         )
         for size in (32, 128)
     }
-    uncalibrated = mock.patch.object(OriginalModel, "input_importance", return_value={})
-    yield "int8", "unbalanced", [mock.patch.object(Decoder, "junctions", return_value=[])]
+    uncalibrated = mock.patch.object(OriginalModel, "input_squares", return_value={})
+    yield "int8", "without SmoothQuant", [mock.patch.object(Builder, "smooth")]
     yield "int4", "symmetric, groups of 32", [groups_of[32], patch("_fit_int4", _fit_symmetric)]
     yield "int4", "affine, groups of 64, uncalibrated", [uncalibrated]
     yield "int4", "affine, groups of 32", [groups_of[32]]

@@ -15,7 +15,7 @@ from sentencepiece import SentencePieceTrainer, sentencepiece_model_pb2
 
 from edgespec.selftest.random_routing import shift_router
 from edgespec_export.config import read_config
-from edgespec_export.families.deco_torch import build_deco
+from edgespec_export.families.deco.torch_model import build_deco
 from edgespec_export.original import widen_while_running
 
 _TRAINED_PIECES = 400
@@ -78,7 +78,7 @@ def write_checkpoint(
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(fields, indent=1))
     _write_tokenizer(folder, fields["vocab_size"])
-    config, random = read_config(folder), torch.Generator().manual_seed(0)
+    (_, config), random = read_config(folder), torch.Generator().manual_seed(0)
     model = build_deco(config)
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     tensors = {name: _draw(name, shape, random).to(dtype) for name, shape in shapes.items()}

@@ -36,7 +36,7 @@ from edgespec.bundle.reader import Bundle
 from edgespec.priming.dialogues import DIALOGUES
 from edgespec.selftest.timing import weight_bytes_per_step
 from edgespec_export.config import read_config
-from edgespec_export.families.deco_torch import build_deco
+from edgespec_export.families.deco.torch_model import build_deco
 from scripts import fit_drafter
 from tests.support import llama_server
 from tests.support.checkpoints import TEXT
@@ -241,7 +241,7 @@ def test_experts(sparse_bundles, monkeypatch, capsys):
 )
 def test_random_deco_has_the_published_sizes(size, parameters, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(random_deco.SIZES[size]))
-    assert build_deco(read_config(tmp_path)).num_parameters() == parameters
+    assert build_deco(read_config(tmp_path)[1]).num_parameters() == parameters
 
 
 def test_cactus(bundle, monkeypatch, capsys):

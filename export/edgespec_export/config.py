@@ -10,7 +10,7 @@ import transformers
 
 from edgespec.errors import ExportError, first_line
 from edgespec_export.families import FAMILIES
-from edgespec_export.families.deco_config import DecoSettings, is_deco, split_config
+from edgespec_export.family import Family
 from edgespec_export.refusals import refusal, require_count
 from edgespec_export.source import read_json
 
@@ -70,14 +70,6 @@ _NOT_ARITHMETIC = re.compile(
 )
 # Read by us whether or not the family's own config has them.
 _IMPLEMENTED = {"rope_theta", "rope_scaling", "head_dim", "sliding_window", "layer_types"}
-_IMPLEMENTED_BY_ITS_FAMILIES = {
-    "attention_multiplier",
-    "embedding_multiplier",
-    "residual_multiplier",
-    "logits_scaling",
-    "num_experts",
-    "num_local_experts",
-}
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -89,28 +81,34 @@ _SIZES = (
     "max_position_embeddings",
     "sliding_window",
 )
+# Ten times those of real models. A blueprint's size grows with them.
+_MOST = {"num_hidden_layers": 1024, "num_attention_heads": 1024}
 
 
-def read_config(folder: Path) -> Any:
-    """transformers' config object, which knows old spellings and each family's defaults."""
-    fields = read_json(folder / "config.json")
-    deco = None
-    if is_deco(fields):
-        fields, deco = split_config(fields)
-    family = _family_of(fields)
-    config_class = transformers.CONFIG_MAPPING[family]
-    own_fields = {*config_class().to_dict(), *config_class.attribute_map}
+def read_config(folder: Path) -> tuple[Family, Any]:
+    return parse_config(read_json(folder / "config.json"))
+
+
+def parse_config(given: Mapping[str, Any]) -> tuple[Family, Any]:
+    """With transformers' config object, which knows old spellings and each family's defaults."""
+    family = _family_of(given)
+    translated, attributes = family.translate(given)
+    fields = dict(translated)
+    model_type, classes = fields["model_type"], fields.get("architectures")
+    if classes and f"{model_type.replace('_', '')}forcausallm" not in str(classes).lower():
+        raise refusal("architectures", classes)
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    own_fields = {*config_class().to_dict(), *config_class.attribute_map, *family.fields}
     for name in _SIZES:
         value = fields.get(name)
         unused = name == "sliding_window" and fields.get("use_sliding_window") is False
         if value is not None and not unused:
-            require_count(name, value)
+            require_count(name, value, _MOST.get(name))
     epsilon = fields.get("rms_norm_eps", 0)
     if type(epsilon) not in (int, float) or not 0 <= epsilon < 1:
         raise refusal("rms_norm_eps", epsilon, "it must be a small number")
     for name, neutral in _NEUTRAL_VALUES.items():
-        is_implemented = name in own_fields and name in _IMPLEMENTED_BY_ITS_FAMILIES
-        if not is_implemented and fields.get(name) not in (None, *neutral):
+        if name not in family.fields and fields.get(name) not in (None, *neutral):
             raise refusal(name, fields[name])
 
     generation_fields = transformers.GenerationConfig().to_dict()
@@ -125,32 +123,18 @@ def read_config(folder: Path) -> Any:
     layer_types = getattr(config, "layer_types", None)
     if isinstance(layer_types, list) and "sliding_attention" not in layer_types:
         config.sliding_window = None
-    if deco:
-        config.deco = deco
-    return config
+    config.update(attributes)
+    return family, config
 
 
-def family_name(config: Any) -> str:
-    """A key of FAMILIES. To transformers, a DECO config is a Llama's."""
-    return (
-        "deco"
-        if isinstance(getattr(config, "deco", None), DecoSettings)
-        else str(config.model_type)
+def _family_of(fields: Mapping[str, Any]) -> Family:
+    recognised = (family for family in FAMILIES.values() if family.recognises(fields))
+    if family := next(recognised, None) or FAMILIES.get(str(fields.get("model_type"))):
+        return family
+    raise ExportError(
+        f"The architecture (model_type) {fields.get('model_type')!r} is not supported; "
+        f"choose a model of one of these: {', '.join(FAMILIES)}."
     )
-
-
-def _family_of(fields: Mapping[str, Any]) -> str:
-    family, classes = fields.get("model_type"), fields.get("architectures")
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise ExportError(
-            f"The architecture (model_type) {family!r} is not supported; "
-            f"choose a model of one of these: {', '.join(FAMILIES)}."
-        )
-    if family == "deco":
-        raise refusal("use_blockffn", None, "a DECO checkpoint must set it")
-    if classes and f"{family.replace('_', '')}forcausallm" not in str(classes).lower():
-        raise refusal("architectures", classes)
-    return family
 
 
 def _check_unknown(fields: Mapping[str, Any], known: set[str]) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from edgespec.bundle import manifest as names
-from edgespec.bundle.graph import Graph
 from edgespec.bundle.known_answer import record_known_answer
 from edgespec.bundle.manifest import FileRecord, Manifest, Sizes, Source
 from edgespec.bundle.onnx_graph import read_graph, write_graph
@@ -20,17 +19,18 @@ from edgespec.storage.atomic import replacing_folder
 from edgespec.storage.disk import require_disk, sha256_of
 from edgespec.storage.paths import user_path
 from edgespec.tree import MAX_CHUNK_ROWS, TOP_K
-from edgespec_export.balance import Balance
 from edgespec_export.checkpoint import read_tensors
-from edgespec_export.config import family_name, read_config
-from edgespec_export.families import FAMILIES
+from edgespec_export.config import read_config
 from edgespec_export.generation import GenerationConfig
 from edgespec_export.original import OriginalModel, quiet_transformers, widening_bytes
 from edgespec_export.quality import check_quality, compare
-from edgespec_export.refusals import refusal
+from edgespec_export.refusals import Spelling, refusal
+from edgespec_export.smoothing import SmoothQuant
 from edgespec_export.source import ModelSource
+from edgespec_export.sources.floats import FloatSource
+from edgespec_export.survey import check_tensors
 from edgespec_export.tokenizer import SourceTokenizer, read_tokenizer
-from edgespec_export.weights import WeightExport, WeightSurvey
+from edgespec_export.weights import WeightExport
 
 Progress = Callable[[str, int, int], None]
 
@@ -55,9 +55,9 @@ def export_bundle(
     _check_replaceable(output)
     progress(f"Reading {model}", 0, 0)
     source = ModelSource(model)
-    config = read_config(source.folder)
-    family = family_name(config)
-    decoder = FAMILIES[family](config)
+    family, config = read_config(source.folder)
+    # The blocks refuse what they lack, before any weight is downloaded.
+    family.blueprint(config, config.vocab_size)
     tokenizer = read_tokenizer(source.folder, config)
     generation = GenerationConfig(source.folder, drop_unsupported)
     sampling, end_ids = generation.sampling(), generation.end_ids(config, tokenizer.original)
@@ -69,9 +69,10 @@ def export_bundle(
 
     source.fetch_weights()
     tensors = read_tensors(source.folder)
-    survey = WeightSurvey(tensors, weights, decoder.spellings, decoder.field_behind)
-    decoder.operators(survey, vocab_size)
-    survey.check_all_used()
+    checkpoint = FloatSource(tensors)
+    blueprint = family.blueprint(config, vocab_size, checkpoint)
+    check_tensors(blueprint, checkpoint.shapes, Spelling(family.spellings))
+    schemes = blueprint.schemes(weights)
     require_memory(
         sum(tensor.nbytes for tensor in tensors.values()) + widening_bytes(tensors),
         "The checkpoint's weights",
@@ -79,29 +80,30 @@ def export_bundle(
     )
 
     def text(name: str, most: int) -> list[int]:
-        return _encode_text(name, tokenizer, vocab_size, min(most, decoder.max_context))
+        return _encode_text(name, tokenizer, vocab_size, min(most, blueprint.max_context))
 
     with replacing_folder(output, _OTHER_OUTPUT) as folder:
-        require_disk(folder, survey.bytes + len(tokenizer.definition), _OTHER_OUTPUT)
+        require_disk(folder, blueprint.bytes(schemes) + len(tokenizer.definition), _OTHER_OUTPUT)
         progress("Running the original in transformers", 0, 0)
-        original = OriginalModel(decoder.load_original, source.folder, config, tensors)
+        original = OriginalModel(family.load_original, source.folder, config, tensors)
         tokens = text("comparison", MAX_CHUNK_ROWS)
         expected = original.logits(tokens)[:, :vocab_size]
-        importance = {}
+        squares = {}
         if weights in ("int8", "int4"):
             progress("Calibrating", 0, 0)
-            importance = original.input_importance(text("calibration", _CALIBRATION_TOKENS))
+            points = blueprint.calibration_points
+            squares = original.input_squares(text("calibration", _CALIBRATION_TOKENS), points)
         del original
-        # At four bits the weights' error is nearly all, and balancing gains nothing.
-        junctions = decoder.junctions(survey) if weights == "int8" else []
-        balance = Balance(junctions, tensors, importance)
+        # At four bits the weights' error is nearly all, and smoothing gains nothing.
+        groups = blueprint.smooth_groups if weights == "int8" else []
+        smoothing = SmoothQuant(groups, checkpoint, squares)
 
-        written = _counter(progress, f"Writing {weights} weights", survey.parameters)
+        written = _counter(progress, f"Writing {weights} weights", blueprint.parameters)
         writer = WeightWriter(folder / names.WEIGHTS_FILE)
-        sink = WeightExport(tensors, weights, importance, balance, writer, written)
-        cache_bits = 32 if weights == "fp32" else 16
-        graph = Graph(tuple(decoder.operators(sink, vocab_size)), cache_bits)
-        write_graph(graph, folder / names.GRAPH_FILE)
+        places = WeightExport(checkpoint, squares, smoothing, writer, written).write(
+            blueprint, schemes
+        )
+        write_graph(blueprint.graph(places, weights), folder / names.GRAPH_FILE)
         (folder / names.TOKENIZER_FILE).write_text(tokenizer.definition, "utf-8")
         if tokenizer.chat_template is not None:
             (folder / names.TEMPLATE_FILE).write_text(tokenizer.chat_template, "utf-8")
@@ -115,14 +117,14 @@ def export_bundle(
         check_quality(quality, weights)
         manifest = Manifest(
             exported_by=f"edgespec {importlib.metadata.version('edgespec')}",
-            source=Source(source.name, source.revision, family),
+            source=Source(source.name, source.revision, family.name),
             weights=weights,
             sizes=Sizes(
-                parameters=survey.parameters,
+                parameters=blueprint.parameters,
                 vocab_size=vocab_size,
                 hidden_size=config.hidden_size,
                 layers=config.num_hidden_layers,
-                max_context=decoder.max_context,
+                max_context=blueprint.max_context,
             ),
             end_ids=end_ids,
             special_tokens=tokenizer.special_tokens,

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import transformers
 
 from edgespec.bundle.tensors import Floats
 from edgespec.errors import ExportError, first_line
+from edgespec_export.blueprint import CalibrationPoint
 
 #: From a checkpoint's folder, config and tensors to a model with transformers' interface.
 Loader = Callable[[Path, Any, Mapping[str, torch.Tensor]], Any]
@@ -57,26 +58,23 @@ class OriginalModel:
         logits: Floats = output.logits[0].numpy()
         return logits
 
-    def input_importance(self, tokens: Sequence[int]) -> dict[str, torch.Tensor]:
-        """The mean square of each input of each weight matrix, by tensor name.
+    def input_squares(
+        self, tokens: Sequence[int], points: Iterable[CalibrationPoint]
+    ) -> dict[CalibrationPoint, torch.Tensor]:
+        """The mean square of each channel."""
+        squares, modules = {}, dict(self._model.named_modules())
 
-        Experts see only some rows, so theirs is under the name of the norm before them.
-        """
-        importance = {}
-
-        def record(name: str, _: object, inputs: tuple[torch.Tensor, ...], output: Any) -> None:
-            values = output if name.endswith("post_attention_layernorm") else inputs[0]
+        def record(point: CalibrationPoint, _: object, inputs: Any, output: Any) -> None:
+            values = output if point.is_output else inputs[0]
             # The first position, which attention uses as a sink, would drown all others.
-            importance[f"{name}.weight"] = values.flatten(0, -2)[1:].square().mean(0)
+            squares[point] = values.flatten(0, -2)[1:].square().mean(0)
 
         with contextlib.ExitStack() as hooks, torch.no_grad():
-            for name, module in self._model.named_modules():
-                is_plain_matrix = isinstance(module, torch.nn.Linear) and "expert_" not in name
-                if is_plain_matrix or name.endswith("post_attention_layernorm"):
-                    hook = module.register_forward_hook(functools.partial(record, name))
-                    hooks.enter_context(hook)
+            for point in points:
+                hook = functools.partial(record, point)
+                hooks.enter_context(modules[point.module].register_forward_hook(hook))
             self._model(torch.tensor([tokens]), use_cache=False, logits_to_keep=1)
-        return importance
+        return squares
 
 
 def widening_bytes(tensors: Mapping[str, torch.Tensor]) -> int:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from edgespec.bundle.ops import gate_and_up_group_size
-from edgespec.bundle.tensors import pack_nibbles
+from edgespec.bundle.tensors import Matrix, Tensor, pack_nibbles
 
 # Levels across a group's range. More than 15 clips its extremes, for finer steps between them.
 _INT4_LEVELS = (14.6, 15.0, 15.4, 15.8, 16.3)
@@ -16,7 +16,9 @@ _INT4_LEVELS = (14.6, 15.0, 15.4, 15.8, 16.3)
 _IMPORTANCE_FLOOR = 0.05
 _SMALLEST_HALF = 2.0**-24
 
-Role = Literal["table", "gate and up", "other"]
+Role = Literal["table", "router", "experts", "gate and up", "other"]
+#: Values, then scales and offsets if the scheme has them.
+Arrays = list[NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,22 @@ class Scheme:
     bits: int
     group_size: int
 
+    @property
+    def name(self) -> str:
+        return f"int{self.bits}" if self.bits <= 8 else f"fp{self.bits}"
+
+    def outline(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """A matrix with its types and shapes, but no place in a file."""
+        groups = -(-inputs // self.group_size)
+        dtype = {4: "int32", 8: "int8"}.get(self.bits, f"float{self.bits}")
+        columns = groups * self.group_size // (8 if self.bits == 4 else 1)
+        values = Tensor(f"{name}.values", dtype, (outputs, columns), 0)
+        kinds = {4: ["scales", "offsets"], 8: ["scales"]}.get(self.bits, [])
+        others = (Tensor(f"{name}.{kind}", "float16", (outputs, groups), 0) for kind in kinds)
+        return Matrix(self.bits, self.group_size, inputs, values, *others)
+
     def bytes_for(self, outputs: int, inputs: int) -> int:
-        header = {4: 4, 8: 2}.get(self.bits, 0)
-        return outputs * -(-inputs // self.group_size) * (self.group_size * self.bits // 8 + header)
+        return sum(tensor.nbytes for tensor in self.outline("", outputs, inputs).tensors)
 
 
 FLOAT32 = Scheme(32, 32)
@@ -36,18 +51,15 @@ INT4 = Scheme(4, 64)
 
 def scheme_for(weights: str, role: Role, inputs: int) -> Scheme:
     """Under int4 the embedding and the head stay int8: at four bits they double the loss."""
+    if role == "router":
+        return FLOAT32
     if weights != "int4" or role == "table":
         return {"fp32": FLOAT32, "fp16": Scheme(16, 32)}.get(weights, INT8)
     return Scheme(4, gate_and_up_group_size(4, inputs)) if role == "gate and up" else INT4
 
 
-def quantise(
-    rows: torch.Tensor, scheme: Scheme, importance: torch.Tensor | None = None
-) -> list[NDArray[Any]]:
-    """Values, then scales and offsets if the scheme has them.
-
-    `importance` is the mean square of each input. Only int4 uses it.
-    """
+def quantise(rows: torch.Tensor, scheme: Scheme, importance: torch.Tensor | None = None) -> Arrays:
+    """`importance` is the mean square of each input. Only int4 uses it."""
     inputs = rows.shape[1]
     padding = (0, -inputs % scheme.group_size)
     padded = torch.nn.functional.pad(rows.float(), padding)

@@ -1,9 +1,22 @@
 """The errors that several parts of the exporter raise."""
 
 import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from edgespec.errors import ExportError
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """Gives a checkpoint's own names for transformers' fields."""
+
+    own_names: Mapping[str, str]
+
+    def __call__(self, fields: str) -> str:
+        return re.sub(r"\w+", lambda word: self.own_names.get(word[0], word[0]), fields)
 
 
 def refusal(

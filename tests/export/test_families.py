@@ -11,7 +11,7 @@ import edgespec
 from edgespec.bundle.reader import Bundle
 from edgespec.bundle.reference import run_graph
 from edgespec_export import export_bundle
-from edgespec_export.families.decoder import Decoder
+from edgespec_export.builder import Builder
 from tests.conftest import SMOL
 from tests.support import checkpoints
 from tests.support.marks import exhaustive_only
@@ -159,7 +159,7 @@ def test_activations_beyond_the_fp16_range(tmp_path):
         assert (logits_of(tmp_path / weights) - expected).std() < tolerance * expected.std()
 
 
-def test_balancing_tames_outlier_channels_and_keeps_the_function(tmp_path, monkeypatch):
+def test_smoothing_tames_outlier_channels_and_keeps_the_function(tmp_path, monkeypatch):
     model = checkpoints.random_model(mlp_bias=True)
     expected = original_logits(model)
 
@@ -184,7 +184,7 @@ def test_balancing_tames_outlier_channels_and_keeps_the_function(tmp_path, monke
                 for consumer in consumers:
                     consumer.weight[:, ::16] /= 30
     assert error() < 1.1 * without_outliers
-    monkeypatch.setattr(Decoder, "junctions", lambda *_: [])
+    monkeypatch.setattr(Builder, "smooth", lambda *_: None)
     assert error() > 3 * without_outliers
 
 

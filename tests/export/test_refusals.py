@@ -7,8 +7,8 @@ import torch
 
 from edgespec import ExportError, ResourceError
 from edgespec.device import host
-from edgespec_export import export_bundle, rope
-from edgespec_export.families import decoder
+from edgespec_export import export_bundle
+from edgespec_export.builder import Builder
 from tests.support.checkpoints import edit_json
 
 
@@ -136,7 +136,8 @@ def test_impossible_weights_are_named(folder, change, weights, pattern):
 
 
 def test_a_misread_model_fails_the_comparison(folder, monkeypatch):
-    monkeypatch.setattr(decoder, "rope_frequencies", lambda *a: rope.rope_frequencies(*a) * 1.1)
+    constant = Builder.constant
+    monkeypatch.setattr(Builder, "constant", lambda self, name, x: constant(self, name, x * 1.1))
     assert_refused(folder, "disagrees with transformers", "fp32")
 
 

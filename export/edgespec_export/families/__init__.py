@@ -1,19 +1,9 @@
-"""A family maps a config and tensor names onto the bundle's operators."""
+"""Each module here defines one or more `Family`, and is found by being here."""
 
-from collections.abc import Callable
-from typing import Any
+import importlib
+import pkgutil
 
-from edgespec_export.families import deco, granite, llama, mistral, mixtral, qwen2, qwen3
-from edgespec_export.families.decoder import Decoder
+from edgespec_export.family import Family
 
-FAMILIES: dict[str, Callable[[Any], Decoder]] = {
-    "deco": deco.describe,
-    "granite": granite.describe,
-    "granitemoe": granite.describe_mixture,
-    "llama": llama.describe,
-    "mistral": mistral.describe,
-    "mixtral": mixtral.describe,
-    "qwen2": qwen2.describe,
-    "qwen3": qwen3.describe,
-    "qwen3_moe": qwen3.describe_mixture,
-}
+_MODULES = [importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)]
+FAMILIES: dict[str, Family] = {family.name: family for m in _MODULES for family in m.FAMILIES}

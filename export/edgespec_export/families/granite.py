@@ -1,39 +1,57 @@
 """Granite 3, dense or a mixture: Llama with four multipliers."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
 
-from edgespec_export.families.decoder import Decoder
-from edgespec_export.families.top_k import TensorNames, TopKLayers
+from edgespec_export.blocks import (
+    ExpertNames,
+    Stream,
+    attention,
+    embed,
+    gated_mlp,
+    head,
+    rope,
+    top_k_experts,
+)
+from edgespec_export.builder import Builder, Layer
+from edgespec_export.family import Family
 from edgespec_export.refusals import require_factor
 
-_FORMS = tuple(
-    TensorNames(
+MULTIPLIERS = (
+    "embedding_multiplier",
+    "residual_multiplier",
+    "attention_multiplier",
+    "logits_scaling",
+)
+_FORMS = [
+    ExpertNames(
         f"block_sparse_moe.{router}", (f"block_sparse_moe.{up}",), f"block_sparse_moe.{down}"
     )
     for router, up, down in [
         ("router.layer.weight", "input_linear.weight", "output_linear.weight"),
         ("router.weight", "experts.gate_up_proj", "experts.down_proj"),
     ]
-)
+]
 
 
-def describe(config: Any) -> Decoder:
-    def multiplier(name: str) -> float:
-        return require_factor(name, getattr(config, name))
-
-    return Decoder(
-        config,
-        qkv_bias=config.attention_bias,
-        output_bias=config.attention_bias,
-        mlp_bias=getattr(config, "mlp_bias", False),
-        attention_scale=multiplier("attention_multiplier"),
-        embedding_scale=multiplier("embedding_multiplier"),
-        branch_scale=multiplier("residual_multiplier"),
-        logit_scale=1 / multiplier("logits_scaling"),
-    )
+def build(model: Builder, feed_forward: Callable[[Layer, Stream], Stream]) -> None:
+    c = model.config
+    embedding, residual, scores, logits = (require_factor(n, getattr(c, n)) for n in MULTIPLIERS)
+    x, positions = embed(model, embedding, branch_scale=residual), rope(model)
+    for layer in model.layers():
+        x = attention(layer, x, positions, bias=c.attention_bias, scale=scores)
+        x = feed_forward(layer, x)
+    head(model, x, scale=1 / logits)
 
 
-def describe_mixture(config: Any) -> Decoder:
-    sparse = TopKLayers(config, _FORMS, range(config.num_hidden_layers))
-    return replace(describe(config), sparse=sparse)
+def build_dense(model: Builder) -> None:
+    build(model, lambda layer, x: gated_mlp(layer, x, bias=model.config.mlp_bias))
+
+
+def build_mixture(model: Builder) -> None:
+    build(model, lambda layer, x: top_k_experts(layer, x, _FORMS))
+
+
+FAMILIES = [
+    Family("granite", build_dense, fields=MULTIPLIERS),
+    Family("granitemoe", build_mixture, fields=[*MULTIPLIERS, "num_local_experts"]),
+]

@@ -1,14 +1,16 @@
 """Llama 1 to 3, and the many models that share its layout, such as SmolLM2."""
 
-from typing import Any
+from edgespec_export.blocks import attention, embed, gated_mlp, head, rope
+from edgespec_export.builder import Builder
+from edgespec_export.family import Family
 
-from edgespec_export.families.decoder import Decoder
+
+def build(model: Builder) -> None:
+    x, positions = embed(model), rope(model)
+    for layer in model.layers():
+        x = attention(layer, x, positions, bias=model.config.attention_bias)
+        x = gated_mlp(layer, x, bias=model.config.mlp_bias)
+    head(model, x)
 
 
-def describe(config: Any) -> Decoder:
-    return Decoder(
-        config,
-        qkv_bias=config.attention_bias,
-        output_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-    )
+FAMILIES = [Family("llama", build)]

@@ -12,12 +12,12 @@ import torch
 import transformers
 from torch.nn.functional import rms_norm, silu
 
-from edgespec_export.families.deco_config import DecoSettings
+from edgespec_export.families.deco.config import DecoSettings
 
 
 def load_deco(folder: Path, config: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    model, tied = build_deco(config), {"lm_head.weight": tensors["model.embed_tokens.weight"]}
-    given = tied | dict(tensors)
+    model, pair = build_deco(config), ("model.embed_tokens.weight", "lm_head.weight")
+    given = dict.fromkeys(pair, next(tensors[n] for n in pair if n in tensors)) | dict(tensors)
     model.load_state_dict({name: given[name] for name in model.state_dict()}, assign=True)
     return model
 

@@ -75,13 +75,13 @@ def is_deco(fields: Mapping[str, Any]) -> bool:
     return not fields.keys().isdisjoint(["use_blockffn", "router_act_func", "norm_after_router"])
 
 
-def split_config(given: Mapping[str, Any]) -> tuple[dict[str, Any], DecoSettings]:
+def translate(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, DecoSettings]]:
     """The fields of the Llama around the experts, and the experts' own settings."""
     fields = {name: value for name, value in given.items() if name not in _LEFTOVERS}
     for name in ("ffn_type", "norm_after_router"):
         if name in fields and "use_blockffn" not in fields:
             raise refusal(name, fields[name], "the original BlockFFN of 2025 is not implemented")
-    for name in _REQUIRED:
+    for name in _REQUIRED if is_deco(fields) else ["use_blockffn"]:
         if name not in fields:
             raise refusal(name, None, _MUST_BE_SET)
     chosen = {name: fields.pop(name, choices[0]) for name, choices in _CHOICES.items()}
@@ -119,7 +119,7 @@ def split_config(given: Mapping[str, Any]) -> tuple[dict[str, Any], DecoSettings
         normalises_activations=activation in ("norm_silu", "norm_silu_nomean"),
     )
     defaults = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
-    return defaults | fields | {"model_type": "llama"}, settings
+    return defaults | fields | {"model_type": "llama"}, {"deco": settings}
 
 
 def _small_number(name: str, value: Any) -> float:

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from edgespec.bundle.tensors import Floats
+from edgespec.bundle.tensors import Floats, Tensor
+from edgespec_export.blocks.heads import heads_of
+from edgespec_export.builder import Builder
 from edgespec_export.refusals import refusal
 
 _PARAMETERS = {
@@ -15,6 +17,11 @@ _PARAMETERS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
 }
 _FIELD = "rope_scaling (rope_parameters)"
+
+
+def rope(model: Builder) -> Tensor:
+    frequencies = rope_frequencies(model.config.rope_parameters, heads_of(model).dim)
+    return model.constant("rope.frequencies", frequencies)
 
 
 def rope_frequencies(parameters: Mapping[str, Any], head_dim: int) -> Floats:

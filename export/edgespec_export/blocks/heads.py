@@ -1,0 +1,35 @@
+"""The sizes of grouped-query attention."""
+
+from dataclasses import dataclass
+
+from edgespec.bundle.ops import MAX_HEAD_DIM
+from edgespec_export.builder import Builder
+from edgespec_export.parts import Size
+from edgespec_export.refusals import refusal
+
+
+@dataclass(frozen=True)
+class Heads:
+    count: int
+    kv_count: int
+    dim: int
+
+    @property
+    def queries(self) -> Size:
+        return Size(self.count * self.dim, "num_attention_heads and head_dim")
+
+    @property
+    def keys(self) -> Size:
+        return Size(self.kv_count * self.dim, "num_key_value_heads and head_dim")
+
+
+def heads_of(model: Builder) -> Heads:
+    c = model.config
+    count, kv_count = c.num_attention_heads, c.num_key_value_heads
+    dim = int(getattr(c, "head_dim", None) or c.hidden_size // count)
+    if count % kv_count:
+        reason = f"that does not divide the {count} heads"
+        raise refusal(model.spell("num_key_value_heads"), kv_count, reason)
+    if dim % 2 or not 0 < dim <= MAX_HEAD_DIM:
+        raise refusal("head_dim", dim, f"it must be even and at most {MAX_HEAD_DIM}")
+    return Heads(count, kv_count, dim)

@@ -1,0 +1,41 @@
+"""What a model family must say about itself. docs/extending.md has an example."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from edgespec_export.blueprint import Blueprint
+from edgespec_export.builder import Builder
+from edgespec_export.original import Loader, load_with_transformers
+from edgespec_export.refusals import Spelling
+from edgespec_export.sources.base import WeightSource
+
+Fields = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Family:
+    #: The config's `model_type`.
+    name: str
+    build: Callable[[Builder], None]
+    #: Fields of the config that it implements, and that other families refuse or do not know.
+    fields: Collection[str] = ()
+    #: Of its tensors' names, but for the head's.
+    prefix: str = "model."
+    load_original: Loader = load_with_transformers
+
+    # The rest is for a family that transformers does not know.
+
+    #: Whether a config.json is this family's, whatever its `model_type`.
+    recognises: Callable[[Fields], bool] = lambda _: False
+    #: From config.json to the fields of a config that transformers knows, and further attributes.
+    translate: Callable[[Fields], tuple[Fields, Fields]] = lambda fields: (fields, {})
+    #: For transformers' name of a field, the checkpoint's own.
+    spellings: Mapping[str, str] = field(default_factory=dict)
+
+    def blueprint(
+        self, config: Any, vocab_size: int, source: WeightSource | None = None
+    ) -> Blueprint:
+        builder = Builder(config, vocab_size, source, self.prefix, Spelling(self.spellings))
+        self.build(builder)
+        return builder.blueprint
