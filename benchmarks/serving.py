@@ -1,7 +1,6 @@
 """A server process for the benchmarks."""
 
 import contextlib
-import json
 import re
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import httpx_sse
 import psutil
 
 CHAT = "/v1/chat/completions"
@@ -38,7 +38,6 @@ def connect(url: str) -> httpx.Client:
 
 def events(client: httpx.Client, body: dict[str, Any], route: str = CHAT) -> Iterator[Any]:
     streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
-    with client.stream("POST", route, json=streamed) as response:
-        for line in response.raise_for_status().iter_lines():
-            if line.startswith("data: {"):
-                yield json.loads(line.removeprefix("data: "))
+    with httpx_sse.connect_sse(client, "POST", route, json=streamed) as source:
+        source.response.raise_for_status()
+        yield from (event.json() for event in source.iter_sse() if event.data != "[DONE]")

@@ -16,7 +16,7 @@ $uv pip compile -q --python $folder --resolution lowest-direct --only-binary :al
     --extra export --extra cuda --extra onnxruntime --extra serve --extra kit --extra bench \
     >$folder/requirements.txt
 $uv pip install -q --python $folder -r $folder/requirements.txt \
-    httpx jsonschema openai pip pytest pytest-xdist scipy
+    jsonschema openai pip pytest pytest-xdist scipy
 export PATH="$PWD/$folder/bin:$PATH"
 pip install -q --no-deps --no-build-isolation --config-settings build-dir=$folder/native -e .
 pytest -q -n 2 --dist worksteal --tb=short -k 'not generated_request' --ignore tests/server/test_page.py \

@@ -1,18 +1,19 @@
-"""An OpenAI-compatible server as a rival."""
+"""An OpenAI-compatible server to compare with."""
 
 import contextlib
 import dataclasses
-import http.client
 import json
 import os
+import ssl
 import time
-import urllib.error
 import urllib.parse
-import urllib.request
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from edgespec.bench.methods import Method
+import httpx
+import httpx_sse
+
+from edgespec.bench.methods import Method, ServerError
 from edgespec.bench.turn import Turn, ends_in_a_loop
 from edgespec.decoding.options import GenerationKeywords
 from edgespec.device.monitor import Monitor, Watch
@@ -25,10 +26,6 @@ from edgespec.typed_json import parse_json
 KEY_VARIABLE = "EDGESPEC_AGAINST_KEY"
 
 _SILENCE_S = 300
-
-
-class ServerError(Exception):
-    """Its argument says what the server did."""
 
 
 def base_url(given: str) -> str:
@@ -52,7 +49,12 @@ class ServerMethod(Method):
         self, number: int, url: str, model: str | None, tokenizer: Tokenizer, monitor: Monitor
     ) -> None:
         self.name = "server" if number == 1 else f"server-{number}"
-        self._key = os.environ.get(KEY_VARIABLE if number == 1 else f"{KEY_VARIABLE}_{number}")
+        key = os.environ.get(KEY_VARIABLE if number == 1 else f"{KEY_VARIABLE}_{number}")
+        # A server that compresses would hold tokens back.
+        self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        if key:
+            self._headers["Authorization"] = f"Bearer {key.strip()}"
+        self._system_certificates = ssl.create_default_context()
         self._url, self._model, self._tokenizer = url, model, tokenizer
         # Our sensors say nothing of another machine.
         is_here = urllib.parse.urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
@@ -62,23 +64,27 @@ class ServerMethod(Method):
 
     def answer(self, messages: Sequence[Message], options: GenerationKeywords) -> Turn:
         try:
-            with self._watching() as watch:
-                turn = self._answer(messages, options)
+            with self._client() as client, self._watching() as watch:
+                turn = self._answer(client, messages, options)
             seen = watch.conditions(turn.wall_time, turn.new_tokens)
             return dataclasses.replace(turn, watts=seen.watts, throttled=seen.throttled)
-        except urllib.error.HTTPError as error:
-            raise ServerError(f"it answered with status {error.code}") from error
-        except (OSError, http.client.HTTPException) as error:
+        except httpx.HTTPStatusError as error:
+            raise ServerError(f"it answered with status {error.response.status_code}") from error
+        except httpx_sse.SSEError as error:
+            raise ServerError("its answer is not a stream of events") from error
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise ServerError(f"the connection failed: {first_line(error)}") from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ServerError(
                 f"its answer is not in OpenAI's format: {first_line(error)}"
             ) from error
 
-    def _answer(self, messages: Sequence[Message], options: GenerationKeywords) -> Turn:
+    def _answer(
+        self, client: httpx.Client, messages: Sequence[Message], options: GenerationKeywords
+    ) -> Turn:
         given: dict[str, Any] = dict(options)
         body = {
-            "model": self._model or self._first_model(),
+            "model": self._model or self._first_model(client),
             "messages": messages,
             "stream": True,
             "stream_options": {"include_usage": True},
@@ -87,7 +93,7 @@ class ServerMethod(Method):
         pieces: list[str] = []
         counted, has_ended = None, False
         start = first = end = time.perf_counter()
-        for event in self._events(body):
+        for event in _events(client, body):
             counted = (event.get("usage") or {}).get("completion_tokens") or counted
             for choice in event.get("choices") or []:
                 delta, end = choice.get("delta") or {}, time.perf_counter()
@@ -113,25 +119,27 @@ class ServerMethod(Method):
             loops=ends_in_a_loop(ids),
         )
 
-    def _first_model(self) -> str:
-        with self._open("models", None) as response:
-            self._model = str(parse_json(response.read())["data"][0]["id"])
+    def _first_model(self, client: httpx.Client) -> str:
+        listed = parse_json(client.get("models").raise_for_status().content)
+        self._model = str(listed["data"][0]["id"])
         return self._model
 
-    def _events(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        with self._open("chat/completions", json.dumps(body).encode()) as response:
-            for line in response:
-                field, _, data = line.strip().partition(b":")
-                if data.strip() == b"[DONE]":
-                    return
-                if field == b"data":
-                    yield parse_json(data)
+    def _client(self) -> httpx.Client:
+        return httpx.Client(
+            base_url=self._url,
+            headers=self._headers,
+            timeout=_SILENCE_S,
+            verify=self._system_certificates,
+            trust_env=False,  # a proxy would be timed too
+        )
 
-    def _open(self, route: str, data: bytes | None) -> Any:
-        request = urllib.request.Request(f"{self._url}/{route}", data)
-        request.add_header("Content-Type", "application/json")
-        if self._key:
-            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
-        # A proxy would be timed too.
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        return opener.open(request, timeout=_SILENCE_S)
+
+def _events(client: httpx.Client, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    content = json.dumps(body)
+    with httpx_sse.connect_sse(client, "POST", "chat/completions", content=content) as source:
+        source.response.raise_for_status()
+        for event in source.iter_sse():
+            if event.data.strip() == "[DONE]":
+                return
+            if event.data:
+                yield parse_json(event.data)

@@ -16,6 +16,10 @@ from edgespec.opening import LoadedModel
 from edgespec.text.prompt import Message, Prompt
 
 
+class ServerError(Exception):
+    """Its argument says what the server did."""
+
+
 class Method(ABC):
     name: str
 

@@ -4,9 +4,8 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
-from edgespec.bench.client import ServerError
 from edgespec.bench.journal import Answers, Journal
-from edgespec.bench.methods import Method
+from edgespec.bench.methods import Method, ServerError
 from edgespec.bench.questions import Question
 from edgespec.bench.turn import Turn
 from edgespec.decoding.options import GenerationKeywords

@@ -1,10 +1,11 @@
 """Writing to the terminal, or to a pipe that may close."""
 
 import contextlib
+import io
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 
 def emit(text: str, end: str = "\n") -> None:
@@ -22,6 +23,22 @@ def emit(text: str, end: str = "\n") -> None:
 def note(text: str) -> None:
     with contextlib.suppress(OSError):
         print(text, file=sys.stderr, flush=True)
+
+
+def table(rows: Sequence[Sequence[str]], aligns: str) -> str:
+    """Plain text, never wrapped. The first row is the header; `aligns` has < or > per column."""
+    from rich.console import Console
+    from rich.table import Table
+
+    header, *body = rows
+    grid = Table(box=None, pad_edge=False)
+    for title, align in zip(header, aligns, strict=True):
+        grid.add_column(title, justify="left" if align == "<" else "right")
+    for row in body:
+        grid.add_row(*row)
+    text = io.StringIO()
+    Console(file=text, width=10_000, color_system=None, markup=False, emoji=False).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 @contextlib.contextmanager

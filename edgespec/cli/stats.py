@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from edgespec.cli.output import emit, note
+from edgespec.cli.output import emit, note, table
 from edgespec.device.records import Summary, read_records, records_path, summarise
 
 
@@ -47,12 +47,7 @@ def _table(summaries: list[Summary]) -> str:
         ]
         for s in summaries
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = "<<<<>>>>>>>>"
-    return "\n".join(
-        "  ".join(f"{cell:{a}{w}}" for cell, a, w in zip(row, aligns, widths, strict=True))
-        for row in rows
-    )
+    return table(rows, "<<<<>>>>>>>>")
 
 
 def _figure(value: float | None, pattern: str) -> str:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypedDict
 
 from edgespec.bundle.manifest import SamplingDefaults
@@ -80,7 +80,7 @@ def resolve_options(keywords: GenerationKeywords, defaults: SamplingDefaults) ->
         known = ", ".join(GenerationKeywords.__annotations__)
         raise OptionError(f"There is no option {unknown[0]!r}; choose from {known}.")
     given = {name: value for name, value in keywords.items() if value is not None}
-    sampling = _sampling({**vars(defaults), "seed": secrets.randbits(32), **given})
+    sampling = _sampling({**asdict(defaults), "seed": secrets.randbits(32), **given})
     delta = check_number("cactus_delta", given.get("cactus_delta", 0), 0)
 
     def count(name: str, lowest: int, highest: int | None = None) -> int | None:

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Iterable
 
+from fastapi.sse import format_sse_event
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -77,7 +78,7 @@ class GenerationResponse(Response):
             self._has_begun = True
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         lines = [*map(json.dumps, events), *["[DONE]"] * is_last]
-        body = "".join(f"data: {line}\n\n" for line in lines).encode()
+        body = b"".join(format_sse_event(data_str=line) for line in lines)
         await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
 

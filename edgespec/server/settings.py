@@ -4,7 +4,6 @@ import dataclasses
 import difflib
 import ipaddress
 import re
-import sys
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -12,11 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import tomli
+
 from edgespec.backends.check import CHECK_CONTEXT
 from edgespec.backends.select import BACKENDS
 from edgespec.device.pacing import check_max_celsius
 from edgespec.drafters.select import DRAFTERS
-from edgespec.errors import DataError, OptionError, import_extra
+from edgespec.errors import DataError, OptionError
 from edgespec.model_factory import DrafterFiles, choose_drafter, fixed_tree_size
 from edgespec.opening import resolve_threads
 from edgespec.ranges import check_integer, check_number
@@ -106,10 +108,9 @@ def read_settings(
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    toml = import_extra("tomllib" if sys.version_info >= (3, 11) else "tomli", "serve", "--config")
     try:
         text = read_text(path)
-        return dict(toml.loads(text))
+        return tomli.loads(text)
     except DataError as error:
         raise OptionError(str(error)) from error
     except (ValueError, RecursionError) as error:
@@ -151,26 +152,28 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, obj
 
 def parse_text(key: str, text: str) -> object:
     """Text that is not of the key's kind is left as it is, to be refused by name."""
-    kinds = _kinds_of(key)
-    if list in kinds:
+    kind = _main_kind(_type_of(key))
+    if kind is list:
         return [part.strip() for part in text.split(",")]
-    if bool in kinds:
-        return {"1": True, "true": True, "0": False, "false": False}.get(text.lower(), text)
     try:
-        return int(text) if int in kinds else float(text) if float in kinds else text
-    except ValueError:
+        # Numbers are Python's, since msgspec refuses .5 and 08080.
+        return msgspec.convert(text, bool, strict=False) if kind is bool else kind(text)
+    except (ValueError, msgspec.ValidationError):
         return text
 
 
-def _kinds_of(key: str) -> list[type]:
+def _type_of(key: str) -> Any:
     hints = typing.get_type_hints(Settings)
     if key not in hints:
         similar = difflib.get_close_matches(key, hints, n=1)
         remedy = f"did you mean {similar[0]}?" if similar else f"choose from {', '.join(hints)}."
         raise OptionError(f"There is no key {key!r}; {remedy}")
-    hint = hints[key]
-    options = typing.get_args(hint) if isinstance(hint, types.UnionType) else [hint]
-    return [typing.get_origin(option) or option for option in options if option is not type(None)]
+    return hints[key]
+
+
+def _main_kind(hint: Any) -> Any:
+    first = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+    return typing.get_origin(first) or first
 
 
 def _check(key: str, value: Any) -> None:
@@ -178,9 +181,10 @@ def _check(key: str, value: Any) -> None:
         shown = "not valid" if key == "api_key" else repr(value)
         return OptionError(f"{key} is {shown}; {remedy}.")
 
-    kinds = _kinds_of(key)
-    if type(value) not in kinds and not (type(value) is int and float in kinds):
-        raise refuse(f"give {_KINDS[kinds[0]]}")
+    try:
+        msgspec.convert(value, hint := _type_of(key))
+    except msgspec.ValidationError as error:
+        raise refuse(f"give {_KINDS[_main_kind(hint)]}") from error
     if isinstance(value, str) and not (value and value.isprintable()):
         raise refuse("give printable text, or leave it out")
     choices = {"backend": BACKENDS, "drafter": tuple(DRAFTERS)}
@@ -189,7 +193,7 @@ def _check(key: str, value: Any) -> None:
     if key == "api_key" and not re.fullmatch(r"[!-~]+", value):
         raise refuse("use ASCII letters, digits and punctuation")
     if key == "allow_origins" and not all(
-        isinstance(origin, str) and (origin == "*" or _ORIGIN.fullmatch(origin)) for origin in value
+        origin == "*" or _ORIGIN.fullmatch(origin) for origin in value
     ):
         raise refuse('list origins such as "http://localhost:3000", in lower case and with no path')
     whole = {"port": (0, 65535), "max_queue": (0, 1024), "context": (CHECK_CONTEXT, None)}

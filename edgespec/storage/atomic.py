@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from boltons.fileutils import atomic_save
+
 from edgespec.errors import ResourceError
 from edgespec.typed_json import parse_json
 
@@ -32,11 +34,10 @@ def read_cached_json(path: Path) -> Any:
 
 def write_cached_json(path: Path, value: object) -> None:
     """For what can be computed again: a read-only cache costs time, but stops nothing."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}")
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ResourceError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        scratch.write_text(json.dumps(value))
-        scratch.replace(path)
+        with replacing_file(path) as file:
+            file.write(json.dumps(value).encode())
 
 
 @contextlib.contextmanager
@@ -45,17 +46,20 @@ def replacing_file(target: Path, remedy: str = "choose another --output") -> Ite
     scratch = target.with_name(f".{target.name}.{os.getpid()}")
     try:
         _remove_abandoned_scratch(target)
-        with scratch.open("wb") as file:
+        # Resolved, since the library would drop a ".." that follows a link.
+        resolved = Path(os.path.realpath(target.parent), target.name)
+        saving = atomic_save(str(resolved), part_file=scratch.name)
+        with contextlib.ExitStack() as lock, saving as file:
+            # A second descriptor keeps the lock until the closed file has been renamed.
+            lock.callback(os.close, os.dup(file.fileno()))
             fcntl.flock(file, fcntl.LOCK_EX)
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-            scratch.replace(target)
     except OSError as error:
         raise ResourceError(
             f"Cannot write {target} ({error.strerror}); check it, or {remedy}."
         ) from error
     finally:
+        # The library leaves it behind if the disk is full.
         with contextlib.suppress(OSError):
             scratch.unlink()
 
@@ -145,9 +149,7 @@ def _move_over(source: Path, target: Path) -> None:
 
 def _exchange(a: Path, b: Path) -> bool:
     """Swaps two folders in one step. Some file systems, such as NFS, cannot."""
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    if renameat2 is None:
-        return False
+    renameat2 = ctypes.CDLL(None).renameat2
     return bool(renameat2(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE) == 0)
 
 

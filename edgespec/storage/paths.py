@@ -4,18 +4,15 @@ import os
 import re
 from pathlib import Path
 
+import platformdirs
+
 
 def cache_home() -> Path:
-    return _xdg_home("XDG_CACHE_HOME", ".cache")
+    return platformdirs.user_cache_path("edgespec")
 
 
 def state_home() -> Path:
-    return _xdg_home("XDG_STATE_HOME", ".local/state")
-
-
-def _xdg_home(variable: str, default: str) -> Path:
-    home = Path(os.environ.get(variable, ""))
-    return (home if home.is_absolute() else Path.home() / default) / "edgespec"
+    return platformdirs.user_state_path("edgespec")
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:

@@ -1,8 +1,9 @@
 """Text files, as editors and shells save them."""
 
-import codecs
 from pathlib import Path
 from typing import IO
+
+import webencodings
 
 from edgespec.errors import DataError
 from edgespec.storage.disk import format_bytes
@@ -13,11 +14,10 @@ MOST_TEXT_BYTES = 100 * 10**6
 
 def decode_text(data: bytes) -> str:
     """The same text, whether it was echoed or saved on Windows. Raises ValueError if it is none."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
+        line = error.object[: error.start].count(b"\n") + 1
         raise ValueError(f"is not UTF-8 text (see byte {error.start}, in line {line})") from error
     if "\0" in text:
         raise ValueError("has NUL bytes, so it is not text")

@@ -1,4 +1,4 @@
-"""The bundle's tokenizer, on versions 0.x and 1.x of the tokenizers library."""
+"""The bundle's tokenizer."""
 
 import functools
 import hashlib
@@ -23,10 +23,8 @@ class Tokenizer:
     def __init__(self, definition: str, end_ids: Iterable[int] = (), template: str = "") -> None:
         # It is rarely needed again, and as a string it takes several megabytes.
         self._packed_definition = zlib.compress(definition.encode(), 1)
-        self._plain = _compile(definition)
-        added = getattr(self._plain, "added_tokens", None)
-        if added is None:
-            added = self._plain.get_added_tokens_decoder()
+        self._plain = tokenizers.Tokenizer.from_str(definition)
+        added = self._plain.get_added_tokens_decoder()
         names: dict[int, str] = {index: token.content for index, token in added.items()}
         self._silent_ids = {index for index, token in added.items() if token.special}
         special = self._silent_ids | (set(end_ids) & names.keys())
@@ -132,7 +130,7 @@ class Tokenizer:
         definition["post_processor"] = None
         for token in definition["added_tokens"]:
             token["content"] = aliases.get(token["content"], token["content"])
-        return _compile(json.dumps(definition)), aliases
+        return tokenizers.Tokenizer.from_str(json.dumps(definition)), aliases
 
     def _translate(self, aliased: Any, aliases: dict[str, str], ids: list[int]) -> list[int]:
         """Ids of the aliased tokenizer as ours. Renaming may have renumbered the added tokens."""
@@ -152,11 +150,6 @@ class Tokenizer:
         index = model.get("unk_id")
         piece: str | None = model.get("unk_token") if index is None else model["vocab"][index][0]
         return piece
-
-
-def _compile(definition: str) -> Any:
-    tokenizer = tokenizers.Tokenizer.from_str(definition)
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:

@@ -178,6 +178,7 @@ def test_an_interrupted_run_resumes(bench, tmp_path, monkeypatch):
 WHOLE = b"""data: {"choices": [{"delta": {"content": "all at once"}, "finish_reason": "stop"}]}
 
 data: {"choices": [{"delta": {}}], "usage": {"completion_tokens": 9}}
+
 """
 
 
@@ -199,10 +200,11 @@ def server(fail, keys=None):
             events += [{"choices": [], "usage": {"completion_tokens": 4}}]
             return self.reply("".join(f"data: {json.dumps(e)}\n\n" for e in events).encode())
 
-        def reply(self, body, status=200):
+        def reply(self, body, status=200, kind="text/event-stream"):
             if keys is not None:
                 keys.add(self.headers["Authorization"])
             self.send_response(status)
+            self.send_header("Content-Type", kind)
             self.end_headers()
             self.wfile.write(body)
 
@@ -215,7 +217,7 @@ def server(fail, keys=None):
         listening.shutdown()
 
 
-def test_a_server_is_a_rival(bench, tmp_path):
+def test_a_server_is_compared(bench, tmp_path):
     with server(None) as (url, bodies):
         summary = bench("--drafters", "none", "--against", url)
     assert summary["methods"]["server"]["overall"]["mean_accepted"] is None
@@ -228,12 +230,13 @@ def test_a_server_is_a_rival(bench, tmp_path):
     "fail",
     [
         lambda h: h.reply(b"", 500),
-        lambda h: h.reply(b"data: {\n"),
+        lambda h: h.reply(b"data: {\n\n"),
         lambda h: h.reply(b""),
         lambda h: None,
         lambda h: h.reply(WHOLE.replace(b"9", b"1e999")),
+        lambda h: h.reply(b"{}", kind="application/json"),
     ],
-    ids=["status", "garbage", "cut short", "no reply", "no count"],
+    ids=["status", "garbage", "cut short", "no reply", "no count", "no stream"],
 )
 def test_a_failing_server_loses_only_its_own_column(bench, fail):
     with server(fail) as (url, _):

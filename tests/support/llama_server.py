@@ -28,6 +28,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def reply(self, body, status):
         self.send_response(status)
+        self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
         self.wfile.write(body.encode())
 

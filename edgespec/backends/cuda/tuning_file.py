@@ -92,7 +92,6 @@ def _parse(content: Any, gpu: Gpu) -> tuple[Tuned | None, str | None]:
         if set(changed) - {_POWER_MODE}:
             return None, problem
         tuning = as_type(Tuning, content["tuning"])
-        tuning = dataclasses.replace(tuning, steps={int(n): s for n, s in tuning.steps.items()})
         cubins = compiler.cubins_from_json(json.dumps(content["kernels"]).encode())
     except _DAMAGE:
         return None, "is damaged"
