@@ -50,15 +50,15 @@ constexpr Kernel kernel(const char* name) {
   WITH_STAGES(__VA_ARGS__, 32, 1) WITH_STAGES(__VA_ARGS__, 24, 2) WITH_STAGES(__VA_ARGS__, 48, 2)
 #define DENSE(...) \
   KERNEL(embed<__VA_ARGS__>) USUAL_ROWS(linear, __VA_ARGS__) USUAL_ROWS(head, __VA_ARGS__)
-#define SPARSE(...) \
-  USUAL_ROWS(multiply_experts, __VA_ARGS__) WITH_STAGES(accumulate_experts, __VA_ARGS__)
-#define EXPORTED(...) DENSE(__VA_ARGS__) TUNED_ROWS(linear, __VA_ARGS__)
+#define FORMAT(...) DENSE(__VA_ARGS__) USUAL_ROWS(multiply_experts, __VA_ARGS__)
+#define NARROW(...) WITH_STAGES(accumulate_experts, __VA_ARGS__)
+#define EXPORTED(...) FORMAT(__VA_ARGS__) TUNED_ROWS(linear, __VA_ARGS__)
 
 // clang-format off
 constexpr Kernel kKernels[] = {
     EXPORTED(4, 64) EXPORTED(4, 128) EXPORTED(8, 32) EXPORTED(16, 32) EXPORTED(32, 32)
-    DENSE(4, 32) DENSE(8, 64) DENSE(8, 128)
-    SPARSE(4, 64) SPARSE(8, 32) SPARSE(16, 32) SPARSE(32, 32)
+    FORMAT(4, 32) FORMAT(8, 64) FORMAT(8, 128)
+    NARROW(4, 32) NARROW(4, 64) NARROW(8, 32) NARROW(8, 64) NARROW(16, 32) NARROW(32, 32)
     KERNEL(route) KERNEL(activate_experts) KERNEL(combine_experts)
     KERNEL(write_kv<16>) KERNEL(attend<16, 1>) KERNEL(attend<16, 2>)
     KERNEL(write_kv<32>) KERNEL(attend<32, 1>) KERNEL(attend<32, 2>)

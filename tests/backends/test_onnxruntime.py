@@ -80,13 +80,6 @@ def test_embed_linear_and_head(bits, group_size, tmp_path):
     assert worst_error(RandomModel(tmp_path, bits, group_size).add_mlp().finish()) < FLOAT32_ERROR
 
 
-def test_formats_can_be_mixed(tmp_path):
-    model = RandomModel(tmp_path, 4, hidden=128)
-    for model.bits, model.group_size in FORMATS:
-        model.add_mlp()
-    assert worst_error(model.finish()) < FLOAT32_ERROR
-
-
 @pytest.mark.parametrize("bits", [4, 8, 16])
 def test_a_matrix_of_several_pieces(bits, tmp_path):
     model = RandomModel(tmp_path, bits, hidden=1000).add_mlp(inner=PIECE_WEIGHTS // 1000 + 7)

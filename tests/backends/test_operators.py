@@ -8,6 +8,7 @@ from edgespec.bundle.tensors import Matrix, pack_nibbles
 from edgespec.selftest.compare import compare
 from edgespec.tree import TOP_K, Tree
 from tests.support import targets
+from tests.support.formats import INTEGER_FORMATS, ImportedModel, with_int8_activations
 from tests.support.graphs import (
     FORMATS,
     VOCAB_SIZE,
@@ -60,24 +61,10 @@ def test_keys_and_values_beyond_the_fp16_range(isa, tmp_path):
     assert_matches_reference(model, isa, 20, rows=[9])
 
 
-def with_int8_activations(x, matrix, weights):
-    """The product with activations rounded as docs/quantisation.md says, in float64."""
-    size = matrix.group_size if matrix.bits == 4 else 32
-    blocks = np.pad(x, [(0, 0), (0, -x.shape[1] % size)]).reshape(len(x), -1, size)
-    bounds = np.abs(blocks).max(-1, keepdims=True)
-    if matrix.bits == 8:
-        fours = blocks.reshape(*blocks.shape[:2], 2, 8, 2)
-        sides = [np.maximum(sign * fours, 0).sum((2, 4)) for sign in (1, -1)]
-        bounds = np.maximum(*sides).max(-1, keepdims=True) * 127 / 126
-    rounded = np.round(blocks * (127 / bounds.astype(np.float64))) * bounds / 127
-    rounded = rounded.reshape(len(x), -1)[:, : x.shape[1]]
-    return rounded @ weights.dequantise(matrix).astype(np.float64).T
-
-
-@pytest.mark.parametrize(("bits", "group_size"), FORMATS[:6])
+@pytest.mark.parametrize(("bits", "group_size"), INTEGER_FORMATS)
 def test_integer_products_are_exact(isa, bits, group_size, tmp_path):
-    model = RandomModel(tmp_path, bits, group_size, hidden=141).finish()
-    tree = Tree.chain(list(range(11)))
+    model = ImportedModel(tmp_path, [(bits, group_size)], hidden=141).finish()
+    tree = Tree.chain([*range(9), 10, 11])  # token 9 is all zeros
     assert (
         relative_error(
             all_logits(model.backend(isa), tree), model.reference([], tree, with_int8_activations)
@@ -86,17 +73,17 @@ def test_integer_products_are_exact(isa, bits, group_size, tmp_path):
     )
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("bits", "value"), [(4, 15), (8, 127), (8, -128)])
 @pytest.mark.parametrize("pattern", [(1, 1), (-1, -1), (1, -1), (1, 0), (0.5, 0.5, 1, 0)])
-def test_extreme_operands_do_not_saturate(isa, bits, pattern, tmp_path):
+def test_extreme_operands_do_not_saturate(isa, bits, value, pattern, tmp_path):
     model = RandomModel(tmp_path, 32, hidden=64)
     rows = np.resize(np.float32(pattern), (VOCAB_SIZE, 64))
     model.operators[0] = type(model.operators[0])("x0", Matrix(32, 32, 64, model.tensor(rows)))
     ones = model.tensor(np.ones((VOCAB_SIZE, 2), np.float16))
     if bits == 8:
-        head = Matrix(8, 32, 64, model.tensor(np.full(rows.shape, 127, np.int8)), ones)
+        head = Matrix(8, 32, 64, model.tensor(np.full(rows.shape, value, np.int8)), ones)
     else:
-        nibbles = pack_nibbles(np.full(rows.shape, 15, np.uint8))
+        nibbles = pack_nibbles(np.full(rows.shape, value, np.uint8))
         head = Matrix(4, 32, 64, model.tensor(nibbles), ones, ones)
     model.vector = lambda length: model.tensor(np.ones(length, np.float32))
     tree = Tree.chain([0])

@@ -18,7 +18,6 @@ from edgespec.backends.cuda.driver import Gpu
 from edgespec.backends.cuda.memory import KERNELS_OF_EVERY_MODEL, Needs
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import OPTIONAL_STEP_ROWS, STAGES, STEP_ROWS, StepTuning, Tuning
-from edgespec.bundle.ops import EXPERT_GROUP_SIZES
 from edgespec.selftest.random_model import ExpertShape
 from edgespec.tree import Tree
 from tests.support import gpu
@@ -34,12 +33,11 @@ GPUS = {each.architecture: each for each in (ORIN, RTX, H100, THOR)}
 @functools.cache
 def _plans():
     plans = []
-    for bits, group_size in {*FORMATS, *EXPERT_GROUP_SIZES.items()}:
+    for bits, group_size in FORMATS:
         with tempfile.TemporaryDirectory() as folder:
             model = RandomModel(Path(folder), bits, group_size).add_shared_direction()
             model.add_attention(2, 2, 256).add_attention(2, 2, 32)
-            if group_size == EXPERT_GROUP_SIZES[bits]:
-                model.add_experts(ExpertShape(3, 8, top_k=1)).add_experts(ExpertShape(512, 1))
+            model.add_experts(ExpertShape(3, 8, top_k=1)).add_experts(ExpertShape(512, 1))
             plans.append(plan_of(model.finish().graph))
     return plans
 

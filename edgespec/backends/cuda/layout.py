@@ -10,6 +10,7 @@ TILE_OUTPUTS = 16
 #: The outputs of a block, and the most inputs of a chunk.
 SPAN = 128
 FLOAT_BYTES = 4
+_NARROW_CHUNK = 64
 
 
 def divide_up(count: int, by: int) -> int:
@@ -31,6 +32,8 @@ class Layout:
     def of(matrix: Matrix | MatrixRecord, swiglu: object = False, narrow: bool = False) -> "Layout":
         # The groups of floats only pad their rows.
         group_size = matrix.group_size if matrix.bits <= 8 else 32
+        # A group lies within one chunk, so a wider one repeats its scale.
+        group_size = min(group_size, _NARROW_CHUNK if narrow else SPAN)
         return Layout(matrix.bits, group_size, matrix.outputs, matrix.inputs, bool(swiglu), narrow)
 
     @staticmethod
@@ -61,7 +64,7 @@ class Layout:
 
     @property
     def chunk_inputs(self) -> int:
-        return min(64 if self.narrow else SPAN, 1024 // self.bits)
+        return min(_NARROW_CHUNK if self.narrow else SPAN, 1024 // self.bits)
 
     @property
     def chunks(self) -> int:

@@ -151,13 +151,16 @@ def _read_tiles(
     weights: WeightFile, layout: Layout, tiles: range, tensor: Tensor, inputs_per_entry: int
 ) -> NDArray[Any]:
     """[tiles, chunks, 16 rows, entries of a chunk], padded with zeros."""
-    entries = layout.chunk_inputs // inputs_per_entry
+    entries = divide_up(layout.chunk_inputs, inputs_per_entry)
     halves = range(0, layout.outputs, layout.width)
     rows = TILE_OUTPUTS // len(halves)
     padded = np.zeros((len(halves), len(tiles) * rows, layout.chunks * entries), tensor.dtype)
     for half, base in zip(padded, halves, strict=True):
         stop = min(tiles.stop * rows, layout.width)
-        stored = weights.read(tensor, base + tiles.start * rows, base + stop)[:, : half.shape[1]]
+        stored = weights.read(tensor, base + tiles.start * rows, base + stop)
+        if inputs_per_entry > layout.chunk_inputs:
+            stored = stored.repeat(inputs_per_entry // layout.chunk_inputs, axis=1)
+        stored = stored[:, : half.shape[1]]
         half[: len(stored), : stored.shape[1]] = stored
     by_tile = padded.reshape(len(halves), len(tiles), rows, layout.chunks, entries)
     return by_tile.transpose(1, 3, 0, 2, 4).reshape(

@@ -11,7 +11,7 @@ from edgespec.bundle.ops.forward import ForwardPass, product, rms_norm, silu
 from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile
 
 MAX_EXPERTS = 512
-#: By bits. Each further one would need GPU kernels of its own.
+#: What export gives experts, by bits.
 EXPERT_GROUP_SIZES = {4: 64, 8: 32, 16: 32, 32: 32}
 
 
@@ -66,9 +66,8 @@ class SparseExperts(Operator):
 
     def fits(self, widths: Mapping[str, int]) -> bool:
         hidden, inner = self.router.inputs, self.down.inputs
-        matrices = (self.router, self.up, self.down)
         return (
-            all(m.is_well_formed() and m.group_size == EXPERT_GROUP_SIZES[m.bits] for m in matrices)
+            all(matrix.is_well_formed() for matrix in (self.router, self.up, self.down))
             and self.router.bits == 32
             and 0 <= self.top_k <= self.experts
             and 0 < self.experts <= MAX_EXPERTS
