@@ -23,7 +23,8 @@ from edgespec_export.quantise import FLOAT32, Role
 from edgespec_export.refusals import Spelling, refusal
 from edgespec_export.sources.base import WeightSource
 
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_MOST_TOKENS = 2**31 - 1
+_LAYER_TYPES = {"attention", "full_attention", "sliding_attention"}
 
 
 class Builder:
@@ -108,6 +109,9 @@ class Builder:
         recipes = [self.blueprint.recipes[name_of(matrix)] for matrix in consumers]
         matrices = tuple(recipe for recipe in recipes if isinstance(recipe, MatrixRecipe))
         self.blueprint.smooth_groups.append(SmoothGroup(tuple(producers), matrices))
+
+    def extend_context(self, tokens: float) -> None:
+        self.blueprint.max_context = int(max(self.blueprint.max_context, min(tokens, _MOST_TOKENS)))
 
     def limit_context(self, tokens: int | None) -> None:
         self.blueprint.max_context = int(min(self.blueprint.max_context, tokens or math.inf))

@@ -1,6 +1,8 @@
 """config.json. A field that changes the arithmetic is implemented, or refused by name."""
 
+import json
 import logging
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -66,7 +68,8 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 }
 _NOT_ARITHMETIC = re.compile(
     r"_.*|.*_token_id|.*_version|.*dropout.*|unsloth.*|transformers\.js_config|auto_map"
-    r"|is_llama_config|router_aux_loss_coef|max_window_layers|max_sequence_length|torch_dtype|pretraining_tp"
+    r"|is_llama_config|router_aux_loss_coef|max_window_layers|max_sequence_length|torch_dtype"
+    r"|pretraining_tp|init_method"
 )
 # Read by us whether or not the family's own config has them.
 _IMPLEMENTED = {"rope_theta", "rope_scaling", "head_dim", "sliding_window", "layer_types"}
@@ -93,7 +96,7 @@ def parse_config(given: Mapping[str, Any]) -> tuple[Family, Any]:
     """With transformers' config object, which knows old spellings and each family's defaults."""
     family = _family_of(given)
     translated, attributes = family.translate(given)
-    fields = dict(translated)
+    fields = json.loads(json.dumps(translated), object_hook=_special_float)
     model_type, classes = fields["model_type"], fields.get("architectures")
     if classes and f"{model_type.replace('_', '')}forcausallm" not in str(classes).lower():
         raise refusal("architectures", classes)
@@ -107,12 +110,13 @@ def parse_config(given: Mapping[str, Any]) -> tuple[Family, Any]:
     epsilon = fields.get("rms_norm_eps", 0)
     if type(epsilon) not in (int, float) or not 0 <= epsilon < 1:
         raise refusal("rms_norm_eps", epsilon, "it must be a small number")
-    for name, neutral in _NEUTRAL_VALUES.items():
+    neutral_values = _NEUTRAL_VALUES | {name: (value,) for name, value in family.neutral.items()}
+    for name, neutral in neutral_values.items():
         if name not in family.fields and fields.get(name) not in (None, *neutral):
             raise refusal(name, fields[name])
 
     generation_fields = transformers.GenerationConfig().to_dict()
-    _check_unknown(fields, {*own_fields, *generation_fields})
+    _check_unknown(fields, {*own_fields, *generation_fields, *neutral_values, *_IMPLEMENTED})
     fields.pop("auto_map", None)
     try:
         config = config_class.from_dict(fields | {"return_dict": True})
@@ -127,6 +131,11 @@ def parse_config(given: Mapping[str, Any]) -> tuple[Family, Any]:
     return family, config
 
 
+def _special_float(value: dict[str, Any]) -> Any:
+    """transformers saves infinity so."""
+    return math.inf if value == {"__float__": "Infinity"} else value
+
+
 def _family_of(fields: Mapping[str, Any]) -> Family:
     recognised = (family for family in FAMILIES.values() if family.recognises(fields))
     if family := next(recognised, None) or FAMILIES.get(str(fields.get("model_type"))):
@@ -138,7 +147,6 @@ def _family_of(fields: Mapping[str, Any]) -> Family:
 
 
 def _check_unknown(fields: Mapping[str, Any], known: set[str]) -> None:
-    known = known | _IMPLEMENTED | _NEUTRAL_VALUES.keys()
     unknown = [
         name
         for name, value in fields.items()

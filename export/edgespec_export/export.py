@@ -19,6 +19,7 @@ from edgespec.storage.atomic import replacing_folder
 from edgespec.storage.disk import require_disk, sha256_of
 from edgespec.storage.paths import user_path
 from edgespec.tree import MAX_CHUNK_ROWS, TOP_K
+from edgespec_export.blocks.rope import use_long_table
 from edgespec_export.checkpoint import read_tensors
 from edgespec_export.config import read_config
 from edgespec_export.generation import GenerationConfig
@@ -46,6 +47,7 @@ def export_bundle(
     progress: Progress = lambda *_: None,
     drop_unsupported: bool = False,
     add_files: Callable[[Path, Manifest], None] = lambda *_: None,
+    long_context: bool = False,
 ) -> Manifest:
     """`progress` gets a stage's name, the work done and its total, which is 0 if unknown.
 
@@ -56,6 +58,8 @@ def export_bundle(
     progress(f"Reading {model}", 0, 0)
     source = ModelSource(model)
     family, config = read_config(source.folder)
+    if long_context:
+        use_long_table(config)
     # The blocks refuse what they lack, before any weight is downloaded.
     family.blueprint(config, config.vocab_size)
     tokenizer = read_tokenizer(source.folder, config)

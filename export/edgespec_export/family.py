@@ -20,6 +20,8 @@ class Family:
     build: Callable[[Builder], None]
     #: Fields of the config that it implements, and that other families refuse or do not know.
     fields: Collection[str] = ()
+    #: Fields that it does not implement, with the value at which each changes nothing.
+    neutral: Fields = field(default_factory=dict)
     #: Of its tensors' names, but for the head's.
     prefix: str = "model."
     load_original: Loader = load_with_transformers

@@ -23,6 +23,24 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 256,
+}
+
+
+def longrope(pairs, trained):
+    factors = {"short_factor": np.linspace(1, 2, pairs), "long_factor": np.linspace(1.5, 9, pairs)}
+    tables = {name: values.tolist() for name, values in factors.items()}
+    return {
+        "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **tables},
+        "original_max_position_embeddings": trained,
+    }
+
+
+PHI_4_MINI = {"hidden_size": 96, "partial_rotary_factor": 0.75, "tie_word_embeddings": True}
 VARIANTS = {
     "llama": ("llama", {}),
     "llama-tied-with-biases": (
@@ -38,6 +56,20 @@ VARIANTS = {
     "mistral-with-window": ("mistral", {"sliding_window": 300}),
     "qwen2": ("qwen2", {"num_key_value_heads": 6}),
     "qwen3": ("qwen3", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
+    "qwen3-yarn": ("qwen3", {"rope_parameters": YARN}),
+    "qwen2-yarn-with-settings": (
+        "qwen2",
+        {
+            "rope_parameters": YARN
+            | {"beta_fast": 8, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}
+        },
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "granite-4": ("granitemoehybrid", {"tie_word_embeddings": True}),
+    "granite-4-without-rope": ("granitemoehybrid", {"position_embedding_type": "nope"}),
+    "phi-3": ("phi3", {"sliding_window": 300}),
+    "phi-3.5": ("phi3", longrope(6, trained=320)),
+    "phi-4-mini": ("phi3", PHI_4_MINI | longrope(6, trained=320)),
 }
 TOKENS = np.random.default_rng(0).integers(checkpoints.VOCAB_SIZE, size=300).tolist()
 
@@ -71,6 +103,62 @@ def test_logits_match_transformers(variant, tmp_path):
     family, fields = VARIANTS[variant]
     model = checkpoints.random_model(family, **fields)
     assert_exports_as(checkpoints.save(tmp_path / "model", model), model, tmp_path)
+
+
+def test_yarn_extends_the_context(tmp_path):
+    folder = checkpoints.save(tmp_path / "model", checkpoints.random_model(rope_parameters=YARN))
+    assert export_bundle(str(folder), tmp_path / "bundle", "fp32").sizes.max_context == 4 * 256
+
+
+def test_a_bundle_has_one_of_longropes_tables(checkpoint, tmp_path):
+    model = checkpoints.random_model("phi3", **PHI_4_MINI | longrope(6, trained=64))
+    folder = checkpoints.save(tmp_path / "model", model)
+    # As it is published.
+    own_code = {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "interpolate_factor": 1}
+    checkpoints.edit_json(folder / "config.json", full_attn_mod=1, lm_head_bias=False, **own_code)
+    for long_context, tokens, limit in [(False, TOKENS[:60], 64), (True, TOKENS, 700)]:
+        manifest = export_bundle(
+            str(folder), tmp_path / "bundle", "fp32", long_context=long_context
+        )
+        assert manifest.sizes.max_context == limit
+        error = logits_of(tmp_path / "bundle", tokens) - original_logits(model, tokens)
+        assert np.abs(error).max() < 1e-3
+    with pytest.raises(edgespec.ExportError, match="LongRoPE, which this model does not use"):
+        export_bundle(str(checkpoint), tmp_path / "bundle", long_context=True)
+
+
+@pytest.mark.parametrize("variant", ["phi-4-mini", "granite-4"])
+def test_smoothing_keeps_the_function_of_fused_matrices(variant, tmp_path, monkeypatch):
+    family, fields = VARIANTS[variant]
+    model = checkpoints.random_model(family, **fields)
+    folder = checkpoints.save(tmp_path / "model", model)
+    smoothed = export_bundle(str(folder), tmp_path / "bundle").quality
+    monkeypatch.setattr(Builder, "smooth", lambda *_: None)
+    plain = export_bundle(str(folder), tmp_path / "bundle").quality
+    assert plain.kl_divergence != smoothed.kl_divergence < 1.5 * plain.kl_divergence
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes", "named"),
+    [
+        ("granite-4", {"layer_types": ["mamba", "attention"]}, "Mamba layers"),
+        ("granite-4", {"num_local_experts": 4}, "num_local_experts"),
+        ("granite-4", {"shared_intermediate_size": 0}, "shared_intermediate_size"),
+        ("granite-4", {"normalization_function": "layernorm"}, "normalization_function"),
+        ("phi-3", {"lm_head_bias": True}, "lm_head_bias"),
+        ("phi-3", {"rope_parameters": {"partial_rotary_factor": 0.3}}, "partial_rotary_factor"),
+        ("phi-3.5", longrope(5, trained=320), "short_factor"),
+        ("qwen3-yarn", {"rope_parameters": YARN | {"factor": -1}}, "factor"),
+        ("qwen3-yarn", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+    ],
+)
+def test_a_variant_is_refused_by_name_without_its_weights(variant, changes, named, tmp_path):
+    family, fields = VARIANTS[variant]
+    checkpoints.random_model(family, **fields).config.save_pretrained(tmp_path)
+    checkpoints.edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(edgespec.ExportError, match=f"{named}.*; "):
+        export_bundle(str(tmp_path), tmp_path / "bundle")
 
 
 def test_a_window_that_no_layer_uses(tmp_path):

@@ -28,7 +28,7 @@ def assert_refused(folder, pattern, weights="int8", error=ExportError):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported.*llama, mistral, mixtral, qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported.*llama, mistral, mixtral, phi3, qwen2"),
         ({"model_type": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act"),
@@ -36,7 +36,8 @@ def assert_refused(folder, pattern, weights="int8", error=ExportError):
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_scaling.*yarn"),
+        ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling.*dynamic"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "freq_factor"),
         ({"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 4]}}, "mrope_section"),

@@ -131,7 +131,7 @@ def test_a_near_tie_between_experts_is_not_mistaken_for_nonsense(family, weights
         ("expert_act_func", "gelu"),
         ("expert_act_norm_type", "other"),
         ("moe_router_enable_expert_bias", True),
-        ("rope_scaling", {"rope_type": "yarn", "factor": 2.0}),
+        ("rope_scaling", {"rope_type": "dynamic", "factor": 2.0}),
         ("moe_layer_freq", 1),
         ("num_experts", "many"),
         ("num_experts", 600),

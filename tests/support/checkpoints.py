@@ -34,6 +34,7 @@ SIZES = {
     "initializer_range": 0.15,
     "bos_token_id": 1,
     "eos_token_id": 2,
+    "pad_token_id": None,
 }
 _MULTIPLIERS = {
     "embedding_multiplier": 12.0,
@@ -44,6 +45,14 @@ _MULTIPLIERS = {
 _FIELDS_OF_FAMILIES = {
     "granite": _MULTIPLIERS,
     "granitemoe": _MULTIPLIERS | {"num_local_experts": 7, "num_experts_per_tok": 3},
+    "granitemoehybrid": _MULTIPLIERS
+    | {
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 90,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 2,
+    },
     "mixtral": {"num_local_experts": 4},
     "qwen3": {"head_dim": 20},
     "qwen3_moe": {

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from edgespec.bundle.ops import Linear, TreeAttention
 from edgespec.bundle.tensors import Tensor
 from edgespec_export.blocks.heads import heads_of
+from edgespec_export.blocks.rope import Rope
 from edgespec_export.blocks.stream import Stream
 from edgespec_export.builder import Layer
 from edgespec_export.parts import Part, Size
@@ -13,7 +14,7 @@ from edgespec_export.parts import Part, Size
 def attention(
     layer: Layer,
     x: Stream,
-    rope: Tensor,
+    rope: Rope,
     *,
     qkv: Sequence[Part] | None = None,
     bias: bool = False,
@@ -26,16 +27,17 @@ def attention(
     # A sliding window changes nothing until a text is longer, so no longer one is allowed.
     model.limit_context(getattr(model.config, "sliding_window", None))
     rows = {"q": heads.queries, "k": heads.keys, "v": heads.keys}
-    parts = qkv or [layer.weight(f"self_attn.{n}_proj", rows[n], model.hidden) for n in "qkv"]
-    head = Size(heads.dim, "head_dim")
-    query_norm, key_norm = (
-        model.vector(layer.name(norm), layer.weight(f"self_attn.{norm}", head)) if qk_norm else None
-        for norm in ("q_norm", "k_norm")
-    )
-    gain, out = (
-        layer.gain("input_layernorm"),
-        layer.weight("self_attn.o_proj", model.hidden, heads.queries),
-    )
+    q, k, v = qkv or [layer.weight(f"self_attn.{n}_proj", rows[n], model.hidden) for n in "qkv"]
+    # A norm would undo a factor on the queries, so there its gain takes it.
+    parts = [*rope.arrange(q, scaled=not qk_norm), *rope.arrange(k), v]
+
+    def head_norm(name: str) -> Tensor:
+        gain = layer.weight(f"self_attn.{name}", Size(heads.dim, "head_dim"))
+        return model.vector(layer.name(name), *rope.arrange(gain, scaled=name == "q_norm"))
+
+    query_norm, key_norm = map(head_norm, ["q_norm", "k_norm"]) if qk_norm else (None, None)
+    gain = layer.gain("input_layernorm")
+    out = layer.weight("self_attn.o_proj", model.hidden, heads.queries)
     project = Linear(
         x.value,
         layer.name("qkv"),
@@ -50,8 +52,8 @@ def attention(
         heads.count,
         heads.kv_count,
         heads.dim,
-        scale=heads.dim**-0.5 if scale is None else scale,
-        frequencies=rope,
+        scale=(heads.dim**-0.5 if scale is None else scale) * rope.score_factor,
+        frequencies=rope.frequencies,
         query_norm=query_norm,
         key_norm=key_norm,
         epsilon=model.config.rms_norm_eps,

@@ -6,6 +6,7 @@ from edgespec.bundle.ops import Linear
 from edgespec_export.blocks.stream import Stream
 from edgespec_export.builder import Layer
 from edgespec_export.parts import Part, Size
+from edgespec_export.refusals import require_count
 
 NORM = "post_attention_layernorm"
 
@@ -46,6 +47,7 @@ def gated_mlp(
 def swiglu_parts(layer: Layer, names: Sequence[str], width: Size) -> list[Part]:
     """Gate, up and down."""
     *widening, down = names
+    require_count(width.fields, width.length)
     hidden = layer.model.hidden
     if len(widening) == 1:
         both = layer.weight(widening[0], Size(2 * width.length, width.fields), hidden)

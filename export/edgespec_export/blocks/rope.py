@@ -1,51 +1,131 @@
-"""RoPE's angle per position, for each pair of a head's dimensions."""
+"""Rotary position embeddings. Every variant becomes a table of frequencies and an order of rows."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from edgespec.bundle.tensors import Floats, Tensor
+from edgespec.bundle.tensors import Tensor
+from edgespec.errors import ExportError
 from edgespec_export.blocks.heads import heads_of
 from edgespec_export.builder import Builder
+from edgespec_export.parts import Part
 from edgespec_export.refusals import refusal
 
-_PARAMETERS = {
+_FIELD = "rope_scaling (rope_parameters)"
+_TRAINED = "original_max_position_embeddings"
+_NEEDED = {
     "default": (),
     "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", _TRAINED),
+    "yarn": (_TRAINED,),
+    "longrope": ("short_factor", "long_factor", _TRAINED),
 }
-_FIELD = "rope_scaling (rope_parameters)"
+_OPTIONAL = {
+    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    "longrope": ("factor", "attention_factor"),
+}
+# Checkpoints have these, and they take any value.
+_FREE = {"yarn": ("truncate", "finetuned")}
 
 
-def rope(model: Builder) -> Tensor:
-    frequencies = rope_frequencies(model.config.rope_parameters, heads_of(model).dim)
-    return model.constant("rope.frequencies", frequencies)
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Tensor
+    #: The first dimensions of a head, which turn.
+    turned: int
+    #: Of sine and cosine.
+    amplitude: float = 1.0
+
+    @property
+    def score_factor(self) -> float:
+        return 1.0 if self._kept else self.amplitude**2
+
+    def arrange(self, part: Part, scaled: bool = False) -> list[Part]:
+        """The kernels pair dimensions half a head apart, so a partly turned head is reordered.
+
+        Only its turned rows carry the amplitude, and only if they are `scaled`.
+        """
+        if not self._kept:
+            return [part]
+        half, rest, runs = self.turned // 2, self._kept // 2, []
+        factor = self.amplitude**2 if scaled else 1
+        for start in range(0, len(part.rows), 2 * (half + rest)):
+            a, b, c, d = part.narrow(start, 2 * (half + rest)).split(half, half, rest, rest)
+            runs += [a.times(factor), c, b.times(factor), d]
+        return runs
+
+    @property
+    def _kept(self) -> int:
+        return 2 * self.frequencies.shape[0] - self.turned
 
 
-def rope_frequencies(parameters: Mapping[str, Any], head_dim: int) -> Floats:
+def rope(model: Builder, may_be_partial: bool = False) -> Rope:
+    config, dim = model.config, heads_of(model).dim
+    parameters = dict(config.rope_parameters)
+    share = parameters.pop("partial_rotary_factor", None) or 1
+    if share != 1 and not (
+        may_be_partial and 0 < share < 1 and int(dim * share) in range(2, dim, 2)
+    ):
+        raise refusal("partial_rotary_factor", share)
+    turned = int(dim * share)
+    kind = _check(parameters, turned // 2)
+    if kind == "default":
+        # In float32, as in training: at position 100,000 the last bit of a frequency shows.
+        exponents = torch.arange(0, turned, 2).float() / turned
+        frequencies, amplitude = 1 / parameters["rope_theta"] ** exponents, 1.0
+    else:
+        frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
+
+    if kind == "yarn":
+        model.extend_context(parameters[_TRAINED] * (parameters.get("factor") or 1))
+    elif kind == "longrope" and parameters["short_factor"] != parameters["long_factor"]:
+        model.limit_context(parameters[_TRAINED])
+    table = np.pad(frequencies.numpy(), (0, (dim - turned) // 2))
+    return Rope(model.constant("rope.frequencies", table), turned, float(amplitude))
+
+
+def no_rope(model: Builder) -> Rope:
+    dim = heads_of(model).dim
+    return Rope(model.constant("rope.none", np.zeros(dim // 2, np.float32)), dim)
+
+
+def use_long_table(config: Any) -> None:
+    """LongRoPE changes tables when a text outgrows the short one, which changes all earlier rows.
+
+    Then speculation could not give plain decoding's tokens, so a bundle has only one table.
+    """
+    parameters = config.rope_parameters
+    if parameters.get("rope_type") != "longrope":
+        raise ExportError(
+            "--long-context chooses between the two tables of LongRoPE, which this model does not "
+            "use; leave it out, since the bundle allows the model's whole context anyway."
+        )
+    parameters["short_factor"] = parameters.get("long_factor")
+
+
+def _check(parameters: Mapping[str, Any], pairs: int) -> str:
     kind = parameters.get("rope_type", "default")
-    if not isinstance(kind, str) or kind not in _PARAMETERS:
-        raise refusal(f"{_FIELD}.rope_type", kind, f"only {', '.join(_PARAMETERS)} are implemented")
-    needed = ("rope_theta", *_PARAMETERS[kind])
-    for name in needed:
-        if not isinstance(parameters.get(name), int | float) or not parameters[name] > 0:
-            raise refusal(f"{_FIELD}.{name}", parameters.get(name), "it must be a number above 0")
-    for name, value in parameters.items():
-        neutral = value is None or (name == "partial_rotary_factor" and value == 1)
-        if name not in (*needed, "rope_type", "type") and not neutral:
+    if not isinstance(kind, str) or kind not in _NEEDED:
+        raise refusal(f"{_FIELD}.rope_type", kind, f"only {', '.join(_NEEDED)} are implemented")
+    given = {name: value for name, value in parameters.items() if value is not None}
+    for name in ("rope_theta", *_NEEDED[kind], *filter(given.get, _OPTIONAL.get(kind, ()))):
+        value = given.pop(name, None)
+        if name in ("short_factor", "long_factor"):
+            if not isinstance(value, list) or len(value) != pairs or not all(map(_is_size, value)):
+                raise refusal(f"{_FIELD}.{name}", value, f"it must list {pairs} numbers above 0")
+        elif not _is_size(value) or (name in ("rope_theta", _TRAINED) and value <= 1):
+            raise refusal(f"{_FIELD}.{name}", value, "it is not a possible number")
+    for name, value in given.items():
+        is_off = value == 0 and name.startswith(("mscale", "beta"))
+        if name not in ("rope_type", "type", *_FREE.get(kind, ())) and not is_off:
             raise refusal(f"{_FIELD}.{name}", value)
+    return kind
 
-    # In float32, as in training: at position 100,000 the last bit of a frequency shows.
-    frequencies = 1 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    if kind == "linear":
-        frequencies = frequencies / parameters["factor"]
-    elif kind == "llama3":
-        # Fast pairs stay, slow ones are slowed by the factor, and those between are blended.
-        turns = parameters["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
-        kept = ((turns - low) / (high - low)).clamp(0, 1)
-        frequencies = kept * frequencies + (1 - kept) * frequencies / parameters["factor"]
-    result: Floats = frequencies.numpy()
-    return result
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, int | float) and 0 < value < math.inf
