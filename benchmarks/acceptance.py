@@ -10,7 +10,7 @@ from benchmarks.questions import NEW_TOKENS, add_questions_flag, read_questions
 from edgespec.bundle.reader import Bundle
 from edgespec.drafters.adaptive import AdaptiveRacer
 from edgespec.drafters.select import DEFAULT_DRAFTER
-from edgespec.model_factory import DrafterChoice
+from edgespec.load_options import DrafterChoice
 
 
 def mean_accepted(bundle: Path, questions: list[str], drafter: DrafterChoice, rows: int) -> float:

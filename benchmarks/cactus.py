@@ -9,7 +9,8 @@ from benchmarks.pooled import tokens_per_step
 from benchmarks.questions import NEW_TOKENS, add_questions_flag, read_questions
 from edgespec.bench.turn import ends_in_a_loop
 from edgespec.drafters.select import DEFAULT_DRAFTER
-from edgespec.model_factory import DrafterFiles, ModelFactory
+from edgespec.load_options import LoadOptions
+from edgespec.model_factory import ModelFactory
 from edgespec.opening import open_model
 
 _ROWS = 8
@@ -24,14 +25,15 @@ def main() -> None:
     add_questions_flag(parser)
     arguments = parser.parse_args()
     questions = read_questions(arguments.spec_bench)[: arguments.questions]
-    target = open_model(arguments.bundle)
+    options = LoadOptions(record=False)
+    target = open_model(arguments.bundle, options)
     with contextlib.closing(target.backend):
-        factory = ModelFactory(target, DrafterFiles())
+        factory = ModelFactory(target, options)
         for delta in arguments.deltas:
             results, scores = [], []
             for seed, question in enumerate(questions):
                 # Cactus carries no state between requests, so exact sampling may not either.
-                model = factory.model(DEFAULT_DRAFTER, _ROWS, record=False)
+                model = factory.model(DEFAULT_DRAFTER, _ROWS)
                 result = model.generate(
                     question,
                     max_tokens=NEW_TOKENS,

@@ -26,7 +26,8 @@ from edgespec.bundle.reader import Bundle
 from edgespec.decoding.row_costs import bushy_tree
 from edgespec.device.host import device_name
 from edgespec.drafters.select import DEFAULT_DRAFTER
-from edgespec.model_factory import DrafterFiles, ModelFactory
+from edgespec.load_options import LoadOptions
+from edgespec.model_factory import ModelFactory
 from edgespec.opening import open_model
 from edgespec.text.tokenizer import Tokenizer
 from edgespec.tree import Predictions
@@ -100,12 +101,11 @@ class TimedBackend:
 
 
 def load_timed(bundle: Path, threads: int, drafter: str) -> tuple[edgespec.Model, TimedBackend]:
-    target = open_model(bundle, "cpu", threads)
+    options = LoadOptions(backend="cpu", threads=threads, drafter=drafter, record=False)
+    target = open_model(bundle, options)
     timed = TimedBackend(target.backend)
-    factory = ModelFactory(
-        dataclasses.replace(target, backend=cast(Backend, timed)), DrafterFiles()
-    )
-    model = factory.model(drafter, None, record=False)
+    factory = ModelFactory(dataclasses.replace(target, backend=cast(Backend, timed)), options)
+    model = factory.model(drafter, None)
     # Loading may have measured the cost of rows.
     timed.seconds = 0.0
     return model, timed

@@ -14,7 +14,6 @@ from edgespec.bundle.reader import Bundle
 from edgespec.errors import BundleError, ExportError
 from edgespec.priming.study import DEFAULT_SECONDS, write_prior
 from edgespec.storage.atomic import read_cached_json, write_cached_json
-from edgespec.storage.paths import cache_home
 
 logger = logging.getLogger(__name__)
 
@@ -41,24 +40,26 @@ def export(
     return export_bundle(model, output, weights, progress, drop_unsupported, add_prior)
 
 
-def export_of_repository(name: str) -> Bundle:
-    return _cached(name, name.replace("/", "--"), _current_revision(name))
+def export_of_repository(name: str, cache: Path) -> Bundle:
+    return _cached(name, name.replace("/", "--"), _current_revision(name), cache)
 
 
-def export_of_folder(folder: Path) -> Bundle:
+def export_of_folder(folder: Path, cache: Path) -> Bundle:
     files = [(path, path.stat()) for path in sorted(folder.glob("*")) if path.is_file()]
     files += [(path, path.stat()) for path in sorted(folder.glob("additional_chat_templates/*"))]
     version = _digest([(path.name, stat.st_size, stat.st_mtime_ns) for path, stat in files])
-    return _cached(str(folder), f"{folder.resolve().name}-{_digest(folder.resolve())}", version)
+    return _cached(
+        str(folder), f"{folder.resolve().name}-{_digest(folder.resolve())}", version, cache
+    )
 
 
-def _cached(model: str, label: str, version: str | None) -> Bundle:
+def _cached(model: str, label: str, version: str | None, cache: Path) -> Bundle:
     """Without a `version`, any export will do."""
-    folder, earlier = cache_home() / "bundles" / label, None
+    folder, earlier = cache / "bundles" / label, None
     stamp = folder.with_name(f"{label}.json")
     if folder.exists():
         try:
-            earlier = Bundle(folder)
+            earlier = Bundle(folder, cache=cache)
         except BundleError:
             logger.warning("The cached export is damaged; exporting again.")
             shutil.rmtree(folder)
@@ -69,9 +70,9 @@ def _cached(model: str, label: str, version: str | None) -> Bundle:
     manifest = export(model, folder, "int8", _log_stage)
     write_cached_json(stamp, manifest.source.revision or version)
     logger.info("Exported %s to %s.", model, folder)
-    bundle = Bundle(folder)
+    bundle = Bundle(folder, cache=cache)
     if earlier and earlier.id != bundle.id:
-        shutil.rmtree(builds_folder(earlier.id), ignore_errors=True)
+        shutil.rmtree(builds_folder(earlier.id, cache), ignore_errors=True)
     return bundle
 
 

@@ -4,18 +4,10 @@ import contextlib
 
 from edgespec.backends.base import ATTENTION_SPLIT, Backend
 from edgespec.device.host import available_memory, require_memory
-from edgespec.device.pacing import check_max_celsius
+from edgespec.load_options import DrafterChoice, LoadOptions, Location, fixed_tree_size
 from edgespec.model import Model
-from edgespec.model_factory import (
-    DrafterChoice,
-    DrafterFiles,
-    Location,
-    ModelFactory,
-    choose_drafter,
-    fixed_tree_size,
-)
+from edgespec.model_factory import ModelFactory
 from edgespec.opening import open_model
-from edgespec.ranges import check_integer
 
 
 def load(
@@ -40,25 +32,32 @@ def load(
     adds a line to the run records. `dense_experts` computes every expert, as a baseline.
     `prefix_cache_mb` keeps several prompts' keys and values. Decoding slows near `max_celsius`.
     """
-    files = DrafterFiles(drafter_state, datastore, draft_model)
-    drafter = choose_drafter(drafter, files, backend)
-    files.check([drafter])
-    rows = fixed_tree_size(tree_size)
-    if prefix_cache_mb != "auto":
-        check_integer("prefix_cache_mb", prefix_cache_mb, 0)
-    max_celsius = None if max_celsius is None else check_max_celsius(max_celsius)
-    target = open_model(bundle, backend, threads, context, dense_experts)
+    options = LoadOptions(
+        backend=backend,
+        threads=threads,
+        context=context,
+        drafter=drafter,
+        tree_size=tree_size,
+        drafter_state=drafter_state,
+        datastore=datastore,
+        draft_model=draft_model,
+        dense_experts=dense_experts,
+        prefix_cache_mb=prefix_cache_mb,
+        max_celsius=max_celsius,
+        record=record,
+    )
+    return load_with(bundle, options)
+
+
+def load_with(bundle: Location, options: LoadOptions) -> Model:
+    target = open_model(bundle, options)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(target.backend.close)
-        factory = ModelFactory(target, files)
+        factory = ModelFactory(target, options)
         on_failure.callback(factory.close)
-        model = factory.model(
-            drafter,
-            rows,
-            record=record,
-            prefix_bytes=_prefix_bytes(prefix_cache_mb, target.backend),
-            max_celsius=max_celsius,
-        )
+        prefix_bytes = _prefix_bytes(options.prefix_cache_mb, target.backend)
+        rows = fixed_tree_size(options.tree_size)
+        model = factory.model(options.chosen_drafter, rows, prefix_bytes)
         on_failure.pop_all()
     return model
 

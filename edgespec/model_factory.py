@@ -1,11 +1,8 @@
 """Drafters, their files and their tree sizers, put together with a target as models."""
 
 import contextlib
-import functools
 import logging
-import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from edgespec.backends.cache import open_backend
 from edgespec.decoding.chance_sizer import ChanceTreeSizer
@@ -15,114 +12,60 @@ from edgespec.decoding.speculators import Speculator, Speculators
 from edgespec.decoding.tree_size import MeasuredTreeSizer, TreeSizer
 from edgespec.device.host import process_memory
 from edgespec.drafters import stored
-from edgespec.drafters.adaptive import AdaptiveRacer
 from edgespec.drafters.base import Drafter
-from edgespec.drafters.draft_model import DraftModel, ModelWithCache
-from edgespec.drafters.select import (
-    DATASTORE_READERS,
-    DEFAULT_DRAFTER,
-    DRAFTERS,
-    LEARNERS,
-    Resources,
-    check_drafter,
-)
+from edgespec.drafters.draft_model import ModelWithCache
+from edgespec.drafters.select import Resources, make_drafter, readers_of
 from edgespec.errors import BundleError, OptionError
+from edgespec.load_options import DrafterChoice, LoadOptions, Location
 from edgespec.model import Model
 from edgespec.opening import LoadedModel, open_bundle, open_tokenizer
-from edgespec.ranges import check_integer
 from edgespec.storage.paths import user_path
 from edgespec.tree import MAX_TREE_ROWS
 
 logger = logging.getLogger(__name__)
 
-Location = str | os.PathLike[str]
-#: A name, a drafter, or what makes one.
-DrafterChoice = str | Drafter | Callable[[], Drafter]
-
-
-def fixed_tree_size(tree_size: int | str) -> int | None:
-    if tree_size == "auto":
-        return None
-    if isinstance(tree_size, str):
-        raise OptionError(
-            f"tree_size (--tree-size) is {tree_size!r}; give auto, or 1 to {MAX_TREE_ROWS} rows."
-        )
-    return check_integer("tree_size", tree_size, 1, MAX_TREE_ROWS)
-
-
-@dataclass(frozen=True)
-class DrafterFiles:
-    state: Location | None = None
-    datastore: Location | None = None
-    draft_model: Location | None = None
-
-    def check(self, drafters: Sequence[DrafterChoice]) -> None:
-        """Each drafter must have what it needs, and each file a drafter that reads it."""
-        names = [d for d in drafters if not isinstance(d, Drafter) and not callable(d)]
-        for name in names:
-            check_drafter(
-                name, has_datastore=bool(self.datastore), has_draft_model=bool(self.draft_model)
-            )
-        for flag, given, readers in [
-            ("--drafter-state", self.state and len(names) == len(drafters), LEARNERS),
-            ("--datastore", self.datastore, DATASTORE_READERS),
-            ("--draft-model", self.draft_model, (DraftModel.name,)),
-        ]:
-            if given and not any(name in readers for name in names):
-                raise OptionError(
-                    f"{flag} would not be used; leave it out, or choose {' or '.join(readers)} "
-                    "as the drafter."
-                )
-
-
-def choose_drafter(asked: DrafterChoice | None, files: DrafterFiles, backend: str) -> DrafterChoice:
-    if asked is not None:
-        return asked
-    # There a drafter can change the text. A file for one is a request for it.
-    if backend == "onnxruntime" and not (files.state or files.datastore or files.draft_model):
-        return "none"
-    return DraftModel.name if files.draft_model else DEFAULT_DRAFTER
-
 
 class ModelFactory:
     """Makes models with new drafters, all on one target."""
 
-    def __init__(self, target: LoadedModel, files: DrafterFiles) -> None:
-        self.target = target
+    def __init__(self, target: LoadedModel, options: LoadOptions) -> None:
+        self.target, self._options = target, options
         self._costs: dict[int, float] = {}
         self._closing = contextlib.ExitStack()
+        self._resident_bytes: dict[str, int] = {}
+        state, corpus, small = options.drafter_state, options.datastore, options.draft_model
         vocab_size = target.manifest.sizes.vocab_size
-        self._resident: list[tuple[Sequence[str], int]] = []
-        self._transcripts, datastore, small = [], None, None
-        fingerprint = target.tokenizer.fingerprint if files.state or files.datastore else ""
-        if files.state:
-            with self._counted_for(LEARNERS):
-                path = user_path(files.state)
-                self._transcripts = stored.read_state(path, fingerprint, vocab_size)
-        if files.datastore:
-            with self._counted_for(DATASTORE_READERS):
-                path = user_path(files.datastore)
-                datastore = stored.read_datastore(path, fingerprint, vocab_size)
-        if files.draft_model:
-            with self._counted_for([DraftModel.name]):
-                small = self._open_small_model(files.draft_model)
-        self._prior = functools.cache(target.read_prior)
-        self.resources = Resources(vocab_size, datastore, small, self._prior)
+        fingerprint = target.tokenizer.fingerprint if state or corpus else ""
+        with self._counted_as("drafter_state"):
+            self._transcripts = (
+                stored.read_state(user_path(state), fingerprint, vocab_size) if state else []
+            )
+        with self._counted_as("datastore"):
+            datastore = (
+                stored.read_datastore(user_path(corpus), fingerprint, vocab_size)
+                if corpus
+                else None
+            )
+        with self._counted_as("prior"):
+            prior = target.read_prior() if options.has_reader_of("prior") else None
+        # Last, since nothing could close it after a failure here.
+        with self._counted_as("draft_model"):
+            draft_model = self._open_draft_model(small) if small else None
+        self.resources = Resources(vocab_size, datastore, draft_model, prior)
 
     def close(self) -> None:
         self._closing.close()
 
     def bytes_unused_by(self, drafter: str) -> int:
         """The memory of the files that only other drafters read."""
-        prior = self._prior() if self._prior.cache_info().currsize else None
-        files = [*self._resident, ([AdaptiveRacer.name], prior.entries.nbytes if prior else 0)]
-        return sum(size for readers, size in files if drafter not in readers)
+        files = self._resident_bytes.items()
+        return sum(size for file, size in files if drafter not in readers_of(file))
 
     @contextlib.contextmanager
-    def _counted_for(self, readers: Sequence[str]) -> Iterator[None]:
+    def _counted_as(self, file: str) -> Iterator[None]:
         before = process_memory()
         yield
-        self._resident.append((readers, max(0, process_memory() - before)))
+        self._resident_bytes[file] = max(0, process_memory() - before)
 
     def row_costs(self) -> dict[int, float]:
         """Measuring empties the KV cache."""
@@ -130,15 +73,9 @@ class ModelFactory:
         self._costs = self._costs or row_costs(target.backend, target.manifest.known_answer.prompt)
         return self._costs
 
-    def model(
-        self,
-        choice: DrafterChoice,
-        rows: int | None,
-        *,
-        record: bool,
-        prefix_bytes: int = 0,
-        max_celsius: float | None = None,
-    ) -> Model:
+    def model(self, choice: DrafterChoice, rows: int | None, prefix_bytes: int = 0) -> Model:
+        """`choice` is one of the options' drafters. Without `rows`, trees are sized as they go."""
+
         def make(follows_times: bool) -> Speculator:
             drafter = self._drafter(choice)
             return drafter, self._sizer(drafter, rows, follows_times=follows_times)
@@ -151,25 +88,25 @@ class ModelFactory:
                 )
             return make(follows_times)
 
-        first, small = make(True), self.resources.small_model
+        first, small = make(True), self.resources.draft_model
         return Model(
             self.target,
             Decoder(self.target.backend, *first, prefix_bytes),
             # All drafters share the draft model's KV cache, whose reuse shows in the time.
             speculators=Speculators(first, make_another, small.forget if small else lambda: None),
             on_close=self.close,
-            max_celsius=max_celsius,
-            record=record,
+            max_celsius=self._options.max_celsius,
+            record=self._options.record,
         )
 
     def _drafter(self, choice: DrafterChoice) -> Drafter:
         if isinstance(choice, str):
-            drafter = DRAFTERS[choice](self.resources)
+            drafter = make_drafter(choice, self.resources)
         else:
             drafter = choice if isinstance(choice, Drafter) else choice()
         if not isinstance(drafter, Drafter):
             raise OptionError(f"The drafter is {drafter!r}; give a name, or an edgespec.Drafter.")
-        if not isinstance(choice, str) or choice in LEARNERS:
+        if drafter.learns:
             for transcript in self._transcripts:
                 transcript.teach(drafter)
         return drafter
@@ -188,8 +125,8 @@ class ModelFactory:
         costs = {n: cost for n, cost in self.row_costs().items() if n >= drafter.least_rows}
         return MeasuredTreeSizer(costs) if costs else TreeSizer(drafter.least_rows)
 
-    def _open_small_model(self, location: Location) -> ModelWithCache:
-        target, bundle = self.target, open_bundle(location)
+    def _open_draft_model(self, location: Location) -> ModelWithCache:
+        target, bundle = self.target, open_bundle(location, self._options.cache)
         if open_tokenizer(bundle).fingerprint != target.tokenizer.fingerprint:
             raise BundleError(
                 f"The draft model {location} has another tokenizer than "

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from edgespec.backends.base import Backend
 from edgespec.backends.builder import Builder
@@ -15,8 +16,8 @@ from edgespec.device.host import default_threads, release_free_memory
 from edgespec.drafters.prior import Prior
 from edgespec.errors import OptionError, first_line
 from edgespec.export_cache import export_of_folder, export_of_repository
-from edgespec.ranges import check_integer
-from edgespec.storage.paths import is_hub_id, user_path
+from edgespec.load_options import LoadOptions, Location, check_context, check_threads
+from edgespec.storage.paths import cache_home, is_hub_id, user_path
 from edgespec.text.prompt import PromptEncoder
 from edgespec.text.tokenizer import Tokenizer
 
@@ -36,22 +37,12 @@ class LoadedModel:
     read_prior: Callable[[], Prior | None] = lambda: None
 
 
-def open_model(
-    bundle: str | os.PathLike[str],
-    backend: str = "auto",
-    threads: int | None = None,
-    context: int | None = None,
-    dense_experts: bool = False,
-) -> LoadedModel:
-    builder = choose_builder(backend, resolve_threads(threads))
-    if not isinstance(dense_experts, bool):
-        raise OptionError(f"dense_experts is {dense_experts!r}; give True or False.")
-    builder.dense_experts = dense_experts
-    context = check_context(context)
-
-    opened = open_bundle(bundle)
+def open_model(bundle: Location, options: LoadOptions) -> LoadedModel:
+    builder = choose_builder(options.backend, resolve_threads(options.threads))
+    builder.dense_experts = options.dense_experts
+    opened = open_bundle(bundle, options.cache)
     manifest, template = opened.manifest, opened.read_chat_template()
-    context = resolve_context(context, manifest)
+    context = resolve_context(check_context(options.context), manifest)
     tokenizer = open_tokenizer(opened)
     for_tools = opened.read_tool_template()
     encoder = PromptEncoder(tokenizer, template, manifest.special_tokens, context, for_tools)
@@ -64,11 +55,7 @@ def open_model(
 
 
 def resolve_threads(threads: int | None) -> int:
-    return default_threads() if threads is None else check_integer("threads", threads, 1, 256)
-
-
-def check_context(context: int | None) -> int | None:
-    return None if context is None else check_integer("context", context, 2)
+    return check_threads(threads) or default_threads()
 
 
 def resolve_context(context: int | None, manifest: Manifest) -> int:
@@ -80,14 +67,14 @@ def resolve_context(context: int | None, manifest: Manifest) -> int:
     return min(DEFAULT_CONTEXT, limit) if context is None else context
 
 
-def open_bundle(given: str | os.PathLike[str]) -> Bundle:
-    name, path = os.fspath(given), user_path(given)
+def open_bundle(given: Location, cache: Path | None = None) -> Bundle:
+    name, path, cache = os.fspath(given), user_path(given), cache or cache_home()
     # If there is a folder `models`, then `models/smol` is a mistyped path and no stranger's model.
     if isinstance(given, str) and is_hub_id(name) and not path.parent.exists():
-        return export_of_repository(name)
+        return export_of_repository(name, cache)
     if os.access(path / "config.json", os.F_OK) and not (path / MANIFEST_FILE).exists():
-        return export_of_folder(path)
-    return Bundle(path)
+        return export_of_folder(path, cache)
+    return Bundle(path, cache=cache)
 
 
 def open_prior(bundle: Bundle) -> Prior | None:

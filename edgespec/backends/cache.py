@@ -33,8 +33,8 @@ _REMEDY = "set XDG_CACHE_HOME to another folder"
 _MISSHAPEN = (KeyError, TypeError, AttributeError)
 
 
-def builds_folder(bundle_id: str = "") -> Path:
-    return cache_home() / "builds" / bundle_id
+def builds_folder(bundle_id: str = "", cache: Path | None = None) -> Path:
+    return (cache or cache_home()) / "builds" / bundle_id
 
 
 def open_backend(
@@ -46,7 +46,7 @@ def open_backend(
 
 class _Cache:
     def __init__(self, builder: Builder, bundle: Bundle) -> None:
-        builds = builds_folder(bundle.id)
+        builds = builds_folder(bundle.id, bundle.cache)
         self._builder, self._bundle = builder.beside(builds), bundle
         self._build, self._weights = builds / builder.target, builds / builder.weights_target
         self._failure = builds / f"{builder.target}-failure.json"
@@ -63,7 +63,7 @@ class _Cache:
             except DamagedBuildError as error:
                 raise BackendError(
                     f"The new {builder.name} build is unusable ({error}); check the disk that "
-                    f"holds {cache_home()}, or choose another --backend."
+                    f"holds {self._bundle.cache}, or choose another --backend."
                 ) from error
         conditions = builder.dense_experts, power_mode(system_root()), builder.tuning_label
         label = hashlib.sha256(repr(conditions).encode()).hexdigest()[:8]

@@ -22,10 +22,14 @@ BACKENDS = ("auto", *_BUILDERS)
 GPU_BACKENDS = ("tensorrt", "cuda")
 
 
-def choose_builder(name: str, threads: int) -> Builder:
-    """A machine with a GPU gets the CPU only by asking for it."""
+def check_backend(name: object) -> None:
     if name not in BACKENDS:
         raise OptionError(f"There is no backend {name!r}; choose from {', '.join(BACKENDS)}.")
+
+
+def choose_builder(name: str, threads: int) -> Builder:
+    """A machine with a GPU gets the CPU only by asking for it."""
+    check_backend(name)
     if name != "auto":
         return _builder(name, threads)
     if not has_nvidia_gpu():

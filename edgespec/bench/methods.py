@@ -10,7 +10,7 @@ import psutil
 
 from edgespec.bench.turn import Turn, ends_in_a_loop
 from edgespec.decoding.options import GenerationKeywords
-from edgespec.drafters.select import LEARNERS
+from edgespec.drafters.select import DRAFTERS
 from edgespec.model_factory import ModelFactory
 from edgespec.opening import LoadedModel
 from edgespec.text.prompt import Message, Prompt
@@ -74,15 +74,15 @@ class LocalMethod(Method):
 
     def start_cold(self) -> None:
         self._meter.start()
-        self._model = self._factory.model(self._drafter, self._rows, record=False)
+        self._model = self._factory.model(self._drafter, self._rows)
         self._meter.stop(self._account)
 
     def recall(self, messages: Sequence[Message], turn: Turn) -> None:
-        if self._drafter in LEARNERS:
+        if DRAFTERS[self._drafter].learns:
             self._model.learn(prompt_ids(self._factory.target, messages), turn.token_ids or [])
 
     def answer(self, messages: Sequence[Message], options: GenerationKeywords) -> Turn:
-        target, small = self._factory.target, self._factory.resources.small_model
+        target, small = self._factory.target, self._factory.resources.draft_model
         # Each turn is prefilled from scratch, and other methods have used the same backend.
         self._model.forget_cache()
         if small:

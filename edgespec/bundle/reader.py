@@ -28,9 +28,11 @@ _REMEDY = "copy the bundle again, or export it again"
 class Bundle:
     """A bundle whose files match its manifest."""
 
-    def __init__(self, path: Path, *, recheck: bool = False) -> None:
+    def __init__(self, path: Path, *, recheck: bool = False, cache: Path | None = None) -> None:
         """The weights are hashed only if they are new or have changed, or with `recheck`."""
         self.path = path
+        #: The folder that holds its builds.
+        self.cache = cache or cache_home()
         try:
             text = (path / MANIFEST_FILE).read_bytes()
             self.id = hashlib.sha256(text).hexdigest()[:20]
@@ -74,7 +76,7 @@ class Bundle:
 
     def is_copied_at(self, folder: Path) -> bool:
         try:
-            return Bundle(folder, recheck=True).id == self.id
+            return Bundle(folder, recheck=True, cache=self.cache).id == self.id
         except BundleError:
             return False
 
@@ -114,7 +116,7 @@ class Bundle:
             raise self.damaged(name, f"it has {status.st_size} bytes instead of {record.bytes}")
         # No program can write to a file and keep its ctime.
         stamp = [status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
-        stamp_path = cache_home() / "verified" / f"{self.id}.json"
+        stamp_path = self.cache / "verified" / f"{self.id}.json"
         if name == WEIGHTS_FILE and not recheck and read_cached_json(stamp_path) == stamp:
             return
         if sha256_of(path) != record.sha256:

@@ -1,25 +1,18 @@
-import contextlib
-import hashlib
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from edgespec.bench.methods import LocalMethod, MemoryMeter, Method
 from edgespec.bench.questions import read_questions, select
 from edgespec.bundle.manifest import SamplingDefaults
 from edgespec.cli import flags
 from edgespec.cli.output import emit, note, progress_display
 from edgespec.decoding.options import GenerationKeywords, resolve_options
-from edgespec.device.host import device_name
-from edgespec.device.monitor import Monitor
 from edgespec.drafters.select import DRAFTERS
-from edgespec.model_factory import DrafterFiles, ModelFactory, fixed_tree_size
-from edgespec.opening import open_bundle, open_model
+from edgespec.load_options import LoadOptions, fixed_tree_size
 from edgespec.ranges import check_integer
-from edgespec.storage.disk import sha256_of
-from edgespec.storage.paths import user_path
 
 
 def bench(
@@ -63,15 +56,13 @@ def bench(
     """Compare drafters with plain decoding, on this machine and your prompts."""
     # Imported here, so that no other command waits for them and for an HTTP client.
     from edgespec.bench import page, tables
-    from edgespec.bench.client import ServerMethod, base_url
-    from edgespec.bench.journal import Journal
-    from edgespec.bench.report import write_report
-    from edgespec.bench.runner import Runner
+    from edgespec.bench.benchmark import Benchmark
+    from edgespec.bench.client import base_url
 
     for name, count in (("per_task", per_task), ("turns", turns), ("repeats", repeats)):
         check_integer(name, 1 if count is None else count, 1)
     # The model's own sampling defaults are set aside, so that runs and servers are comparable.
-    options = GenerationKeywords(
+    keywords = GenerationKeywords(
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=0,
@@ -81,83 +72,51 @@ def bench(
         seed=seed,
         cactus_delta=cactus_delta,
     )
-    delta = resolve_options(options, SamplingDefaults()).cactus_delta
-    files = DrafterFiles(drafter_state, datastore, draft_model)
+    resolve_options(keywords, SamplingDefaults())
+    files = {"datastore": datastore, "draft_model": draft_model}
     chosen = _choose_drafters(drafters, files, tree_size)
-    urls = [base_url(given) for given in against or ()]
-    asked = select(read_questions(questions), per_task, turns)
+    options = LoadOptions(
+        backend=backend,
+        threads=threads,
+        context=context,
+        drafter="none",
+        other_drafters=tuple(drafter for drafter, _ in chosen.values()),
+        drafter_state=drafter_state,
+        datastore=datastore,
+        draft_model=draft_model,
+        record=False,
+    )
+    benchmark = Benchmark(
+        options=options,
+        drafters=chosen,
+        tree_size=tree_size,
+        servers=[base_url(given) for given in against or ()],
+        server_model=against_model,
+        questions=select(read_questions(questions), per_task, turns),
+        keywords=keywords,
+        repeats=repeats,
+    )
+    with progress_display() as show:
 
-    with contextlib.ExitStack() as stack:
-        target = open_model(bundle, backend, threads, context)
-        stack.callback(target.backend.close)
-        factory, meter = ModelFactory(target, files), MemoryMeter()
-        stack.callback(factory.close)
-        methods: list[Method] = [
-            LocalMethod(name, *c, factory, meter) for name, c in chosen.items()
-        ]
-        monitor = Monitor(target.backend.gpu_name)
-        board = monitor.board
-        methods += [
-            ServerMethod(number, url, against_model, target.tokenizer, monitor)
-            for number, url in enumerate(urls, 1)
-        ]
-        settings: dict[str, Any] = {
-            "model": target.manifest.source.model,
-            "weights": target.manifest.weights,
-            "weights_sha256": target.manifest.files["weights.bin"].sha256,
-            "device": device_name(),
-            "l4t": board and board.l4t,
-            "power_mode": board and board.power_mode,
-            "backend": target.backend.name,
-            "hardware": target.backend.hardware,
-            "context": target.backend.context,
-            "methods": [method.name for method in methods],
-            "tree_size": tree_size,
-            "question_count": len(asked),
-            "questions_sha256": hashlib.sha256(repr(asked).encode()).hexdigest(),
-            "max_tokens": max_tokens,
-            "repeats": repeats,
-            "temperature": temperature,
-            "seed": seed,
-            "cactus_delta": delta,
-            "drafter_state": drafter_state and drafter_state.name,
-            "datastore": datastore and datastore.name,
-            "draft_model": draft_model and Path(draft_model).name,
-            "drafter_files_sha256": [
-                *(sha256_of(user_path(path)) for path in (drafter_state, datastore) if path),
-                *([open_bundle(draft_model).id] if draft_model else []),
-            ],
-            "against": ", ".join(urls) or None,
-            "against_model": against_model,
-        }
-        journal = stack.enter_context(contextlib.closing(Journal(output, settings)))
-        if journal.answers:
-            note(f"Resuming after {len(journal.answers)} of {repeats * len(asked)} questions.")
-        costs = factory.row_costs()
-        with progress_display() as show:
+        def progress(done: int, total: int) -> None:
+            if sys.stderr.isatty():
+                show("Questions", done, total)
+            else:
+                note(f"Question {done} of {total}")
 
-            def progress(done: int, total: int) -> None:
-                if sys.stderr.isatty():
-                    show("Questions", done, total)
-                else:
-                    note(f"Question {done} of {total}")
-
-            Runner(methods, options, journal).run(asked, repeats, progress)
-        summary = write_report(output, journal, settings, asked, costs)
+        summary = benchmark.run(bundle, output, progress)
     emit("\n".join([*tables.describe(summary), "", tables.markdown_table(summary, "overall")]))
     note(f"The report is in {output / 'report.html'}." if page.can_plot() else page.NO_PLOTS)
 
 
 def _choose_drafters(
-    listed: str | None, files: DrafterFiles, tree_size: str
+    listed: str | None, files: Mapping[str, object], tree_size: str
 ) -> dict[str, tuple[str, int | None]]:
     """Each method's drafter and rows, by its name. Plain decoding comes first."""
-    lacking = {"rest": not files.datastore, "draft-model": not files.draft_model}
-    names = [name for name in DRAFTERS if not lacking.get(name)]
+    names = [name for name, kind in DRAFTERS.items() if all(files[file] for file in kind.needs)]
     chosen: dict[str, tuple[str, int | None]] = {"none": ("none", 1)}
     for name in names if listed is None else filter(None, map(str.strip, listed.split(","))):
         drafter, has_rows, rows = name.partition("@")
         size = fixed_tree_size(flags.parse_tree_size(rows if has_rows else tree_size))
         chosen.setdefault(name, (drafter, size))
-    files.check([drafter for drafter, _ in chosen.values()])
     return chosen

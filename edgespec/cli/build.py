@@ -9,7 +9,8 @@ from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import BackendFlag, BundleArgument, ContextFlag, ThreadsFlag
 from edgespec.cli.output import emit
 from edgespec.decoding.row_costs import row_costs
-from edgespec.opening import check_context, resolve_context, resolve_threads
+from edgespec.load_options import check_context
+from edgespec.opening import resolve_context, resolve_threads
 
 
 def build(

@@ -12,7 +12,8 @@ from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import BackendFlag, BundleArgument, ContextFlag
 from edgespec.cli.output import emit, progress_display
 from edgespec.decoding.row_costs import row_costs
-from edgespec.opening import check_context, resolve_context
+from edgespec.load_options import check_context
+from edgespec.opening import resolve_context
 from edgespec.ranges import check_number
 from edgespec.tree import MAX_CHUNK_ROWS
 

@@ -11,7 +11,8 @@ from edgespec.cli.output import emit, note, progress_display
 from edgespec.drafters import stored
 from edgespec.drafters.select import DEFAULT_DRAFTER
 from edgespec.errors import DataError, PromptError
-from edgespec.model_factory import DrafterFiles, ModelFactory
+from edgespec.load_options import LoadOptions
+from edgespec.model_factory import ModelFactory
 from edgespec.opening import open_model
 from edgespec.ranges import check_integer
 from edgespec.storage.disk import format_bytes
@@ -34,9 +35,12 @@ def warm(
     check_integer("max_tokens", max_tokens, 1)
     stored.check_replaceable(output, stored.STATE)
     questions, transcripts = read_questions(prompts), []
-    target = open_model(bundle, backend, threads, context)
+    options = LoadOptions(
+        backend=backend, threads=threads, context=context, drafter=DEFAULT_DRAFTER, record=False
+    )
+    target = open_model(bundle, options)
     with contextlib.closing(target.backend), progress_display() as progress:
-        model = ModelFactory(target, DrafterFiles()).model(DEFAULT_DRAFTER, None, record=False)
+        model = ModelFactory(target, options).model(DEFAULT_DRAFTER, None)
         for done, question in enumerate(questions):
             progress("Answering", done, len(questions))
             messages: list[Message] = [{"role": "system", "content": system}] if system else []

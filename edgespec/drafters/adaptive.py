@@ -19,6 +19,7 @@ class AdaptiveRacer(Drafter):
     """kernels/drafters/adaptive.cpp has the method. It takes 21 MB, and 8 bytes per token id."""
 
     name = "racer-adaptive"
+    reads = ("vocab_size", "prior")
     observes_prompt = True
     # Its matches cover the earlier rows nearly as well.
     enough_prompt_rows = 256

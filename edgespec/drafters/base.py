@@ -13,6 +13,12 @@ class Drafter(ABC):
     """A bad draft costs time, but can never change the answer."""
 
     name: str = "custom"
+    #: Whether it keeps something from one request to the next, and so can start warm.
+    learns = True
+    #: For one that is chosen by name: the `Resources` that its constructor takes as keywords, and
+    #: those among them that it cannot do without.
+    reads: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
     #: Whether `observe_prompt` should see every row of the prompt. That costs a head per row.
     observes_prompt = False
     #: Only so many of the last rows, if that is enough for it.
@@ -51,6 +57,7 @@ class Drafter(ABC):
 class HistoryDrafter(Drafter):
     """Keeps the request's tokens in `history`."""
 
+    learns = False
     history: list[int]
 
     def begin(self, history: Sequence[int]) -> None:

@@ -67,10 +67,12 @@ class DraftModel(HistoryDrafter):
     """A chain from a small model, which samples with the noise that the target will use."""
 
     name = "draft-model"
+    reads = ("draft_model", "vocab_size")
+    needs = ("draft_model",)
     sizing = "whole"
 
-    def __init__(self, small: ModelWithCache, vocab_size: int) -> None:
-        self._small, self._vocab_size = small, vocab_size
+    def __init__(self, draft_model: ModelWithCache, vocab_size: int) -> None:
+        self._small, self._vocab_size = draft_model, vocab_size
 
     def begin(self, history: Sequence[int]) -> None:
         super().begin(history)

@@ -53,6 +53,7 @@ class Pia(HistoryDrafter):
     """Tries of this prompt and of all answers, in which the prompt counts far more."""
 
     name = "pia"
+    learns = True
 
     def __init__(self) -> None:
         self.history, self._indexed = [], 0

@@ -12,6 +12,7 @@ class Racer(Drafter):
     """
 
     name = "racer"
+    reads = ("vocab_size",)
     observes_prompt = True
 
     def __init__(self, vocab_size: int, ngram: int = 10, max_nodes: int = 10_000) -> None:

@@ -14,6 +14,7 @@ class Rest(HistoryDrafter):
     """The commonest continuations of the longest match in a corpus (He et al., 2023)."""
 
     name = "rest"
+    reads = needs = ("datastore",)
 
     def __init__(self, datastore: Datastore) -> None:
         self._datastore = datastore

@@ -23,6 +23,7 @@ class Sam(HistoryDrafter):
     """Drafts more, the longer the match."""
 
     name = "sam"
+    reads: tuple[str, ...] = ("datastore",)
 
     def __init__(self, datastore: Datastore | None = None) -> None:
         self._datastore = datastore
@@ -65,6 +66,8 @@ class SamRecycling(Sam):
     """SAM[T]: a long chain after a long match, and otherwise Token Recycling."""
 
     name = "sam-recycling"
+    learns = True
+    reads = ("vocab_size", "datastore")
     observes_prompt = True
 
     def __init__(self, vocab_size: int, datastore: Datastore | None = None) -> None:

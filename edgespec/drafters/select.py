@@ -1,6 +1,5 @@
 """Choosing a drafter by name."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from edgespec.drafters.adaptive import AdaptiveRacer
@@ -19,52 +18,40 @@ from edgespec.drafters.token_recycling import TokenRecycling
 from edgespec.errors import OptionError
 
 DEFAULT_DRAFTER = AdaptiveRacer.name
-#: Those that keep something from one request to the next, and so can start warm.
-LEARNERS = (AdaptiveRacer.name, Racer.name, TokenRecycling.name, SamRecycling.name, Pia.name)
-DATASTORE_READERS = (Rest.name, Sam.name, SamRecycling.name)
+DRAFTERS: dict[str, type[Drafter]] = {
+    kind.name: kind
+    for kind in (
+        *(NoDrafter, AdaptiveRacer, Racer, PromptLookup, TokenRecycling, Sam, SamRecycling),
+        *(Rest, Pia, Lookahead, DraftModel),
+    )
+}
 
 
 @dataclass(frozen=True)
 class Resources:
+    """What a drafter's `reads` can name."""
+
     vocab_size: int
     datastore: Datastore | None = None
-    small_model: ModelWithCache | None = None
-    #: Only one drafter needs it, so it is read on demand.
-    prior: Callable[[], Prior | None] = lambda: None
+    draft_model: ModelWithCache | None = None
+    prior: Prior | None = None
 
 
-def _rest(given: Resources) -> Drafter:
-    assert given.datastore is not None
-    return Rest(given.datastore)
-
-
-def _draft_model(given: Resources) -> Drafter:
-    assert given.small_model is not None
-    return DraftModel(given.small_model, given.vocab_size)
-
-
-DRAFTERS: dict[str, Callable[[Resources], Drafter]] = {
-    NoDrafter.name: lambda _: NoDrafter(),
-    AdaptiveRacer.name: lambda given: AdaptiveRacer(given.vocab_size, given.prior()),
-    Racer.name: lambda given: Racer(given.vocab_size),
-    PromptLookup.name: lambda _: PromptLookup(),
-    TokenRecycling.name: lambda given: TokenRecycling(given.vocab_size),
-    Sam.name: lambda given: Sam(given.datastore),
-    SamRecycling.name: lambda given: SamRecycling(given.vocab_size, given.datastore),
-    Rest.name: _rest,
-    Pia.name: lambda _: Pia(),
-    Lookahead.name: lambda _: Lookahead(),
-    DraftModel.name: _draft_model,
-}
-
-
-def check_drafter(name: object, *, has_datastore: bool, has_draft_model: bool) -> None:
+def drafter_class(name: object) -> type[Drafter]:
     if not isinstance(name, str) or name not in DRAFTERS:
         raise OptionError(f"There is no drafter {name!r}; choose from {', '.join(DRAFTERS)}.")
-    if name == Rest.name and not has_datastore:
-        raise OptionError(
-            "The drafter rest needs a corpus; index one with `edgespec datastore`, and pass it as "
-            "--datastore."
-        )
-    if name == DraftModel.name and not has_draft_model:
-        raise OptionError("The drafter draft-model needs a model; pass a bundle as --draft-model.")
+    return DRAFTERS[name]
+
+
+def make_drafter(name: str, resources: Resources) -> Drafter:
+    kind = DRAFTERS[name]
+    return kind(**{resource: getattr(resources, resource) for resource in kind.reads})
+
+
+def readers_of(file: str) -> list[str]:
+    """The drafters that read one of the `Resources`, or the `drafter_state`."""
+    return [
+        name
+        for name, kind in DRAFTERS.items()
+        if (kind.learns if file == "drafter_state" else file in kind.reads)
+    ]

@@ -19,6 +19,8 @@ class TokenRecycling(HistoryDrafter):
     """A fixed tree of what the target last predicted after each token (Luo et al., 2024)."""
 
     name = "token-recycling"
+    learns = True
+    reads = ("vocab_size",)
 
     def __init__(self, vocab_size: int, shape: str = _SHAPE) -> None:
         self._successors = np.full((vocab_size, TOP_K), _UNSEEN, np.int32)

@@ -55,7 +55,7 @@ class _Server:
     def __init__(self, settings: Settings, address: str) -> None:
         self._settings, self._address, self._notifier = settings, address, Notifier()
         self._worker = Worker(
-            lambda: load_checked(settings),
+            lambda: load_checked(str(settings.bundle), settings.load_options()),
             on_ready=self._announce,
             on_result=self._count,
             on_fatal=self._fail,

@@ -16,17 +16,15 @@ import tomli
 
 from edgespec.backends.check import CHECK_CONTEXT
 from edgespec.backends.select import BACKENDS
-from edgespec.device.pacing import check_max_celsius
 from edgespec.drafters.select import DRAFTERS
 from edgespec.errors import DataError, OptionError
-from edgespec.model_factory import DrafterFiles, choose_drafter, fixed_tree_size
-from edgespec.opening import resolve_threads
+from edgespec.load_options import DRAFTER_FILES, LoadOptions
 from edgespec.ranges import check_integer, check_number
 from edgespec.storage.paths import is_hub_id, user_path
 from edgespec.storage.text import read_text
 
 FORMAT_VERSION = 1
-PATH_KEYS = ("bundle", "socket", "drafter_state", "datastore", "draft_model")
+PATH_KEYS = ("bundle", "socket", *DRAFTER_FILES)
 
 _KINDS = {
     str: "text in quotes",
@@ -35,6 +33,7 @@ _KINDS = {
     bool: "true or false",
     list: "a list of texts",
 }
+_LOAD_KEYS = {field.name for field in dataclasses.fields(LoadOptions)}
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[a-z0-9._\[\]:-]+")
 
 
@@ -74,6 +73,9 @@ class Settings:
         except ValueError:
             return self.host == "localhost"
 
+    def load_options(self) -> LoadOptions:
+        return LoadOptions(**{key: value for key, value in vars(self).items() if key in _LOAD_KEYS})
+
 
 def read_settings(
     file: Path | None, environment: Mapping[str, str], flags: Mapping[str, object]
@@ -102,8 +104,7 @@ def read_settings(
             f"host (--host) is {settings.host!r}, which other machines can reach; set api_key "
             "(EDGESPEC_API_KEY), or allow_no_key (--allow-no-key) to let everyone in."
         )
-    files = DrafterFiles(settings.drafter_state, settings.datastore, settings.draft_model)
-    files.check([choose_drafter(settings.drafter, files, settings.backend)])
+    settings.load_options()  # checks the drafter against its files
     return settings
 
 
@@ -197,14 +198,9 @@ def _check(key: str, value: Any) -> None:
     ):
         raise refuse('list origins such as "http://localhost:3000", in lower case and with no path')
     whole = {"port": (0, 65535), "max_queue": (0, 1024), "context": (CHECK_CONTEXT, None)}
-    if key in whole or (key == "prefix_cache_mb" and value != "auto"):
-        check_integer(key, value, *whole.get(key, (0, None)))
+    if key in whole:
+        check_integer(key, value, *whole[key])
     if key in ("timeout_s", "drain_s", "cactus_delta"):
         check_number(key, value, 0, 86_400, exclusive=key == "timeout_s")
-    others = {
-        "threads": resolve_threads,
-        "tree_size": fixed_tree_size,
-        "max_celsius": check_max_celsius,
-    }
-    if key in others:
-        others[key](value)
+    if key in ("threads", "tree_size", "prefix_cache_mb", "max_celsius"):
+        LoadOptions(**{key: value})

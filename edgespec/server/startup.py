@@ -1,37 +1,21 @@
-"""From settings to a model that has given its known answer."""
+"""Loading a model, and checking it against the reference logits stored in the bundle."""
 
 import contextlib
 from pathlib import Path
 
 from edgespec.device.host import has_nvidia_card
 from edgespec.errors import BundleError, DataError, OptionError, SchemaError
-from edgespec.loading import load
+from edgespec.load_options import DRAFTER_FILES, LoadOptions, Location
+from edgespec.loading import load_with
 from edgespec.model import Model
-from edgespec.server.settings import Settings
 
 
-def load_checked(settings: Settings) -> Model:
+def load_checked(bundle: Location, options: LoadOptions) -> Model:
     """What no restart would mend is an OptionError, whose exit status tells systemd to give up."""
-    assert settings.bundle is not None
     try:
-        model = load(
-            settings.bundle,
-            backend=settings.backend,
-            threads=settings.threads,
-            context=settings.context,
-            drafter=settings.drafter,
-            tree_size=settings.tree_size,
-            drafter_state=settings.drafter_state,
-            datastore=settings.datastore,
-            draft_model=settings.draft_model,
-            dense_experts=settings.dense_experts,
-            prefix_cache_mb=settings.prefix_cache_mb,
-            max_celsius=settings.max_celsius,
-            record=settings.record,
-        )
+        model = load_with(bundle, options)
     except (BundleError, DataError) as error:
-        keys = ("drafter_state", "datastore", "draft_model")
-        paths = {key: getattr(settings, key) for key in keys}
+        paths = {key: getattr(options, key) for key in DRAFTER_FILES}
         named = (key for key, path in paths.items() if path and str(Path(path)) in str(error))
         raise OptionError(f"{next(named, 'bundle')}: {error}") from error
     with contextlib.ExitStack() as on_failure:

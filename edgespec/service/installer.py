@@ -18,6 +18,7 @@ from edgespec.backends.select import GPU_BACKENDS, choose_builder, require_tunab
 from edgespec.bundle.manifest import WEIGHTS_FILE
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import OptionError, SetupError, TooLittleMemoryError, import_extra
+from edgespec.load_options import LoadOptions
 from edgespec.opening import resolve_context
 from edgespec.server.settings import PATH_KEYS, Settings, read_settings, read_toml
 from edgespec.server.startup import load_checked
@@ -32,8 +33,6 @@ logger = logging.getLogger(__name__)
 
 _OWN_FOLDER = re.compile(r"[0-9a-f]{20}|\.[0-9a-f]{20}\.(partial|earlier)|\.checking-\w+")
 _REMEDY = "remove what is not needed from it"
-# An image is for another machine, and builds there at its first boot.
-_ON_ANY_MACHINE = Settings(backend="cpu", drafter="none", context=CHECK_CONTEXT, prefix_cache_mb=0)
 
 
 class Installer:
@@ -65,8 +64,12 @@ class Installer:
                     "install --tune` on the board."
                 )
             require_tunable(settings.backend)
-        with self._alone(), self._scratch_cache() as cache:
-            bundle, before = Bundle(source, recheck=True), layout.installed()
+        with self._alone():
+            # Root never builds in a folder that the service can write to. This one becomes the
+            # service's XDG_CACHE_HOME.
+            scratch = Path(tempfile.mkdtemp(prefix=".checking-", dir=layout.caches))
+            cache = scratch / "edgespec"
+            bundle, before = Bundle(source, recheck=True, cache=cache), layout.installed()
             previous = before.previous if before.bundle == bundle.id else before.bundle
             name = bundle.manifest.source.model
             resolve_context(settings.context, bundle.manifest)
@@ -76,10 +79,10 @@ class Installer:
             copy = self._copy(bundle)
             if self._systemd:
                 was_active = self._systemd.is_active()
-                settings = dataclasses.replace(settings, bundle=str(copy))
-                backend = self._prepare(bundle, settings, tuning_progress)
+                options = dataclasses.replace(settings.load_options(), cache=cache)
+                backend = self._prepare(bundle, copy, options, tuning_progress)
                 could_gain = backend in GPU_BACKENDS and not tuning_path(bundle).exists()
-                self._switch(unit, config_text, cache, bundle.id, backend, was_active)
+                self._switch(unit, config_text, scratch, bundle.id, backend, was_active)
                 if could_gain:
                     logger.info(
                         "It is not tuned for this GPU; `sudo %s -m edgespec service install %s "
@@ -88,7 +91,11 @@ class Installer:
                         copy,
                     )
             else:
-                load_checked(dataclasses.replace(_ON_ANY_MACHINE, bundle=str(copy))).close()
+                # An image is for another machine, and builds there at its first boot.
+                options = LoadOptions(
+                    backend="cpu", drafter="none", context=CHECK_CONTEXT, cache=cache
+                )
+                load_checked(copy, options).close()
                 self._write_next_config(config_text)
                 # A system that has booted before makes users and groups only if this is missing.
                 layout.updated_stamp.unlink(missing_ok=True)
@@ -144,20 +151,6 @@ class Installer:
         finally:
             os.umask(umask)
 
-    @contextlib.contextmanager
-    def _scratch_cache(self) -> Iterator[Path]:
-        """Root never builds in a folder that the service can write to."""
-        folder, before = (
-            Path(tempfile.mkdtemp(prefix=".checking-", dir=self._layout.caches)),
-            dict(os.environ),
-        )
-        os.environ["XDG_CACHE_HOME"] = str(folder)
-        try:
-            yield folder
-        finally:
-            del os.environ["XDG_CACHE_HOME"]
-            os.environ.update(before)
-
     def _copy(self, bundle: Bundle) -> Path:
         target = self._layout.bundles / bundle.id
         if not bundle.is_copied_at(target):
@@ -166,25 +159,27 @@ class Installer:
                 bundle.copy_files(staging)
         return target
 
-    def _prepare(self, bundle: Bundle, settings: Settings, progress: Progress | None) -> str:
+    def _prepare(
+        self, bundle: Bundle, copy: Path, options: LoadOptions, progress: Progress | None
+    ) -> str:
         """Tunes, builds and checks in the scratch cache. Returns the backend that passed.
 
         A tuning holds kernels, so root keeps a copy, and never loads the one that the service has.
         """
-        tuning, context = tuning_path(bundle), resolve_context(settings.context, bundle.manifest)
+        tuning, context = tuning_path(bundle), resolve_context(options.context, bundle.manifest)
         kept = self._layout.tunings / bundle.id / tuning.name
         if kept.exists():
             _write_file(tuning, kept.read_bytes())
 
         def attempt() -> str:
-            builder = choose_builder(settings.backend, threads=1)
+            builder = choose_builder(options.backend, threads=1)
             # Or `auto` would fall back here, and leave the engine to the service's first start.
             if builder.fallback and self._systemd and self._systemd.is_active():
                 size = bundle.manifest.files[WEIGHTS_FILE].bytes
                 builder.require_memory(bundle.read_graph(), size, context)
             if progress:
                 tune_bundle(bundle, context, progress)
-            with load_checked(settings) as model:
+            with load_checked(copy, options) as model:
                 return model.backend
 
         backend = self._beside_service(attempt)

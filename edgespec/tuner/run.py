@@ -72,9 +72,9 @@ def tune_bundle(
     gpu, plan = builder.gpu, backend.plan
     extra = kernels_of(plan, gpu, [outcome.tuned]) - kernels_of(plan, gpu, [outcome.default])
     cubins = compiler.compile_kernels(extra, gpu.architecture)
-    tuning_file.write(builds_folder(bundle.id), gpu, plan, outcome.tuned, cubins)
+    tuning_file.write(builds_folder(bundle.id, bundle.cache), gpu, plan, outcome.tuned, cubins)
     return outcome
 
 
 def tuning_path(bundle: Bundle) -> Path:
-    return builds_folder(bundle.id) / tuning_file.FILE
+    return builds_folder(bundle.id, bundle.cache) / tuning_file.FILE

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from edgespec.backends.cpu.governor import ThreadGovernor
+from edgespec.load_options import LoadOptions
 from edgespec.opening import open_model
 from edgespec.tree import Tree
 
@@ -63,7 +64,7 @@ def test_slow_steps_are_compared_too():
 
 
 def test_other_threads_time_is_not_counted(bundle):
-    model = open_model(bundle, "cpu", 1).backend._model
+    model = open_model(bundle, LoadOptions(threads=1)).backend._model
     other = threading.Thread(target=lambda: sum(range(3_000_000)))
     before, process_before = model.cpu_seconds(), time.process_time()
     other.start()
@@ -73,7 +74,7 @@ def test_other_threads_time_is_not_counted(bundle):
 
 def test_logits_do_not_depend_on_which_threads_take_part(bundle, monkeypatch):
     """Nine threads outnumber the cores, so they also lose them at any point."""
-    one, many = (open_model(bundle, "cpu", threads).backend for threads in (1, 9))
+    one, many = (open_model(bundle, LoadOptions(threads=threads)).backend for threads in (1, 9))
     chance = random.Random(0)
     monkeypatch.setattr(ThreadGovernor, "threads", property(lambda _: chance.randint(1, 9)))
     one._model.use_threads = lambda _: None

@@ -11,7 +11,7 @@ from edgespec.decoding.caller import Caller
 from edgespec.decoding.prefix_cache import PrefixCache
 from edgespec.decoding.speculators import MOST_REMEMBERED_CALLERS
 from edgespec.drafters.pld import PromptLookup
-from edgespec.drafters.select import LEARNERS
+from edgespec.drafters.select import readers_of
 from tests.support import checkpoints
 
 END = 0
@@ -84,7 +84,7 @@ def test_callers_keep_their_own_prompts_and_get_the_plain_answers(bundle):
         asked.add((caller, start))
 
 
-@pytest.mark.parametrize("drafter", LEARNERS)
+@pytest.mark.parametrize("drafter", readers_of("drafter_state"))
 def test_a_drafter_remembers_only_its_own_callers_text(bundle, drafter):
     model = edgespec.load(bundle, drafter=drafter, tree_size=16)
 

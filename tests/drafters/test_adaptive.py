@@ -10,7 +10,7 @@ import pytest
 from edgespec.decoding.chance_sizer import ChanceTreeSizer
 from edgespec.decoding.row_costs import SIZES
 from edgespec.drafters.adaptive import AdaptiveRacer
-from edgespec.drafters.select import LEARNERS
+from edgespec.drafters.select import readers_of
 from edgespec.native import binding
 from edgespec.sampling import Sampling
 from edgespec.tree import Predictions, Tree
@@ -136,11 +136,11 @@ def test_costs_follow_live_times_in_both_directions():
 
 _MILLION_TOKENS = """
 import gc, json, sys, numpy as np, psutil
-from edgespec.drafters.select import DRAFTERS, Resources
+from edgespec.drafters.select import Resources, make_drafter
 from edgespec.tree import Tree
 from tests.support.drafters import predicting
 gc.disable()  # it would only slow the test, and could hide cycles
-drafter, random, sizes = DRAFTERS[sys.argv[1]](Resources(5008)), np.random.default_rng(0), []
+drafter, random, sizes = make_drafter(sys.argv[1], Resources(5008)), np.random.default_rng(0), []
 for request in range(1000):
     tokens = random.integers(5000, size=1000).tolist()
     drafter.begin(tokens[:40])
@@ -152,7 +152,9 @@ print(json.dumps([max(sizes[:300]), max(sizes)]))
 """
 
 
-@pytest.mark.parametrize("name", [exhaustive_only(n) if n == "pia" else n for n in LEARNERS])
+@pytest.mark.parametrize(
+    "name", [exhaustive_only(n) if n == "pia" else n for n in readers_of("drafter_state")]
+)
 def test_memory_stays_flat_over_a_million_tokens(name):
     output = subprocess.check_output([sys.executable, "-c", _MILLION_TOKENS, name], cwd=REPOSITORY)
     early, last = json.loads(output)

@@ -6,7 +6,7 @@ import pytest
 import edgespec
 from edgespec.cli.app import run_command
 from edgespec.drafters import stored
-from edgespec.drafters.select import DATASTORE_READERS, DRAFTERS, LEARNERS
+from edgespec.drafters.select import DRAFTERS, readers_of
 from edgespec_export import export_bundle
 from tests.support import checkpoints, commands
 from tests.support.marks import exhaustive_only
@@ -40,7 +40,7 @@ def files(bundle, tmp_path_factory):
 @pytest.mark.parametrize("tree_size", [3, exhaustive_only(64), "auto"])
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_every_drafter_gives_the_tokens_of_plain_decoding(bundles, files, name, tree_size):
-    needs = {"datastore": files / "corpus"} if name in DATASTORE_READERS else {}
+    needs = {"datastore": files / "corpus"} if name in readers_of("datastore") else {}
     needs |= {"draft_model": bundles["fp16"]} if name == "draft-model" else {}
     plain = edgespec.load(bundles["int8"], drafter="none", context=130)
     with edgespec.load(
@@ -55,7 +55,7 @@ def test_every_drafter_gives_the_tokens_of_plain_decoding(bundles, files, name, 
         assert result.mean_accepted > 2
 
 
-@pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.parametrize("name", readers_of("drafter_state"))
 def test_a_warm_start_accepts_more(bundle, files, name):
     cold, warm = (
         edgespec.load(bundle, drafter=name, tree_size=16, drafter_state=state).generate(

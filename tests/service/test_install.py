@@ -235,6 +235,13 @@ def test_a_first_install_that_does_not_start_leaves_no_unit(machine, bundle):
     assert (layout.unit.exists(), layout.enabled.is_symlink()) == (False, False)
 
 
+def test_root_builds_for_the_service_and_not_in_its_own_cache(machine, bundle, fresh_home):
+    layout, _, service = machine
+    service.install(bundle)
+    assert not (fresh_home / "cache").exists()
+    assert list(layout.caches.glob("*/edgespec/builds/*/*/packed.bin"))
+
+
 def test_the_service_makes_room_only_if_both_do_not_fit(
     machine, bundles, wrong_answer, monkeypatch
 ):
@@ -242,10 +249,10 @@ def test_the_service_makes_room_only_if_both_do_not_fit(
     service.install(bundles["int8"])
     old, load = systemd.serving, installer.load_checked
 
-    def in_little_memory(settings):
+    def in_little_memory(*arguments):
         if systemd.serving:
             raise TooLittleMemoryError("Too little memory; close something.")
-        return load(settings)
+        return load(*arguments)
 
     monkeypatch.setattr(installer, "load_checked", in_little_memory)
     with pytest.raises(BackendError, match="known answer"):

@@ -1,8 +1,6 @@
 """The build cache, as tests of the GPU backends look at it."""
 
-import os
 import shutil
-from unittest import mock
 
 import edgespec
 from edgespec.backends.cache import builds_folder, open_backend
@@ -23,11 +21,8 @@ def cached_files():
 
 
 def copy_cuda_build(bundle, shared):
-    opened = Bundle(bundle)
-
     def build(cache):
-        with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(cache)):
-            open_backend(CudaBuilder(1), opened, context=CHECK_CONTEXT).close()
+        open_backend(CudaBuilder(1), Bundle(bundle, cache=cache), context=CHECK_CONTEXT).close()
 
-    cache = sharing.made_once(shared / f"cuda-{opened.id}", build)
-    shutil.copytree(cache / "edgespec/builds", builds_folder(), dirs_exist_ok=True)
+    cache = sharing.made_once(shared / f"cuda-{Bundle(bundle).id}", build)
+    shutil.copytree(builds_folder(cache=cache), builds_folder(), dirs_exist_ok=True)
