@@ -16,7 +16,8 @@ from sentencepiece import SentencePieceTrainer, sentencepiece_model_pb2
 from edgespec.selftest.random_routing import shift_router
 from edgespec_export.config import read_config
 from edgespec_export.families.deco.torch_model import build_deco
-from edgespec_export.original import widen_while_running
+from edgespec_export.lazy_model import feed_from
+from edgespec_export.sources.floats import FloatSource
 
 _TRAINED_PIECES = 400
 _CALIBRATION_TOKENS = 256
@@ -82,7 +83,6 @@ def write_checkpoint(
     model = build_deco(config)
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     tensors = {name: _draw(name, shape, random).to(dtype) for name, shape in shapes.items()}
-    model.load_state_dict(tensors, assign=True)
 
     def shift(stored: torch.Tensor, router: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         rows = shift_router(stored.float().numpy(), inputs[0][0].numpy(), share)
@@ -92,7 +92,7 @@ def write_checkpoint(
     for name, module in model.named_modules():
         if name.endswith("moe_router"):
             module.register_forward_pre_hook(functools.partial(shift, tensors[f"{name}.weight"]))
-        widen_while_running(module)
+    feed_from(FloatSource(tensors), model)
     tokens = torch.randint(config.vocab_size, (1, _CALIBRATION_TOKENS), generator=random)
     with torch.no_grad():
         model(tokens, use_cache=False, logits_to_keep=1)

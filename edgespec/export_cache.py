@@ -1,32 +1,41 @@
-"""Checkpoints and Hub ids that are exported at their first use, and again when they change."""
+"""Models that are exported at their first use, and again when they change."""
 
+import contextlib
 import functools
+import glob
 import hashlib
 import importlib.util
 import logging
+import os
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from edgespec.backends.cache import builds_folder
-from edgespec.bundle.manifest import Manifest
+from edgespec.bundle.manifest import MANIFEST_FILE, Manifest
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import BundleError, ExportError
 from edgespec.priming.study import DEFAULT_SECONDS, write_prior
 from edgespec.storage.atomic import read_cached_json, write_cached_json
+from edgespec.storage.hub_names import hub_name
+from edgespec.storage.paths import user_path
 
 logger = logging.getLogger(__name__)
 
-_EXPORT_PACKAGES = ("torch", "transformers", "safetensors", "huggingface_hub")
+_EXPORT_PACKAGES = ("torch", "transformers", "safetensors", "huggingface_hub", "gguf")
+_CONFIGS = ("config.json", "adapter_config.json")
 
 
 def export(
     model: str,
     output: Path,
-    weights: str,
+    weights: str | None,
     progress: Callable[[str, int, int], None],
     drop_unsupported: bool = False,
     prior_seconds: float = DEFAULT_SECONDS,
+    **options: Any,
 ) -> Manifest:
     """The one way into the exporter, which needs torch and takes seconds to import."""
     if missing := _missing_packages():
@@ -37,20 +46,39 @@ def export(
     from edgespec_export import export_bundle
 
     add_prior = functools.partial(write_prior, seconds=prior_seconds, progress=progress)
-    return export_bundle(model, output, weights, progress, drop_unsupported, add_prior)
+    return export_bundle(model, output, weights, progress, drop_unsupported, add_prior, **options)
 
 
 def export_of_repository(name: str, cache: Path) -> Bundle:
-    return _cached(name, name.replace("/", "--"), _current_revision(name), cache)
+    return _cached(name, re.sub("[/:]", "--", name), _current_revision(name), cache)
 
 
-def export_of_folder(folder: Path, cache: Path) -> Bundle:
-    files = [(path, path.stat()) for path in sorted(folder.glob("*")) if path.is_file()]
-    files += [(path, path.stat()) for path in sorted(folder.glob("additional_chat_templates/*"))]
-    version = _digest([(path.name, stat.st_size, stat.st_mtime_ns) for path, stat in files])
-    return _cached(
-        str(folder), f"{folder.resolve().name}-{_digest(folder.resolve())}", version, cache
-    )
+def is_exportable(path: Path) -> bool:
+    """Whether it is a checkpoint, an adapter or a GGUF file."""
+    if os.path.isfile(path):  # noqa: PTH113
+        with path.open("rb") as file:
+            return path.suffix == ".gguf" or file.read(4) == b"GGUF"
+    has_config = any(os.access(path / name, os.F_OK) for name in _CONFIGS)
+    return has_config and not (path / MANIFEST_FILE).exists()
+
+
+def export_of_path(path: Path, cache: Path) -> Bundle:
+    files = _files_of(path)
+    # An adapter's base may be trained on, too.
+    settings = read_cached_json(path / "adapter_config.json")
+    base = settings.get("base_model_name_or_path") if isinstance(settings, dict) else None
+    if base and isinstance(base, str):
+        files += _files_of(user_path(base))
+    stats = [(file.name, file.stat()) for file in files if file.is_file()]
+    version = _digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
+    return _cached(str(path), f"{path.resolve().name}-{_digest(path.resolve())}", version, cache)
+
+
+def _files_of(path: Path) -> list[Path]:
+    if not path.is_file():
+        return [*sorted(path.glob("*")), *sorted(path.glob("additional_chat_templates/*"))]
+    parts = re.sub(r"-\d{5}-of-(?=\d{5}\.gguf$)", "-*-of-", glob.escape(path.name))
+    return [*sorted(path.parent.glob(parts)), path.with_name("tokenizer.json")]
 
 
 def _cached(model: str, label: str, version: str | None, cache: Path) -> Bundle:
@@ -67,7 +95,7 @@ def _cached(model: str, label: str, version: str | None, cache: Path) -> Bundle:
             if version in (None, read_cached_json(stamp)):
                 return earlier
             logger.warning("%s has changed; exporting it again.", model)
-    manifest = export(model, folder, "int8", _log_stage)
+    manifest = export(model, folder, None, _log_stage, report=logger.info)
     write_cached_json(stamp, manifest.source.revision or version)
     logger.info("Exported %s to %s.", model, folder)
     bundle = Bundle(folder, cache=cache)
@@ -82,8 +110,14 @@ def _current_revision(name: str) -> str | None:
         return None
     import huggingface_hub
 
+    parsed = hub_name(name)
+    assert parsed
     try:
-        return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
+        if not parsed.is_gguf:
+            with contextlib.suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
+                return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
+        commit: str = huggingface_hub.model_info(parsed.repository, timeout=10).sha
+        return commit
     except Exception:  # the client passes on those of its HTTP library too
         return None
 

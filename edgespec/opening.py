@@ -10,14 +10,15 @@ from edgespec.backends.base import Backend
 from edgespec.backends.builder import Builder
 from edgespec.backends.cache import open_backend
 from edgespec.backends.select import choose_builder
-from edgespec.bundle.manifest import MANIFEST_FILE, PRIOR_FILE, TOKENIZER_FILE, Manifest
+from edgespec.bundle.manifest import PRIOR_FILE, TOKENIZER_FILE, Manifest
 from edgespec.bundle.reader import Bundle
 from edgespec.device.host import default_threads, release_free_memory
 from edgespec.drafters.prior import Prior
 from edgespec.errors import OptionError, first_line
-from edgespec.export_cache import export_of_folder, export_of_repository
+from edgespec.export_cache import export_of_path, export_of_repository, is_exportable
 from edgespec.load_options import LoadOptions, Location, check_context, check_threads
-from edgespec.storage.paths import cache_home, is_hub_id, user_path
+from edgespec.storage.hub_names import hub_name
+from edgespec.storage.paths import cache_home, user_path
 from edgespec.text.prompt import PromptEncoder
 from edgespec.text.tokenizer import Tokenizer
 
@@ -70,10 +71,10 @@ def resolve_context(context: int | None, manifest: Manifest) -> int:
 def open_bundle(given: Location, cache: Path | None = None) -> Bundle:
     name, path, cache = os.fspath(given), user_path(given), cache or cache_home()
     # If there is a folder `models`, then `models/smol` is a mistyped path and no stranger's model.
-    if isinstance(given, str) and is_hub_id(name) and not path.parent.exists():
+    if isinstance(given, str) and hub_name(name) and not Path(path.parts[0]).exists():
         return export_of_repository(name, cache)
-    if os.access(path / "config.json", os.F_OK) and not (path / MANIFEST_FILE).exists():
-        return export_of_folder(path, cache)
+    if is_exportable(path):
+        return export_of_path(path, cache)
     return Bundle(path, cache=cache)
 
 

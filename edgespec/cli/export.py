@@ -9,7 +9,8 @@ from edgespec import export_cache, opening
 from edgespec.backends.cache import open_backend
 from edgespec.backends.select import choose_builder
 from edgespec.bundle.reader import Bundle
-from edgespec.cli.flags import WeightsFlag, check_weights
+from edgespec.bundle.tensors import WEIGHT_BITS
+from edgespec.cli.flags import check_weights
 from edgespec.cli.output import emit, note, progress_display
 from edgespec.errors import EdgespecError
 from edgespec.priming.study import DEFAULT_SECONDS
@@ -19,12 +20,28 @@ from edgespec.storage.disk import format_bytes
 
 def export(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A Hub id, or a checkpoint's folder.")
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A Hub id, a checkpoint's or an adapter's folder, or a GGUF file.",
+        ),
     ],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")
     ],
-    weights: WeightsFlag = "int8",
+    weights: Annotated[
+        str | None,
+        typer.Option(
+            metavar="|".join(WEIGHT_BITS),
+            help="How the weights are stored. By default int8, or as a quantised model has them.",
+        ),
+    ] = None,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="DIR|HUB_ID", help="A LoRA adapter to merge.")
+    ] = None,
+    revision: Annotated[
+        str | None, typer.Option(metavar="REV", help="MODEL's branch, tag or commit on the Hub.")
+    ] = None,
     build: Annotated[
         bool, typer.Option(help="Also build it for this machine's GPU, if there is one.")
     ] = True,
@@ -41,16 +58,28 @@ def export(
         ),
     ] = DEFAULT_SECONDS,
 ) -> None:
-    """Turn a Hugging Face checkpoint into a bundle."""
-    check_weights(weights)
+    """Turn a Hugging Face checkpoint or a GGUF file into a bundle."""
+    if weights is not None:
+        check_weights(weights)
     check_integer("prior_seconds", prior_seconds, 0, 86_400)
+    reports: list[str] = []
     with progress_display() as progress:
         manifest = export_cache.export(
-            model, output, weights, progress, drop_unsupported, prior_seconds
+            model,
+            output,
+            weights,
+            progress,
+            drop_unsupported,
+            prior_seconds,
+            revision=revision,
+            adapter=adapter,
+            report=reports.append,
         )
+    for report in reports:
+        emit(report)
     size = sum(record.bytes for record in manifest.files.values())
     quality = manifest.quality
-    emit(f"{output}: {manifest.source.model}, {weights}, {format_bytes(size)}")
+    emit(f"{output}: {manifest.source.model}, {manifest.weights}, {format_bytes(size)}")
     emit(
         f"Against transformers on {quality.tokens} tokens: "
         f"KL divergence {quality.kl_divergence:.2g} nats, "

@@ -20,7 +20,8 @@ from edgespec.drafters.select import DRAFTERS
 from edgespec.errors import DataError, OptionError
 from edgespec.load_options import DRAFTER_FILES, LoadOptions
 from edgespec.ranges import check_integer, check_number
-from edgespec.storage.paths import is_hub_id, user_path
+from edgespec.storage.hub_names import hub_name
+from edgespec.storage.paths import user_path
 from edgespec.storage.text import read_text
 
 FORMAT_VERSION = 1
@@ -130,7 +131,7 @@ def _from_file(path: Path) -> Iterator[tuple[str, object, str]]:
     for key, value in table.items():
         if key in PATH_KEYS and isinstance(value, str) and value and "\0" not in value:
             beside = path.parent / user_path(value)
-            is_name = key in ("bundle", "draft_model") and is_hub_id(value) and not beside.exists()
+            is_name = key in ("bundle", "draft_model") and hub_name(value) and not beside.exists()
             value = value if is_name else str(beside)
         yield key, value, f"{path}: "
 

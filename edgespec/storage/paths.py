@@ -1,7 +1,6 @@
 """Where edgespec keeps things, and the paths that users give."""
 
 import os
-import re
 from pathlib import Path
 
 import platformdirs
@@ -18,7 +17,3 @@ def state_home() -> Path:
 def user_path(given: str | os.PathLike[str]) -> Path:
     """Path.expanduser() would raise for a user who does not exist."""
     return Path(os.path.expanduser(given))  # noqa: PTH111
-
-
-def is_hub_id(name: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None and not Path(name).exists()

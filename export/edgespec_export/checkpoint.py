@@ -1,61 +1,70 @@
-"""A checkpoint's tensors: safetensors or .bin, in one file or in shards."""
+"""A Hugging Face checkpoint, of floats or quantised."""
 
-import pickle
-import zipfile
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import safetensors.torch
-import torch
+from edgespec.errors import first_line
+from edgespec_export.generation import GenerationConfig, read_generation
+from edgespec_export.hub import CONFIG, Folder
+from edgespec_export.json_files import read_json
+from edgespec_export.refusals import damaged_file
+from edgespec_export.source import ModelSource
+from edgespec_export.sources.awq import Awq
+from edgespec_export.sources.base import WeightSource
+from edgespec_export.sources.compressed_tensors import CompressedTensors
+from edgespec_export.sources.floats import FloatSource
+from edgespec_export.sources.gptq import Gptq
+from edgespec_export.sources.modelopt import ModelOpt
+from edgespec_export.sources.packed import Format, PackedSource, require_one_of
+from edgespec_export.tensor_files import read_tensors
+from edgespec_export.tokenizer import SourceTokenizer, read_tokenizer
 
-from edgespec.errors import ExportError, first_line
-from edgespec_export.refusals import damaged_file, missing_file
-from edgespec_export.source import WEIGHT_FILES, shard_names
-
-_FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-
-
-def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
-    """The tensors are mapped, not read, so only those in use take memory."""
-    tensors: dict[str, torch.Tensor] = {}
-    for path in _weight_files(folder):
-        tensors |= _read_file(path)
-    for name, tensor in tensors.items():
-        if tensor.dtype not in _FLOAT_TYPES:
-            raise ExportError(
-                f"Tensor {name} is of type {tensor.dtype}, so the checkpoint is already quantised; "
-                "export the model's original float checkpoint."
-            )
-    # Old checkpoints store these, and transformers computes them from the config all the same.
-    return {n: t.detach() for n, t in tensors.items() if not n.endswith("rotary_emb.inv_freq")}
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    for name in WEIGHT_FILES:
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            return [folder / shard for shard in shard_names(index)]
-    raise ExportError(
-        f"{folder} has neither model.safetensors nor pytorch_model.bin, nor an index of their "
-        "shards; give a complete Hugging Face checkpoint."
-    )
+_FORMATS: dict[str, Callable[[Mapping[str, Any]], Format]] = {
+    "awq": Awq,
+    "gptq": Gptq,
+    "compressed-tensors": CompressedTensors,
+    "modelopt": ModelOpt,
+}
+# Older versions of these tools keep their settings in a file of their own.
+_OWN_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 
 
-def _read_file(path: Path) -> dict[str, torch.Tensor]:
-    if not path.exists():
-        raise missing_file(path)
-    try:
-        if path.suffix == ".safetensors":
-            loaded = safetensors.torch.load_file(path)
-        else:
-            loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError as error:
-        raise ExportError(
-            f"{path} is damaged or holds code, which is never run; "
-            "use a checkpoint of weights only, best in safetensors."
-        ) from error
-    except Exception as error:  # each reader has its own types
-        raise damaged_file(path, first_line(error)) from error
-    if not isinstance(loaded, dict) or not all(map(torch.is_tensor, loaded.values())):
-        raise damaged_file(path, "it is not a dictionary of tensors")
-    return loaded
+class Checkpoint(ModelSource):
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self.name, self.revision = folder.name, folder.revision
+        self.fields = read_json(folder.path / CONFIG)
+        self._format = self._read_format()
+        self.bits = self._format.bits if self._format else None
+
+    def tokenizer(self, config: Any) -> SourceTokenizer:
+        return read_tokenizer(self._folder.path, config)
+
+    def generation(self, drop_unsupported: bool) -> GenerationConfig:
+        return read_generation(self._folder.path, drop_unsupported)
+
+    def open_weights(self, config: Any) -> WeightSource:
+        tensors = read_tensors(self._folder)
+        return PackedSource(tensors, self._format) if self._format else FloatSource(tensors)
+
+    def _read_format(self) -> Format | None:
+        path = self._folder.path / CONFIG
+        settings = self.fields.pop("quantization_config", None)
+        settings = self.fields.pop("compression_config", None) or settings
+        for name, method in _OWN_FILES.items():
+            if not settings and (own := self._folder.path / name).exists():
+                path, stated = own, read_json(own)
+                settings = {"quant_method": method, **stated}
+        if not settings:
+            return None
+        try:
+            settings = settings | settings.get("quantization", {})
+            method = settings.get("quant_method") or settings.get("producer", {}).get("name")
+            return _FORMATS[require_one_of("quant_method", method, _FORMATS)](settings)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            reason = f"its quantisation settings are malformed: {first_line(error)}"
+            raise damaged_file(path, reason) from error

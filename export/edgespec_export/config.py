@@ -13,8 +13,8 @@ import transformers
 from edgespec.errors import ExportError, first_line
 from edgespec_export.families import FAMILIES
 from edgespec_export.family import Family
+from edgespec_export.json_files import read_json
 from edgespec_export.refusals import refusal, require_count
-from edgespec_export.source import read_json
 
 logger = logging.getLogger("edgespec.export")
 

@@ -20,17 +20,18 @@ from edgespec.storage.disk import require_disk, sha256_of
 from edgespec.storage.paths import user_path
 from edgespec.tree import MAX_CHUNK_ROWS, TOP_K
 from edgespec_export.blocks.rope import use_long_table
-from edgespec_export.checkpoint import read_tensors
-from edgespec_export.config import read_config
-from edgespec_export.generation import GenerationConfig
-from edgespec_export.original import OriginalModel, quiet_transformers, widening_bytes
+from edgespec_export.config import parse_config
+from edgespec_export.copying import CopyPlan
+from edgespec_export.finding import find_model
+from edgespec_export.lazy_model import widening_bytes
+from edgespec_export.original import OriginalModel, quiet_transformers
 from edgespec_export.quality import check_quality, compare
 from edgespec_export.refusals import Spelling, refusal
+from edgespec_export.report import describe_outcomes
 from edgespec_export.smoothing import SmoothQuant
-from edgespec_export.source import ModelSource
-from edgespec_export.sources.floats import FloatSource
+from edgespec_export.sources.folding import FoldedSource
 from edgespec_export.survey import check_tensors
-from edgespec_export.tokenizer import SourceTokenizer, read_tokenizer
+from edgespec_export.tokenizer import SourceTokenizer
 from edgespec_export.weights import WeightExport
 
 Progress = Callable[[str, int, int], None]
@@ -43,27 +44,32 @@ _CALIBRATION_TOKENS = 2048
 def export_bundle(
     model: str,
     output: Path,
-    weights: str = "int8",
+    weights: str | None = None,
     progress: Progress = lambda *_: None,
     drop_unsupported: bool = False,
     add_files: Callable[[Path, Manifest], None] = lambda *_: None,
     long_context: bool = False,
+    *,
+    revision: str | None = None,
+    adapter: str | None = None,
+    report: Callable[[str], None] = lambda _: None,
 ) -> Manifest:
     """`progress` gets a stage's name, the work done and its total, which is 0 if unknown.
 
-    `add_files` gets the checked bundle's folder, before its files are listed.
+    `add_files` gets the checked bundle's folder, before its files are listed. `report` gets what
+    became of a quantised checkpoint's matrices, which are copied unless `weights` says otherwise.
     """
     output = user_path(output).resolve()
     _check_replaceable(output)
     progress(f"Reading {model}", 0, 0)
-    source = ModelSource(model)
-    family, config = read_config(source.folder)
+    source = find_model(model, revision, adapter)
+    family, config = parse_config(source.fields)
     if long_context:
         use_long_table(config)
     # The blocks refuse what they lack, before any weight is downloaded.
     family.blueprint(config, config.vocab_size)
-    tokenizer = read_tokenizer(source.folder, config)
-    generation = GenerationConfig(source.folder, drop_unsupported)
+    tokenizer = source.tokenizer(config)
+    generation = source.generation(drop_unsupported)
     sampling, end_ids = generation.sampling(), generation.end_ids(config, tokenizer.original)
     # Rows that only pad the vocabulary are left out, so that they can never be chosen.
     vocab_size = min(config.vocab_size, tokenizer.size)
@@ -71,14 +77,15 @@ def export_bundle(
         raise refusal("vocab_size", vocab_size, f"at least {TOP_K} tokens are needed")
     answer_defaults = generation.answer_defaults(vocab_size)
 
-    source.fetch_weights()
-    tensors = read_tensors(source.folder)
-    checkpoint = FloatSource(tensors)
-    blueprint = family.blueprint(config, vocab_size, checkpoint)
-    check_tensors(blueprint, checkpoint.shapes, Spelling(family.spellings))
-    schemes = blueprint.schemes(weights)
+    as_stored = source.open_weights(config)
+    blueprint = family.blueprint(config, vocab_size, as_stored)
+    blueprint.skipped |= as_stored.spare
+    check_tensors(blueprint, as_stored.shapes, Spelling(family.spellings))
+    checkpoint = FoldedSource(as_stored, config)
+    plan = CopyPlan(blueprint, checkpoint, weights)
+    weights, schemes = plan.weights, plan.schemes
     require_memory(
-        sum(tensor.nbytes for tensor in tensors.values()) + widening_bytes(tensors),
+        checkpoint.stored_bytes + widening_bytes(checkpoint),
         "The checkpoint's weights",
         "export on a larger machine",
     )
@@ -89,23 +96,23 @@ def export_bundle(
     with replacing_folder(output, _OTHER_OUTPUT) as folder:
         require_disk(folder, blueprint.bytes(schemes) + len(tokenizer.definition), _OTHER_OUTPUT)
         progress("Running the original in transformers", 0, 0)
-        original = OriginalModel(family.load_original, source.folder, config, tensors)
         tokens = text("comparison", MAX_CHUNK_ROWS)
+        original = OriginalModel(family.load_original, config, as_stored)
         expected = original.logits(tokens)[:, :vocab_size]
+        # At four bits the weights' error is nearly all, and smoothing gains nothing.
+        groups = plan.smooth_groups() if plan.rounding == "int8" else []
         squares = {}
-        if weights in ("int8", "int4"):
+        if groups or plan.rounds_to_int4:
             progress("Calibrating", 0, 0)
+            original = OriginalModel(family.load_original, config, checkpoint)
             points = blueprint.calibration_points
             squares = original.input_squares(text("calibration", _CALIBRATION_TOKENS), points)
-        del original
-        # At four bits the weights' error is nearly all, and smoothing gains nothing.
-        groups = blueprint.smooth_groups if weights == "int8" else []
         smoothing = SmoothQuant(groups, checkpoint, squares)
 
         written = _counter(progress, f"Writing {weights} weights", blueprint.parameters)
         writer = WeightWriter(folder / names.WEIGHTS_FILE)
         places = WeightExport(checkpoint, squares, smoothing, writer, written).write(
-            blueprint, schemes
+            blueprint, schemes, plan
         )
         write_graph(blueprint.graph(places, weights), folder / names.GRAPH_FILE)
         (folder / names.TOKENIZER_FILE).write_text(tokenizer.definition, "utf-8")
@@ -146,6 +153,8 @@ def export_bundle(
         manifest = dataclasses.replace(manifest, files=files)
         (folder / names.MANIFEST_FILE).write_text(manifest.to_json())
         _check_replaceable(output)
+    if checkpoint.is_quantised:
+        report(describe_outcomes(plan.outcomes()))
     return manifest
 
 

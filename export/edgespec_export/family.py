@@ -6,7 +6,7 @@ from typing import Any
 
 from edgespec_export.blueprint import Blueprint
 from edgespec_export.builder import Builder
-from edgespec_export.original import Loader, load_with_transformers
+from edgespec_export.lazy_model import Loader, load_with_transformers
 from edgespec_export.refusals import Spelling
 from edgespec_export.sources.base import WeightSource
 

@@ -1,18 +1,18 @@
 """How the model's authors meant it to be sampled, and where its answers end."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from edgespec.bundle.manifest import AnswerDefaults, SamplingDefaults
 from edgespec.errors import ExportError
+from edgespec_export.json_files import read_json
 from edgespec_export.refusals import damaged_file
-from edgespec_export.source import read_json
 
 logger = logging.getLogger("edgespec.export")
 
-_FILE = "generation_config.json"
+GENERATION_FILE = "generation_config.json"
 # What transformers samples with, where the file says only `do_sample`.
 _WHEN_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
 # Settings that change which token is chosen, each with the value that switches it off.
@@ -24,6 +24,8 @@ _NOT_IMPLEMENTED: dict[str, object] = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "top_h")),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers")),
     "token_healing": False,
+    # llama.cpp's, which a GGUF file may set.
+    **dict.fromkeys(("mirostat", "xtc_probability"), 0),
 }
 _RANGES = {
     "temperature": (0, 1e6),
@@ -35,11 +37,16 @@ _RANGES = {
 _SAMPLE_ANSWER = "Seventeen"
 
 
+def read_generation(folder: Path, drop_unsupported: bool) -> "GenerationConfig":
+    # Old checkpoints keep these settings in config.json.
+    path = folder / (GENERATION_FILE if (folder / GENERATION_FILE).exists() else "config.json")
+    return GenerationConfig(path, read_json(path), drop_unsupported)
+
+
 class GenerationConfig:
-    def __init__(self, folder: Path, drop_unsupported: bool) -> None:
-        # Old checkpoints keep these settings in config.json.
-        self._path = path = folder / (_FILE if (folder / _FILE).exists() else "config.json")
-        self._stated = stated = {k: v for k, v in read_json(path).items() if v is not None}
+    def __init__(self, path: Path, fields: Mapping[str, Any], drop_unsupported: bool) -> None:
+        self._path = path
+        self._stated = stated = {k: v for k, v in fields.items() if v is not None}
         unsupported = [
             name for name, off in _NOT_IMPLEMENTED.items() if stated.get(name, off) != off
         ]

@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 
 from edgespec.errors import ExportError, first_line
-from edgespec_export.source import read_json
+from edgespec_export.json_files import read_json
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -25,9 +25,13 @@ class SourceTokenizer:
     size: int
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _VOCABULARY_FILES)
+
+
 def read_tokenizer(folder: Path, config: Any) -> SourceTokenizer:
     # Without these files transformers would make up an empty tokenizer.
-    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+    if not has_tokenizer(folder):
         raise ExportError(
             f"{folder} has no tokenizer.json or tokenizer.model; save the tokenizer into it."
         )
@@ -38,12 +42,16 @@ def read_tokenizer(folder: Path, config: Any) -> SourceTokenizer:
         original = transformers.AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=False, local_files_only=True
         )
-        definition = json.loads(original.backend_tokenizer.to_str())
+        return describe_tokenizer(original)
     except Exception as error:  # transformers raises no common type
         raise ExportError(
             f"The tokenizer in {folder} cannot be loaded ({first_line(error)}); "
             "download or save the checkpoint again, with a tokenizer.json."
         ) from error
+
+
+def describe_tokenizer(original: Any) -> SourceTokenizer:
+    definition = json.loads(original.backend_tokenizer.to_str())
     # A prompt is never cut or padded.
     definition |= {"truncation": None, "padding": None}
     given = original.chat_template

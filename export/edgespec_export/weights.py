@@ -9,6 +9,7 @@ import torch
 from edgespec.bundle.tensors import Matrix, Tensor, WeightFile, WeightWriter
 from edgespec.errors import ExportError
 from edgespec_export.blueprint import Blueprint, CalibrationPoint, MatrixRecipe, VectorRecipe
+from edgespec_export.copying import CopyPlan
 from edgespec_export.parts import Part
 from edgespec_export.quantise import FLOAT32, Arrays, Scheme, quantise
 from edgespec_export.smoothing import SmoothQuant
@@ -36,10 +37,15 @@ class WeightExport:
         self._stored: dict[str, Matrix | Tensor] = {}
 
     def write(
-        self, blueprint: Blueprint, schemes: Mapping[str, Scheme]
+        self, blueprint: Blueprint, schemes: Mapping[str, Scheme], plan: CopyPlan
     ) -> dict[str, Matrix | Tensor]:
         for name, recipe in blueprint.recipes.items():
-            if isinstance(recipe, MatrixRecipe):
+            if isinstance(recipe, MatrixRecipe) and name in plan.copied:
+                self._stored[name] = self._write_matrix(
+                    name, plan.copied[name], plan.arrays(name), recipe.inputs
+                )
+                self._written(recipe.outputs * recipe.inputs)
+            elif isinstance(recipe, MatrixRecipe):
                 self._stored[name] = self._write_matrix(
                     name, *self._round(recipe, schemes[name]), recipe.inputs
                 )

@@ -11,7 +11,7 @@ from edgespec import export_cache
 from edgespec.bundle.reader import Bundle
 from edgespec.storage.paths import cache_home
 from edgespec_export import export_bundle
-from edgespec_export.generation import GenerationConfig
+from edgespec_export.generation import read_generation
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_one_sentence
 
@@ -97,14 +97,14 @@ def test_the_templates_end_of_turn_ends_an_answer(folder, turn, end):
     config = transformers.AutoConfig.from_pretrained(folder)
     tokenizer.add_tokens(["<|stop|>", "<|next|>"], special_tokens=True)
     tokenizer.chat_template = f"{{% for m in messages %}}{turn}{{% endfor %}}"
-    ends = set(GenerationConfig(folder, False).end_ids(config, tokenizer))
+    ends = set(read_generation(folder, False).end_ids(config, tokenizer))
     own = {tokenizer.convert_tokens_to_ids(end)} if end else set()
     assert ends == {config.eos_token_id, tokenizer.eos_token_id} | own
 
 
 def test_an_adapter_is_never_left_out(folder):
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(edgespec.ExportError, match=r"holds an adapter .*merge_and_unload"):
+    with pytest.raises(edgespec.ExportError, match=r"both a model and an adapter .*--adapter"):
         edgespec.load(folder)
 
 
@@ -125,7 +125,7 @@ def test_a_hub_id_follows_its_repository_and_works_offline(folder, tmp_path, mon
         commits.append(shutil.copytree(folder, tmp_path / name))
         edit_json(commits[-1] / "generation_config.json", max_new_tokens=most)
 
-    def download(_, name):
+    def download(_, name, **__):
         if not commits:
             raise ConnectionError("no route")
         return commits[-1] / name
@@ -139,7 +139,7 @@ def test_a_hub_id_follows_its_repository_and_works_offline(folder, tmp_path, mon
     assert length() == 3
     commit("second", 5)
     assert length() == 5
-    monkeypatch.setattr(export_cache, "export", lambda *_: pytest.fail("exported again"))
+    monkeypatch.setattr(export_cache, "export", lambda *_, **__: pytest.fail("exported again"))
     assert length() == 5
     commits.clear()
     assert length() == 5

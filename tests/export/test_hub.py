@@ -8,8 +8,7 @@ import pytest
 from huggingface_hub.utils import filter_repo_objects
 
 from edgespec import ResourceError
-from edgespec_export.checkpoint import read_tensors
-from edgespec_export.source import ModelSource
+from edgespec_export.finding import find_model
 
 
 @pytest.fixture
@@ -24,7 +23,7 @@ def repository(checkpoint, tmp_path, monkeypatch):
         return local
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: local / name)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **__: local / name)
     return remote
 
 
@@ -33,10 +32,9 @@ def test_shards_are_those_that_the_index_names(repository):
     (repository / "model-old.safetensors").write_text("left over")
     index = '{"weight_map": {"a": "part[1].safetensors"}}'
     (repository / "model.safetensors.index.json").write_text(index)
-    source = ModelSource("owner/name")
-    source.fetch_weights()
-    assert [path.name for path in source.folder.glob("*.safetensors")] == ["part[1].safetensors"]
-    assert "model.embed_tokens.weight" in read_tensors(source.folder)
+    assert "model.embed_tokens.weight" in find_model("owner/name").open_weights(None).shapes
+    fetched = repository.with_name("commit").glob("*.safetensors")
+    assert [path.name for path in fetched] == ["part[1].safetensors"]
 
 
 @pytest.mark.usefixtures("repository")
@@ -46,4 +44,4 @@ def test_a_full_disk_is_not_blamed_on_the_network(monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", write)
     with pytest.raises(ResourceError, match=r"No space left on device.; free some disk space"):
-        ModelSource("owner/name")
+        find_model("owner/name")

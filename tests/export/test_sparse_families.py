@@ -12,8 +12,8 @@ from edgespec.bundle.reader import Bundle
 from edgespec.bundle.reference import run_graph
 from edgespec.errors import ExportError
 from edgespec_export import export_bundle
-from edgespec_export.checkpoint import read_tensors
-from edgespec_export.original import widening_bytes
+from edgespec_export.finding import find_model
+from edgespec_export.lazy_model import widening_bytes
 from tests.support import checkpoints, deco
 from tests.support.graphs import relative_error
 
@@ -179,7 +179,7 @@ def test_gate_scales_that_training_did_not_use_are_left_out(deco_copy):
 
 def test_the_memory_check_counts_a_layers_experts_together(tmp_path):
     folder = checkpoints.save(tmp_path / "model", checkpoints.random_model("mixtral"))
-    assert widening_bytes(read_tensors(folder)) == 4 * (4 * 3 * 72 * 100)
+    assert widening_bytes(find_model(str(folder)).open_weights(None)) == 4 * (4 * 3 * 72 * 100)
 
 
 def test_the_original_blockffn_is_refused(deco_copy):

@@ -5,11 +5,33 @@ from collections.abc import Mapping
 
 import torch
 
+from edgespec_export.sources.quantised import InputMap, Quantised
+
 
 class WeightSource(ABC):
     #: Every tensor, under transformers' names and in its row order, as the float model has it.
     shapes: Mapping[str, tuple[int, ...]]
+    #: What the tensors take as they are stored.
+    stored_bytes: int
+    #: Tensors that change nothing, and that the model therefore need not use.
+    spare: frozenset[str] = frozenset()
 
     @abstractmethod
     def floats(self, name: str) -> torch.Tensor:
         """In any float type."""
+
+    def quantisation(self, name: str) -> str | None:
+        """What its format is called, such as Q4_K. None if it is stored as floats."""
+        return None
+
+    def quantised(self, name: str) -> Quantised | None:
+        """The stored integers, if each weight is linear in one."""
+        return None
+
+    def input_map(self, name: str) -> InputMap:
+        """What the integers expect to have been done to their inputs."""
+        return InputMap()
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(map(self.quantisation, self.shapes))

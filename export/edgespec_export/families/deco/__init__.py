@@ -10,7 +10,7 @@ from edgespec_export.blocks import Stream, attention, embed, gated_mlp, head, ro
 from edgespec_export.blocks.mlp import NORM, swiglu_parts
 from edgespec_export.builder import Builder, Layer
 from edgespec_export.families.deco.config import SPELLINGS, DecoSettings, is_deco, translate
-from edgespec_export.families.deco.torch_model import load_deco
+from edgespec_export.families.deco.torch_model import build_deco
 from edgespec_export.family import Family
 from edgespec_export.parts import Size
 
@@ -120,7 +120,7 @@ FAMILIES = [
     Family(
         "deco",
         build,
-        load_original=load_deco,
+        load_original=build_deco,
         recognises=is_deco,
         translate=translate,
         spellings=SPELLINGS,

@@ -4,8 +4,6 @@ It computes every expert from the tensors as they are stored, and so shares no s
 that it checks.
 """
 
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,13 +11,6 @@ import transformers
 from torch.nn.functional import rms_norm, silu
 
 from edgespec_export.families.deco.config import DecoSettings
-
-
-def load_deco(folder: Path, config: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    model, pair = build_deco(config), ("model.embed_tokens.weight", "lm_head.weight")
-    given = dict.fromkeys(pair, next(tensors[n] for n in pair if n in tensors)) | dict(tensors)
-    model.load_state_dict({name: given[name] for name in model.state_dict()}, assign=True)
-    return model
 
 
 def build_deco(config: Any) -> Any:

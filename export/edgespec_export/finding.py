@@ -1,0 +1,84 @@
+"""From the name that a user gives to a model, of which only the small files are read."""
+
+from pathlib import Path
+
+from edgespec.errors import ExportError
+from edgespec.storage.hub_names import hub_name
+from edgespec.storage.paths import user_path
+from edgespec_export.adapted import AdaptedModel, read_adapter_config
+from edgespec_export.checkpoint import Checkpoint
+from edgespec_export.hub import ADAPTER_CONFIG, CONFIG, Folder, Repository
+from edgespec_export.refusals import missing_file
+from edgespec_export.source import ModelSource
+from edgespec_export.sources.gguf.model import GgufModel, choose_file, model_files
+from edgespec_export.tensor_files import MODEL_FILES
+from edgespec_export.tokenizer import has_tokenizer
+
+
+def find_model(model: str, revision: str | None = None, adapter: str | None = None) -> ModelSource:
+    """`revision` is the model's, and not the adapter's."""
+    if adapter is None:
+        return _find(model, revision, is_base=False)
+    folder = _folder(adapter, None)
+    if not (folder.path / ADAPTER_CONFIG).exists():
+        raise ExportError(
+            f"{adapter} has no {ADAPTER_CONFIG}; give the folder or the Hub id of a PEFT adapter."
+        )
+    base = _find(model, revision, is_base=True)
+    return AdaptedModel(base, folder, f"{base.name}+{folder.name}", base.revision)
+
+
+def _find(model: str, revision: str | None, is_base: bool) -> ModelSource:
+    on_hub, path = hub_name(model), user_path(model)
+    if revision is not None and not on_hub:
+        raise ExportError(f"{model} is not on the Hub, so it has no revisions; omit --revision.")
+    if on_hub and on_hub.is_gguf:
+        repository = Repository(on_hub.repository, revision, has_config=False)
+        return GgufModel(repository, choose_file(repository, on_hub), model)
+    if not on_hub and (path.is_file() or (path.suffix == ".gguf" and not path.is_dir())):
+        return GgufModel(Folder(path.parent), path.name)
+
+    folder = _folder(model, revision)
+    has_config = (folder.path / CONFIG).exists()
+    if (folder.path / ADAPTER_CONFIG).exists():
+        if not has_config or not _has_weights(folder):
+            return _with_its_base(model, folder, is_base)
+        if not is_base:
+            raise ExportError(
+                f"{model} holds both a model and an adapter ({ADAPTER_CONFIG}); add `--adapter "
+                f"{model}` to merge it, or remove the adapter's files if it is merged already."
+            )
+    # Repositories of GGUF files often have a config.json too.
+    if not (has_config and has_tokenizer(folder.path)) and not _has_weights(folder):
+        if files := model_files(folder):
+            raise ExportError(
+                f"{model} holds GGUF files; name one of them, such as {Path(model, files[0])}."
+            )
+        if not has_config:
+            raise missing_file(Path(model, CONFIG))
+    return Checkpoint(folder)
+
+
+def _with_its_base(model: str, folder: Folder, is_base: bool) -> ModelSource:
+    settings = read_adapter_config(folder)
+    name = settings.base_model_name_or_path or ""
+    if is_base or not name or not (hub_name(name) or user_path(name).exists()):
+        problem = "an adapter, and no base" if is_base else f"an adapter for {name!r}, not found"
+        raise ExportError(f"{model} is {problem}; run `edgespec export BASE --adapter {model}`.")
+    base = _find(name, settings.revision if hub_name(name) else None, is_base=True)
+    return AdaptedModel(base, folder, folder.name, folder.revision)
+
+
+def _folder(name: str, revision: str | None) -> Folder:
+    if (on_hub := hub_name(name)) and not on_hub.is_gguf:
+        return Repository(name, revision)
+    if not user_path(name).is_dir():
+        raise ExportError(
+            f"{name} is neither a folder nor a Hub id; give the folder that holds its config, "
+            "or an id such as HuggingFaceTB/SmolLM2-360M-Instruct."
+        )
+    return Folder(user_path(name))
+
+
+def _has_weights(folder: Folder) -> bool:
+    return any(name.startswith(MODEL_FILES) for name in folder.file_names())

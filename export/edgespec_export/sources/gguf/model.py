@@ -1,0 +1,94 @@
+"""A model in one GGUF file, or split over several."""
+
+import collections
+import math
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgespec.errors import ExportError
+from edgespec.storage.hub_names import HubName
+from edgespec_export.generation import GenerationConfig
+from edgespec_export.hub import Folder
+from edgespec_export.source import ModelSource
+from edgespec_export.sources.base import WeightSource
+from edgespec_export.sources.gguf import blocks
+from edgespec_export.sources.gguf.config import config_fields, sampling_fields
+from edgespec_export.sources.gguf.file import Header, split_names, without_split_suffix
+from edgespec_export.sources.gguf.tokenizer import Vocabulary
+from edgespec_export.sources.gguf.weights import GgufSource, group_by_name
+from edgespec_export.tokenizer import SourceTokenizer, describe_tokenizer
+
+# Three times the header of a model with 200,000 tokens. Only a model's first file has a vocabulary.
+_HEADER_BYTES, _LATER_HEADER_BYTES = 24 << 20, 1 << 20
+
+
+class GgufModel(ModelSource):
+    """`hub_name` is what the user called it, if it is on the Hub."""
+
+    def __init__(self, folder: Folder, file: str, hub_name: str | None = None) -> None:
+        self._folder, self._files = folder, split_names(file)
+        self.name, self.revision = hub_name or without_split_suffix(file), folder.revision
+        counts = [_HEADER_BYTES] + [_LATER_HEADER_BYTES] * len(self._files)
+        with tempfile.TemporaryDirectory() as scratch:
+            starts = zip(self._files, counts, strict=False)
+            paths = [folder.start_of(name, count, Path(scratch)) for name, count in starts]
+            self._header = Header(hub_name or str(folder.path / file), paths)
+            self.fields = config_fields(self._header, self._read_vector)
+        group_by_name(self._header, self.fields["model_type"])
+        self._vocabulary = Vocabulary(self._header)
+        self.bits = self._most_common_bits()
+
+    def tokenizer(self, config: Any) -> SourceTokenizer:
+        return describe_tokenizer(self._vocabulary.tokenizer(self._folder.path / "tokenizer.json"))
+
+    def generation(self, drop_unsupported: bool) -> GenerationConfig:
+        fields = sampling_fields(self._header) | {"eos_token_id": self._vocabulary.end_ids()}
+        return GenerationConfig(Path(self._header.name), fields, drop_unsupported)
+
+    def open_weights(self, config: Any) -> WeightSource:
+        self._folder.fetch(self._files)
+        return GgufSource(self._header, [self._folder.path / n for n in self._files], self.fields)
+
+    def _read_vector(self, name: str) -> list[float]:
+        tensor = self._header.tensors.get(name)
+        if tensor is None or tensor.kind not in blocks.FLOAT_KINDS or len(tensor.shape) != 1:
+            raise self._header.damaged(f"it has no vector {name}")
+        data = self._folder.read(self._files[tensor.file], tensor.offset, tensor.nbytes)
+        values: list[float] = blocks.dequantise(
+            np.frombuffer(bytearray(data), np.uint8), tensor.kind
+        ).tolist()
+        return values
+
+    def _most_common_bits(self) -> int | None:
+        counts: collections.Counter[int | None] = collections.Counter()
+        for name, tensor in self._header.tensors.items():
+            size = math.prod(tensor.shape)
+            is_float = tensor.kind in blocks.FLOAT_KINDS
+            counts[None if is_float else 8 * tensor.nbytes // max(size, 1)] += (
+                size * name.startswith("blk.")
+            )
+        return counts.most_common(1)[0][0]
+
+
+def model_files(folder: Folder) -> list[str]:
+    """The first file of each model. The others are an image encoder, or calibration data."""
+    names = (name for name in folder.file_names() if name.endswith(".gguf"))
+    return [n for n in names if split_names(n)[0] == n and not re.search("mmproj|imatrix", n)]
+
+
+def choose_file(repository: Folder, name: HubName) -> str:
+    files = model_files(repository)
+    if name.file:
+        found = [name.file] if split_names(name.file)[0] in files else []
+    else:
+        tag = re.compile(rf"(^|[-./_]){re.escape(name.tag or '')}[.-]", re.IGNORECASE)
+        found = list(filter(tag.search, files))
+    if len(found) != 1:
+        problem = "has several GGUF files for" if found else "has no GGUF file"
+        choices = f"choose from {', '.join(found or files)}" if files else "check the name"
+        raise ExportError(f"{name.repository} {problem} {name.file or name.tag}; {choices}.")
+    return found[0]

@@ -1,0 +1,69 @@
+"""Tensors in safetensors or .bin, in one file or in shards."""
+
+import pickle
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from edgespec.errors import ExportError, first_line
+from edgespec_export.hub import Folder
+from edgespec_export.json_files import read_json
+from edgespec_export.refusals import damaged_file, missing_file
+
+# Many repositories hold the weights twice, so the second kind is fetched only if need be.
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def read_tensors(folder: Folder, names: Sequence[str] = MODEL_FILES) -> dict[str, torch.Tensor]:
+    """The tensors are mapped, not read, so only those in use take memory."""
+    tensors: dict[str, torch.Tensor] = {}
+    for name in _fetch(folder, names):
+        tensors |= _read_file(folder.path / name)
+    # Old checkpoints store these, and transformers computes them from the config all the same.
+    return {n: t.detach() for n, t in tensors.items() if not n.endswith("rotary_emb.inv_freq")}
+
+
+def _fetch(folder: Folder, names: Sequence[str]) -> list[str]:
+    for name in names:
+        folder.fetch([name, f"{name}.index.json"])
+        if (folder.path / name).exists():
+            return [name]
+        if (index := folder.path / f"{name}.index.json").exists():
+            shards = _shard_names(index)
+            folder.fetch(shards)
+            return shards
+    raise ExportError(
+        f"{folder.path} has neither {' nor '.join(names)}, nor an index of their shards; "
+        "give a complete Hugging Face checkpoint."
+    )
+
+
+def _shard_names(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise damaged_file(index, "it has no weight_map")
+    return sorted(set(map(str, shards.values())))
+
+
+def _read_file(path: Path) -> dict[str, torch.Tensor]:
+    if not path.exists():
+        raise missing_file(path)
+    try:
+        if path.suffix == ".safetensors":
+            loaded = safetensors.torch.load_file(path)
+        else:
+            loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise ExportError(
+            f"{path} is damaged or holds code, which is never run; "
+            "use a checkpoint of weights only, best in safetensors."
+        ) from error
+    except Exception as error:  # each reader has its own types
+        raise damaged_file(path, first_line(error)) from error
+    if not isinstance(loaded, dict) or not all(map(torch.is_tensor, loaded.values())):
+        raise damaged_file(path, "it is not a dictionary of tensors")
+    return loaded
