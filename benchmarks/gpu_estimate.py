@@ -4,7 +4,7 @@ python -m benchmarks.gpu_estimate
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.cuda.driver import Gpu
@@ -16,14 +16,16 @@ from edgespec.backends.cuda.operands import Operands, StepShape
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.plan import Plan
 from edgespec.bundle.ops import gate_and_up_group_size
+from edgespec.device.board import JETSONS
 from edgespec.native import binding
 from edgespec.native.binding import MatrixRecord, OperatorRecord
 from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, Shape
 
 CONTEXT = 2048
+_ORIN = JETSONS["agx-orin-64gb"]
 #: With the bandwidth on each one's data sheet, in bytes per second.
 GPUS = {
-    Gpu("AGX Orin", 87, 16, 16, 164 << 10, 4 << 20, integrated=True): 204.8e9,
+    replace(Gpu.of(_ORIN), name="AGX Orin"): _ORIN.bandwidth,
     Gpu("RTX 4090", 89, 128, 128, 100 << 10, 72 << 20, integrated=False): 1008e9,
 }
 MODELS = ("qwen3-1.7b", "qwen3-8b")

@@ -8,19 +8,48 @@ from edgespec.device.system_files import read_value
 
 DLA_PACKAGE = "nvidia-l4t-dla-compiler"
 
-_MODULES = {
-    "p3701-0004": "AGX Orin 32GB",
-    "p3701-0005": "AGX Orin 64GB",
-    "p3701": "AGX Orin",
-    "p3767-0000": "Orin NX",
-    "p3767-0001": "Orin NX",
-    "p3767-0003": "Orin Nano",
-    "p3767-0004": "Orin Nano",
-    "p3767-0005": "Orin Nano",
-    "p3834": "AGX Thor",
+
+@dataclass(frozen=True)
+class Chip:
+    capability: int
+    #: Of each multiprocessor.
+    shared_bytes: int
+    #: Of its largest module.
+    l2_bytes: int
+
+
+@dataclass(frozen=True)
+class Jetson:
+    #: As `--board` takes it.
+    id: str
+    module: str
+    #: In the device tree.
+    parts: tuple[str, ...]
+    chip: Chip
+    multiprocessors: int
+    #: MemTotal, which is what the firmware leaves to Linux.
+    memory_bytes: int
+    #: The data sheet's, in bytes per second. An Orin Nano has it only in Super mode.
+    bandwidth: float
+
+
+_ORIN, _THOR = Chip(87, 164 << 10, 4 << 20), Chip(110, 228 << 10, 32 << 20)
+JETSONS = {
+    jetson.id: jetson
+    for jetson in (
+        Jetson("orin-nano-4gb", "Orin Nano", ("p3767-0004",), _ORIN, 4, 3602 << 20, 51e9),
+        Jetson(
+            "orin-nano-8gb", "Orin Nano", ("p3767-0003", "p3767-0005"), _ORIN, 8, 7620 << 20, 102e9
+        ),
+        Jetson("orin-nx-8gb", "Orin NX", ("p3767-0001",), _ORIN, 8, 7620 << 20, 102.4e9),
+        Jetson("orin-nx-16gb", "Orin NX", ("p3767-0000",), _ORIN, 8, 15656 << 20, 102.4e9),
+        Jetson("agx-orin-32gb", "AGX Orin 32GB", ("p3701-0004",), _ORIN, 14, 30697 << 20, 204.8e9),
+        Jetson("agx-orin-64gb", "AGX Orin 64GB", ("p3701-0005",), _ORIN, 16, 62841 << 20, 204.8e9),
+        Jetson("agx-thor", "AGX Thor", ("p3834-0008",), _THOR, 20, 125772 << 20, 273e9),
+    )
 }
-# By the longest part of the module's number that is listed.
-_MULTIPROCESSORS = {"p3701-0004": 14, "p3701": 16, "p3767-0004": 4, "p3767": 8, "p3834-0008": 20}
+# What the first half of its number tells of any other module: its name and its multiprocessors.
+_SERIES = {"p3701": ("AGX Orin", 16), "p3767": (None, 8), "p3834": ("AGX Thor", None)}
 # By the start of the L4T release. 6.1 and 6.2 share 36.4, up to the third number.
 _JETPACKS = {
     "36.4.0": "6.1",
@@ -60,7 +89,7 @@ def read_board(root: Path) -> Board | None:
     l4t = ".".join(numbers.groups()) if numbers else None
     return Board(
         model=read_value(tree / "model") or None,
-        module=next((name for part, name in _MODULES.items() if part in compatible), None),
+        module=_module(root)[0],
         l4t=l4t,
         jetpack=next((v for k, v in _JETPACKS.items() if f"{l4t}.".startswith(f"{k}.")), None),
         power_mode=power_mode(root),
@@ -69,8 +98,19 @@ def read_board(root: Path) -> Board | None:
 
 def module_multiprocessors(root: Path) -> int | None:
     """Of the GPU, whether or not the power mode has them all on."""
+    return _module(root)[1]
+
+
+def find_jetson(root: Path) -> Jetson | None:
     compatible = read_value(root / "proc/device-tree/compatible")
-    return next((count for part, count in _MULTIPROCESSORS.items() if part in compatible), None)
+    return next((j for j in JETSONS.values() if any(p in compatible for p in j.parts)), None)
+
+
+def _module(root: Path) -> tuple[str | None, int | None]:
+    if jetson := find_jetson(root):
+        return jetson.module, jetson.multiprocessors
+    compatible = read_value(root / "proc/device-tree/compatible")
+    return next((facts for part, facts in _SERIES.items() if part in compatible), (None, None))
 
 
 def power_mode(root: Path) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgespec.backends.cuda.bindings import CUDA_12_REMEDY, bindings_major, import_bindings
-from edgespec.device.board import module_multiprocessors
+from edgespec.device.board import Jetson, module_multiprocessors
 from edgespec.device.system_files import system_root
 from edgespec.errors import BackendError, TooLittleMemoryError, first_line
 
@@ -29,6 +29,13 @@ class Gpu:
     l2_bytes: int
     #: Whether it shares the CPU's memory, as on a Jetson.
     integrated: bool
+
+    @staticmethod
+    def of(jetson: Jetson) -> "Gpu":
+        chip, count = jetson.chip, jetson.multiprocessors
+        return Gpu(
+            jetson.module, chip.capability, count, count, chip.shared_bytes, chip.l2_bytes, True
+        )
 
     @property
     def architecture(self) -> str:
