@@ -12,10 +12,16 @@ from numpy.typing import NDArray
 from edgespec.errors import BackendError
 from edgespec.native import binding
 from edgespec.sampling import Rule, Sampling
-from edgespec.tree import Predictions, Tree
+from edgespec.tree import MAX_TREE_ROWS, Predictions, Tree
 
 # Attention sums runs of this many positions apart, so checks must cross a multiple of it.
 ATTENTION_SPLIT = 128
+
+
+def cache_slots(context: int) -> int:
+    """Whole KV blocks. A tree takes a slot per row, so it may reach past the last position."""
+    slots = context + MAX_TREE_ROWS
+    return slots + -slots % ATTENTION_SPLIT
 
 
 class Backend(ABC):

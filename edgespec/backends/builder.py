@@ -35,6 +35,15 @@ class Tolerance:
         return min(self.floor + self.share * rounding_error + 1.5 * routing_error, never_tolerated)
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that an open backend holds, once its context is full."""
+
+    weights: int
+    kv_cache: int
+    working: int
+
+
 class Builder(ABC):
     """Making one raises BackendError if its backend cannot run on this machine."""
 

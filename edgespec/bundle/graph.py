@@ -1,8 +1,9 @@
 """A model as a list of operators."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from edgespec.bundle.ops import Embed, Head, Operator
+from edgespec.bundle.tensors import Matrix, Tensor
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,15 @@ class Graph:
     @property
     def vocab_size(self) -> int:
         return self.operators[-1].output_width
+
+    @property
+    def weights(self) -> set[Matrix | Tensor]:
+        values = (getattr(op, field.name) for op in self.operators for field in fields(op))
+        return {value for value in values if isinstance(value, Matrix | Tensor)}
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights)
 
 
 def check_graph(graph: Graph) -> None:

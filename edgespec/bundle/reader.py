@@ -28,8 +28,18 @@ _REMEDY = "copy the bundle again, or export it again"
 class Bundle:
     """A bundle whose files match its manifest."""
 
-    def __init__(self, path: Path, *, recheck: bool = False, cache: Path | None = None) -> None:
-        """The weights are hashed only if they are new or have changed, or with `recheck`."""
+    def __init__(
+        self,
+        path: Path,
+        *,
+        recheck: bool = False,
+        cache: Path | None = None,
+        reads_weights: bool = True,
+    ) -> None:
+        """The weights are hashed only if they are new or have changed, or with `recheck`.
+
+        Without `reads_weights`, only their size is checked.
+        """
         self.path = path
         #: The folder that holds its builds.
         self.cache = cache or cache_home()
@@ -38,7 +48,7 @@ class Bundle:
             self.id = hashlib.sha256(text).hexdigest()[:20]
             self.manifest = self._parse_manifest(text)
             for name in self.manifest.files:
-                self._check_file(name, recheck)
+                self._check_file(name, recheck, is_read=reads_weights or name != WEIGHTS_FILE)
         except (FileNotFoundError, NotADirectoryError) as error:
             raise self._missing(Path(error.filename).name) from error
         except OSError as error:
@@ -109,11 +119,13 @@ class Bundle:
         except ValueError as error:
             raise self.damaged(MANIFEST_FILE, first_line(error)) from error
 
-    def _check_file(self, name: str, recheck: bool) -> None:
+    def _check_file(self, name: str, recheck: bool, is_read: bool) -> None:
         path, record = self.path / name, self.manifest.files[name]
         status = path.stat()
         if status.st_size != record.bytes:
             raise self.damaged(name, f"it has {status.st_size} bytes instead of {record.bytes}")
+        if not is_read:
+            return
         # No program can write to a file and keep its ctime.
         stamp = [status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
         stamp_path = self.cache / "verified" / f"{self.id}.json"

@@ -59,6 +59,10 @@ class Matrix:
     def tensors(self) -> list[Tensor]:
         return [t for t in (self.values, self.scales, self.offsets) if t is not None]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
     def rows(self, start: int, count: int) -> "Matrix":
         parts = (tensor.rows(start, count) for tensor in self.tensors)
         return Matrix(self.bits, self.group_size, self.inputs, *parts)

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import cache_slots
 from edgespec.backends.build_files import BuildFiles
-from edgespec.backends.builder import MEMORY_REMEDY, Builder, Tolerance, code_digest
+from edgespec.backends.builder import MEMORY_REMEDY, Builder, Footprint, Tolerance, code_digest
 from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.backends.cpu.packing import LANES, CpuPacker
 from edgespec.backends.cpu.weights import load_weights
@@ -23,6 +23,8 @@ from edgespec.tree import MAX_TREE_ROWS
 ISA_VARIABLE = "EDGESPEC_CPU_ISA"
 
 _WORKING_BYTES = 64 << 20
+# The residual stream, an operator's input and output, and the queries.
+_ROW_BUFFERS = 4
 
 
 def choose_isa() -> str:
@@ -82,6 +84,15 @@ class CpuBuilder(Builder):
         )
 
 
+def cpu_footprint(graph: Graph, context: int) -> Footprint:
+    """Working memory counts only as far as a chunk and a tree touch it."""
+    widest = max(op.output_width for op in graph.operators[:-1])
+    floats = _ROW_BUFFERS * CpuBackend.prefill_rows * widest + MAX_TREE_ROWS * graph.vocab_size
+    return Footprint(
+        graph.weight_bytes, cache_slots(context) * cache_bytes_per_token(graph), 4 * floats
+    )
+
+
 def cache_bytes_per_token(graph: Graph) -> int:
     attentions = [op for op in graph.operators if isinstance(op, TreeAttention)]
     return _cache_bytes(attentions, graph.cache_bits)
@@ -96,9 +107,8 @@ def _cache_bytes(attentions: Sequence[TreeAttention | binding.OperatorRecord], b
 
 
 def _require_memory(weight_bytes: int, token_bytes: int, context: int) -> None:
-    slots = context + MAX_TREE_ROWS + ATTENTION_SPLIT
     require_memory(
-        weight_bytes + slots * token_bytes + _WORKING_BYTES,
+        weight_bytes + cache_slots(context) * token_bytes + _WORKING_BYTES,
         f"The weights and a context of {context} tokens",
         MEMORY_REMEDY,
     )

@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 
 from edgespec.backends.build_files import BuildFiles
-from edgespec.backends.builder import MEMORY_REMEDY, Builder, Tolerance, code_digest
+from edgespec.backends.builder import MEMORY_REMEDY, Builder, Footprint, Tolerance, code_digest
 from edgespec.backends.cuda import compiler, driver, tuning_file
 from edgespec.backends.cuda.allocation import DROP_CACHES
 from edgespec.backends.cuda.backend import GpuBackend
@@ -135,6 +135,13 @@ class CudaBuilder(Builder):
         self, device: Device, plan: Plan, needs: Needs, memory: ModelMemory, files: BuildFiles
     ) -> Walker:
         return PlanWalker(device, plan, needs, memory)
+
+
+def gpu_footprint(plan: Plan, packed_bytes: int, gpu: driver.Gpu, context: int) -> Footprint:
+    """What `open` asks for, without tuning. It needs no driver."""
+    needs = Needs.of(plan, gpu, context, [Tuning.default(gpu, bool(plan.experts))])
+    kv_cache = sum(needs.cache_bytes)
+    return Footprint(packed_bytes, kv_cache, needs.total_bytes - kv_cache + _WORKING_BYTES)
 
 
 def _require_memory(device: Device, size: int, context: int) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import cache_slots
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.cuda import arguments, handover, kv_cache
 from edgespec.backends.cuda.chooser import chooser_scratch_bytes
@@ -47,8 +47,7 @@ class Needs:
         plan: Plan, gpu: Gpu, context: int, tunings: Iterable[Tuning], dense_experts: bool = False
     ) -> "Needs":
         """Enough for any of the `tunings`."""
-        slots = context + MAX_TREE_ROWS
-        capacity = slots + -slots % ATTENTION_SPLIT
+        capacity = cache_slots(context)
         *body, head = operators = plan.operators
         links = handover.links_of(plan)
         pairs = zip(operators, links, strict=True)

@@ -41,7 +41,7 @@ class GpuPacker(Packer):
 
 
 class _MeasuringPacker(GpuPacker):
-    _end = 0
+    end = 0
 
     def vector(self, vector: Tensor) -> int:
         return self._place((vector, vector), ())
@@ -49,14 +49,19 @@ class _MeasuringPacker(GpuPacker):
     def _place(self, key: Hashable, pieces: Iterable[NDArray[Any]]) -> int:
         assert isinstance(key, tuple)
         if key not in self._offsets:
-            self._offsets[key] = self._end + -self._end % self.alignment
-            self._end = self._offsets[key] + key[1].nbytes
+            self._offsets[key] = self.end + -self.end % self.alignment
+            self.end = self._offsets[key] + key[1].nbytes
         return self._offsets[key]
 
 
 def plan_of(graph: Graph) -> Plan:
     """The plan that packing gives, without reading a weight."""
-    return make_plan(graph, _MeasuringPacker(WeightFile(Path()), io.BytesIO()))
+    return plan_and_size_of(graph)[0]
+
+
+def plan_and_size_of(graph: Graph) -> tuple[Plan, int]:
+    packer = _MeasuringPacker(WeightFile(Path()), io.BytesIO())
+    return make_plan(graph, packer), packer.end
 
 
 def _runs_of_tiles(layout: Layout) -> list[range]:
