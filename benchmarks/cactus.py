@@ -10,8 +10,7 @@ from benchmarks.questions import NEW_TOKENS, add_questions_flag, read_questions
 from edgespec.bench.turn import ends_in_a_loop
 from edgespec.drafters.select import DEFAULT_DRAFTER
 from edgespec.load_options import LoadOptions
-from edgespec.model_factory import ModelFactory
-from edgespec.opening import open_model
+from edgespec.loading import open_factory
 
 _ROWS = 8
 _TEMPERATURE = 0.8
@@ -25,10 +24,7 @@ def main() -> None:
     add_questions_flag(parser)
     arguments = parser.parse_args()
     questions = read_questions(arguments.spec_bench)[: arguments.questions]
-    options = LoadOptions(record=False)
-    target = open_model(arguments.bundle, options)
-    with contextlib.closing(target.backend):
-        factory = ModelFactory(target, options)
+    with contextlib.closing(open_factory(arguments.bundle, LoadOptions(record=False))) as factory:
         for delta in arguments.deltas:
             results, scores = [], []
             for seed, question in enumerate(questions):

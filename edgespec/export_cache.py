@@ -81,10 +81,15 @@ def _files_of(path: Path) -> list[Path]:
     return [*sorted(path.parent.glob(parts)), path.with_name("tokenizer.json")]
 
 
+def export_stamp(folder: Path) -> Path:
+    """Of the file that says which version of the model was exported."""
+    return folder.with_name(f"{folder.name}.json")
+
+
 def _cached(model: str, label: str, version: str | None, cache: Path) -> Bundle:
     """Without a `version`, any export will do."""
     folder, earlier = cache / "bundles" / label, None
-    stamp = folder.with_name(f"{label}.json")
+    stamp = export_stamp(folder)
     if folder.exists():
         try:
             earlier = Bundle(folder, cache=cache)

@@ -8,6 +8,7 @@ from edgespec.load_options import DrafterChoice, LoadOptions, Location, fixed_tr
 from edgespec.model import Model
 from edgespec.model_factory import ModelFactory
 from edgespec.opening import open_model
+from edgespec.storage.cache_lock import using_cache
 
 
 def load(
@@ -50,16 +51,23 @@ def load(
 
 
 def load_with(bundle: Location, options: LoadOptions) -> Model:
-    target = open_model(bundle, options)
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(target.backend.close)
-        factory = ModelFactory(target, options)
+    with using_cache(options.cache), contextlib.ExitStack() as on_failure:
+        factory = open_factory(bundle, options)
         on_failure.callback(factory.close)
-        prefix_bytes = _prefix_bytes(options.prefix_cache_mb, target.backend)
+        prefix_bytes = _prefix_bytes(options.prefix_cache_mb, factory.target.backend)
         rows = fixed_tree_size(options.tree_size)
         model = factory.model(options.chosen_drafter, rows, prefix_bytes)
         on_failure.pop_all()
     return model
+
+
+def open_factory(bundle: Location, options: LoadOptions) -> ModelFactory:
+    with using_cache(options.cache), contextlib.ExitStack() as on_failure:
+        target = open_model(bundle, options)
+        on_failure.callback(target.backend.close)
+        factory = ModelFactory(target, options)
+        on_failure.pop_all()
+    return factory
 
 
 def _prefix_bytes(megabytes: int | str, backend: Backend) -> int:

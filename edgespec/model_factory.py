@@ -26,12 +26,13 @@ logger = logging.getLogger(__name__)
 
 
 class ModelFactory:
-    """Makes models with new drafters, all on one target."""
+    """Makes models with new drafters, all on one target, which it closes."""
 
     def __init__(self, target: LoadedModel, options: LoadOptions) -> None:
         self.target, self._options = target, options
         self._costs: dict[int, float] = {}
         self._closing = contextlib.ExitStack()
+        self._closing.callback(target.backend.close)
         self._resident_bytes: dict[str, int] = {}
         state, corpus, small = options.drafter_state, options.datastore, options.draft_model
         vocab_size = target.manifest.sizes.vocab_size

@@ -18,15 +18,19 @@ from edgespec.backends.builder import Builder, code_digest, with_fallback
 from edgespec.backends.check import CHECK_CONTEXT, check_build
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.manifest import WEIGHTS_FILE
+from edgespec.bundle.origin import note_use
 from edgespec.bundle.reader import Bundle
 from edgespec.device.board import power_mode
 from edgespec.device.system_files import system_root
 from edgespec.errors import BackendError, InterruptedBuildError
 from edgespec.storage.atomic import read_cached_json, replacing_folder, write_cached_json
+from edgespec.storage.cache_lock import using_cache
 from edgespec.storage.disk import require_disk
 from edgespec.storage.paths import cache_home
 
 logger = logging.getLogger(__name__)
+
+TUNING_FILE = "tuning.json"
 
 _DESCRIPTION_FILE = "build.json"
 _REMEDY = "set XDG_CACHE_HOME to another folder"
@@ -41,7 +45,19 @@ def open_backend(
     builder: Builder, bundle: Bundle, *, context: int, rebuild: bool = False
 ) -> Backend:
     """Builds first, unless a sound build is cached. If that fails, takes the builder's fallback."""
-    return with_fallback(builder, lambda one: _Cache(one, bundle).open(context, rebuild))
+    with using_cache(bundle.cache):
+        note_use(bundle)
+        return with_fallback(builder, lambda one: _Cache(one, bundle).open(context, rebuild))
+
+
+def is_usable(folder: Path) -> bool:
+    """Whether this code wrote a build or packed weights, and all their files are there."""
+    try:
+        description = read_cached_json(folder / _DESCRIPTION_FILE)
+        is_whole = all((folder / name).is_file() for name in description["checksums"])
+        return is_whole and bool(description["key"]["code"] == code_digest())
+    except (OSError, *_MISSHAPEN):
+        return False
 
 
 class _Cache:

@@ -19,8 +19,8 @@ from edgespec.decoding.options import GenerationKeywords, resolve_options
 from edgespec.device.host import device_name
 from edgespec.device.monitor import Monitor
 from edgespec.load_options import DRAFTER_FILES, LoadOptions
-from edgespec.model_factory import ModelFactory
-from edgespec.opening import LoadedModel, open_bundle, open_model
+from edgespec.loading import open_factory
+from edgespec.opening import LoadedModel, open_bundle
 from edgespec.storage.disk import sha256_of
 from edgespec.storage.paths import user_path
 
@@ -45,10 +45,8 @@ class Benchmark:
     ) -> dict[str, Any]:
         """Resumes the run in `output`, if there is one. Returns the summary."""
         with contextlib.ExitStack() as stack:
-            target = open_model(bundle, self.options)
-            stack.callback(target.backend.close)
-            factory, meter = ModelFactory(target, self.options), MemoryMeter()
-            stack.callback(factory.close)
+            factory = stack.enter_context(contextlib.closing(open_factory(bundle, self.options)))
+            target, meter = factory.target, MemoryMeter()
             monitor = Monitor(target.backend.gpu_name)
             methods: list[Method] = [
                 LocalMethod(name, drafter, rows, factory, meter)

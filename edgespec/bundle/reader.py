@@ -25,6 +25,15 @@ from edgespec.storage.paths import cache_home
 _REMEDY = "copy the bundle again, or export it again"
 
 
+def bundle_id(manifest: bytes) -> str:
+    return hashlib.sha256(manifest).hexdigest()[:20]
+
+
+def stamp_path(cache: Path, bundle_id: str) -> Path:
+    """Of the note that spares hashing the weights again."""
+    return cache / "verified" / f"{bundle_id}.json"
+
+
 class Bundle:
     """A bundle whose files match its manifest."""
 
@@ -45,7 +54,7 @@ class Bundle:
         self.cache = cache or cache_home()
         try:
             text = (path / MANIFEST_FILE).read_bytes()
-            self.id = hashlib.sha256(text).hexdigest()[:20]
+            self.id = bundle_id(text)
             self.manifest = self._parse_manifest(text)
             for name in self.manifest.files:
                 self._check_file(name, recheck, is_read=reads_weights or name != WEIGHTS_FILE)
@@ -128,10 +137,10 @@ class Bundle:
             return
         # No program can write to a file and keep its ctime.
         stamp = [status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
-        stamp_path = self.cache / "verified" / f"{self.id}.json"
-        if name == WEIGHTS_FILE and not recheck and read_cached_json(stamp_path) == stamp:
+        stamped = stamp_path(self.cache, self.id)
+        if name == WEIGHTS_FILE and not recheck and read_cached_json(stamped) == stamp:
             return
         if sha256_of(path) != record.sha256:
             raise self.damaged(name, "its checksum does not match")
         if name == WEIGHTS_FILE:
-            write_cached_json(stamp_path, stamp)
+            write_cached_json(stamped, stamp)

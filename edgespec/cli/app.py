@@ -7,6 +7,7 @@ import typer
 
 from edgespec.cli.bench import bench
 from edgespec.cli.build import build
+from edgespec.cli.cache import cache
 from edgespec.cli.datastore import datastore
 from edgespec.cli.doctor import doctor
 from edgespec.cli.export import export
@@ -35,6 +36,7 @@ for command in (
     *(bench, warm, datastore, doctor, selftest, stats),
 ):
     app.command()(command)
+app.add_typer(cache, name="cache")
 app.add_typer(service, name="service")
 
 

@@ -12,8 +12,7 @@ from edgespec.drafters import stored
 from edgespec.drafters.select import DEFAULT_DRAFTER
 from edgespec.errors import DataError, PromptError
 from edgespec.load_options import LoadOptions
-from edgespec.model_factory import ModelFactory
-from edgespec.opening import open_model
+from edgespec.loading import open_factory
 from edgespec.ranges import check_integer
 from edgespec.storage.disk import format_bytes
 from edgespec.text.prompt import Message
@@ -38,9 +37,9 @@ def warm(
     options = LoadOptions(
         backend=backend, threads=threads, context=context, drafter=DEFAULT_DRAFTER, record=False
     )
-    target = open_model(bundle, options)
-    with contextlib.closing(target.backend), progress_display() as progress:
-        model = ModelFactory(target, options).model(DEFAULT_DRAFTER, None)
+    factory = open_factory(bundle, options)
+    with contextlib.closing(factory), progress_display() as progress:
+        target, model = factory.target, factory.model(DEFAULT_DRAFTER, None)
         for done, question in enumerate(questions):
             progress("Answering", done, len(questions))
             messages: list[Message] = [{"role": "system", "content": system}] if system else []

@@ -17,6 +17,7 @@ from edgespec.errors import BackendError, EdgespecError, TooLittleMemoryError
 from edgespec.selftest import timing
 from edgespec.selftest.checks import Check, Outcome, all_checks
 from edgespec.selftest.shapes import SHAPES
+from edgespec.storage.cache_lock import using_cache
 from edgespec.storage.paths import cache_home
 
 FORMAT_VERSION = 1
@@ -98,5 +99,8 @@ def _run(check: Check) -> dict[str, Any]:
 def _scratch_folder() -> Iterator[Path]:
     """In the cache, since /tmp may be in the memory that the GPU needs."""
     cache_home().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".selftest-", dir=cache_home()) as folder:
+    with (
+        using_cache(cache_home()),
+        tempfile.TemporaryDirectory(prefix=".selftest-", dir=cache_home()) as folder,
+    ):
         yield Path(folder)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from edgespec.backends.cache import builds_folder, open_backend
+from edgespec.backends.cache import TUNING_FILE, builds_folder, open_backend
 from edgespec.backends.check import CHECK_CONTEXT, check_build
 from edgespec.backends.cuda import compiler, tuning_file
 from edgespec.backends.cuda.backend import GpuBackend
@@ -15,6 +15,7 @@ from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.plan import Plan
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import OptionError
+from edgespec.storage.cache_lock import using_cache
 from edgespec.tuner.candidates import contests, most_demanding
 from edgespec.tuner.search import Gain, Search
 
@@ -65,16 +66,19 @@ def tune_bundle(
         raise OptionError(f"Tuning needs a context of {CHECK_CONTEXT} tokens; raise --context.")
     builder = TunerBuilder(splits=splits)
     builder.require_tools()
-    with contextlib.closing(open_backend(builder, bundle, context=context)) as backend:
-        assert isinstance(backend, GpuBackend)
-        outcome = builder.search(backend, bundle.manifest.known_answer.prompt, seconds, progress)
-        check_build(backend, builder, bundle.manifest)
-    gpu, plan = builder.gpu, backend.plan
-    extra = kernels_of(plan, gpu, [outcome.tuned]) - kernels_of(plan, gpu, [outcome.default])
-    cubins = compiler.compile_kernels(extra, gpu.architecture)
-    tuning_file.write(builds_folder(bundle.id, bundle.cache), gpu, plan, outcome.tuned, cubins)
+    with using_cache(bundle.cache):
+        with contextlib.closing(open_backend(builder, bundle, context=context)) as backend:
+            assert isinstance(backend, GpuBackend)
+            outcome = builder.search(
+                backend, bundle.manifest.known_answer.prompt, seconds, progress
+            )
+            check_build(backend, builder, bundle.manifest)
+        gpu, plan = builder.gpu, backend.plan
+        extra = kernels_of(plan, gpu, [outcome.tuned]) - kernels_of(plan, gpu, [outcome.default])
+        cubins = compiler.compile_kernels(extra, gpu.architecture)
+        tuning_file.write(builds_folder(bundle.id, bundle.cache), gpu, plan, outcome.tuned, cubins)
     return outcome
 
 
 def tuning_path(bundle: Bundle) -> Path:
-    return builds_folder(bundle.id, bundle.cache) / tuning_file.FILE
+    return builds_folder(bundle.id, bundle.cache) / TUNING_FILE

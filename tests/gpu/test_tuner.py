@@ -310,7 +310,7 @@ def test_mistakes(bundle, flags, words):
 
 def test_format_1(tmp_path, monkeypatch, caplog):
     """The file is never regenerated."""
-    shutil.copy(FORMAT_1, tmp_path / tuning_file.FILE)
+    shutil.copy(FORMAT_1, tmp_path / "tuning.json")
     assert tuning_file.read(tmp_path, driver.find_gpu()) is None
     assert "is stale" in caplog.text
     monkeypatch.setattr(tuning_file, "_key", lambda _: json.loads(FORMAT_1.read_text())["key"])

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from edgespec.backends.builder import code_digest
+from edgespec.backends.cache import TUNING_FILE
 from edgespec.backends.cuda import compiler, driver
 from edgespec.backends.cuda.compiler import Cubin
 from edgespec.backends.cuda.driver import Gpu
@@ -23,7 +24,6 @@ from edgespec.typed_json import as_type
 
 logger = logging.getLogger(__name__)
 
-FILE = "tuning.json"
 FORMAT, FORMAT_VERSION = "edgespec-tuning", 1
 
 _POWER_MODE = "power mode"
@@ -55,14 +55,14 @@ def write(builds: Path, gpu: Gpu, plan: Plan, tuning: Tuning, cubins: dict[str, 
         "kernels": json.loads(compiler.cubins_to_json(cubins)),
     }
     content = json.loads(json.dumps(content))  # whose keys are strings, and sort as such
-    with replacing_file(builds / FILE, "set XDG_CACHE_HOME to another folder") as file:
+    with replacing_file(builds / TUNING_FILE, "set XDG_CACHE_HOME to another folder") as file:
         file.write(json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode())
 
 
 def read(builds: Path, gpu: Gpu, *, warns: bool = True) -> Tuned | None:
-    if not (builds / FILE).exists():
+    if not (builds / TUNING_FILE).exists():
         return None
-    tuned, problem = _parse(read_cached_json(builds / FILE), gpu)
+    tuned, problem = _parse(read_cached_json(builds / TUNING_FILE), gpu)
     if problem and warns:
         logger.warning(
             "The tuning %s, so the defaults are used; run `edgespec tune`, or for the service "
@@ -74,7 +74,7 @@ def read(builds: Path, gpu: Gpu, *, warns: bool = True) -> Tuned | None:
 
 def find_for_sizes(every_build: Path, gpu: Gpu, plan: Plan) -> Tuned | None:
     """Of any bundle whose operators have the sizes of this plan's."""
-    for path in sorted(every_build.glob(f"*/{FILE}")):
+    for path in sorted(every_build.glob(f"*/{TUNING_FILE}")):
         tuned, problem = _parse(content := read_cached_json(path), gpu)
         if not problem and content["sizes"] == _sizes(plan):
             return tuned

@@ -1,0 +1,1 @@
+"""`edgespec cache`: what the cache folder holds, by model, and deleting it."""
