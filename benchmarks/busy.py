@@ -4,13 +4,13 @@ import argparse
 import contextlib
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import edgespec
 from benchmarks.pooled import decode_speed
 from benchmarks.questions import NEW_TOKENS, WARM_UP, add_questions_flag, read_questions
+from benchmarks.turns import answer_in_turns, identical_answers
 from edgespec.device.host import default_threads
 from edgespec.drafters.select import DEFAULT_DRAFTER
 
@@ -25,24 +25,16 @@ def busy_core() -> Iterator[None]:
 
 
 def compare(models: dict[int, edgespec.Model], questions: list[str]) -> None:
-    results: dict[int, list[edgespec.Result]] = {threads: [] for threads in models}
-    cpu_seconds = dict.fromkeys(models, 0.0)
-    for index, question in enumerate(questions):
-        for threads in sorted(models, reverse=bool(index % 2)):
-            start = time.process_time()
-            answer = models[threads].generate(question, max_tokens=NEW_TOKENS, temperature=0)
-            cpu_seconds[threads] += time.process_time() - start
-            results[threads].append(answer)
-    for threads, answers in results.items():
-        tokens = sum(len(answer.token_ids) for answer in answers)
+    tallies = answer_in_turns(models, questions, max_tokens=NEW_TOKENS)
+    for threads, tally in tallies.items():
+        tokens = sum(len(answer.token_ids) for answer in tally.results)
         print(
-            f"{threads} threads: {decode_speed(answers):.1f} tokens/s, "
-            f"{1e3 * cpu_seconds[threads] / tokens:.1f} CPU ms per token, with its prompt"
+            f"{threads} threads: {decode_speed(tally.results):.1f} tokens/s, "
+            f"{1e3 * tally.cpu_seconds / tokens:.1f} CPU ms per token, with its prompt"
         )
-    one, many = results.values()
-    same = sum(a.token_ids == b.token_ids for a, b in zip(one, many, strict=True))
-    ratio = decode_speed(many) / decode_speed(one)
-    print(f"all / one: {ratio:.2f}; identical answers: {same} of {len(questions)}")
+    one, many = tallies.values()
+    ratio = decode_speed(many.results) / decode_speed(one.results)
+    print(f"all / one: {ratio:.2f}; {identical_answers(one, many)}")
 
 
 def main() -> None:

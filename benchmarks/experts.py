@@ -10,12 +10,15 @@ from typing import Any
 import edgespec
 from benchmarks.pooled import decode_speed, tokens_per_step
 from benchmarks.questions import NEW_TOKENS, WARM_UP, add_questions_flag, read_questions
+from benchmarks.turns import Tally, answer_in_turns, identical_answers
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.ops import Head, Linear, SparseExperts
 from edgespec.bundle.reader import Bundle
 from edgespec.device.host import device_name
 
 _UNION_ROWS = (1, 2, 4, 8, 16)
+# Long enough that the other models' threads, which spin for a moment, do not count.
+_TURN_TOKENS = 32
 
 
 def routed_fraction(graph: Graph) -> float:
@@ -27,54 +30,35 @@ def routed_fraction(graph: Graph) -> float:
     return routed / (routed + rest)
 
 
-def take_turns(
+def compare(
     bundle: Bundle, settings: dict[Any, dict[str, Any]], questions: list[str], tokens: int
-) -> dict[Any, list[edgespec.Result]]:
-    """Models step in turn, so that the machine's drift reaches all alike."""
+) -> dict[Any, Tally]:
     load = functools.partial(edgespec.load, bundle.path, backend="cpu", record=False)
-    options: dict[str, Any] = {"raw": bundle.read_chat_template() is None, "temperature": 0}
-    results: dict[Any, list[edgespec.Result]] = {name: [] for name in settings}
+    raw = bundle.read_chat_template() is None
     with contextlib.ExitStack() as stack:
         models = {name: stack.enter_context(load(**given)) for name, given in settings.items()}
         for model in models.values():
-            model.generate(WARM_UP, max_tokens=8, **options)
-        for question in questions:
-            streams = {
-                n: m.stream(question, max_tokens=tokens, **options) for n, m in models.items()
-            }
-            while streams:
-                for name, stream in list(streams.items()):
-                    if result := _advance(stream):
-                        results[name].append(result)
-                        del streams[name]
-    return results
-
-
-def _advance(stream: Any, tokens: int = 32) -> edgespec.Result | None:
-    """Long enough that the other models' threads, which spin for a moment, do not count."""
-    for chunk in stream:
-        tokens -= len(chunk.token_ids)
-        if chunk.result or tokens <= 0:
-            result: edgespec.Result | None = chunk.result
-            return result
-    return None
+            model.generate(WARM_UP, max_tokens=8, raw=raw, temperature=0)
+        return answer_in_turns(
+            models, questions, turn_tokens=_TURN_TOKENS, max_tokens=tokens, raw=raw
+        )
 
 
 def share(answers: list[edgespec.Result]) -> float:
     return statistics.fmean(r.expert_share or 0 for r in answers for _ in range(r.steps))
 
 
-def report_pair(results: dict[str, list[edgespec.Result]]) -> float:
-    for name, answers in results.items():
+def report_pair(tallies: dict[str, Tally]) -> float:
+    for name, tally in tallies.items():
+        answers = tally.results
         accepted = tokens_per_step(answers)
         print(
             f"{name}: {decode_speed(answers):.1f} tokens/s, {accepted:.2f} per step, "
             f"{share(answers):.1%} of the experts read"
         )
-    (first, ours), (second, baseline) = results.items()
-    same = sum(a.token_ids == b.token_ids for a, b in zip(ours, baseline, strict=True))
-    ratio = decode_speed(ours) / decode_speed(baseline)
-    print(f"{first} / {second}: {ratio:.3f}; identical answers: {same} of {len(ours)}")
+    (first, ours), (second, baseline) = tallies.items()
+    ratio = decode_speed(ours.results) / decode_speed(baseline.results)
+    print(f"{first} / {second}: {ratio:.3f}; {identical_answers(ours, baseline)}")
     return ratio
 
 
@@ -94,18 +78,18 @@ def main() -> None:
         parser.error(f"{arguments.bundle} has no experts; give a bundle of a sparse model")
     print(f"{bundle.manifest.source.model}, {bundle.manifest.weights}, on {device_name()}")
     questions = read_questions(arguments.spec_bench)[: arguments.questions]
-    run = functools.partial(take_turns, bundle, questions=questions, tokens=arguments.max_tokens)
+    run = functools.partial(compare, bundle, questions=questions, tokens=arguments.max_tokens)
     plain: dict[str, Any] = {"drafter": "none"}
     if "dense" in arguments.only:
-        results = run({"sparse": plain, "dense": plain | {"dense_experts": True}})
-        ratio = report_pair(results)
-        ceiling = 1 / (1 - (1 - share(results["sparse"])) * fraction)
+        tallies = run({"sparse": plain, "dense": plain | {"dense_experts": True}})
+        ratio = report_pair(tallies)
+        ceiling = 1 / (1 - (1 - share(tallies["sparse"].results)) * fraction)
         print(f"routed experts: {fraction:.1%} of the weights read")
         print(f"ceiling at that share: {ceiling:.2f}, of which {ratio / ceiling:.0%} is reached")
     if "union" in arguments.only:
         for rows in _UNION_ROWS:
-            (answers,) = run({rows: {"drafter": "racer", "tree_size": rows}}).values()
-            print(f"union at {rows} rows: {share(answers):.1%} of the experts")
+            (tally,) = run({rows: {"drafter": "racer", "tree_size": rows}}).values()
+            print(f"union at {rows} rows: {share(tally.results):.1%} of the experts")
 
 
 if __name__ == "__main__":

@@ -9,15 +9,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 
 import edgespec
 from benchmarks.pooled import decode_speed, decode_tokens, tokens_per_step
 from benchmarks.questions import NEW_TOKENS, WARM_UP, add_questions_flag, read_questions
+from benchmarks.turns import Key, answer_in_turns, identical_answers
 from edgespec.backends.base import Backend
 from edgespec.backends.cache import open_backend
 from edgespec.backends.cpu.backend import CpuBackend
@@ -32,15 +33,13 @@ from edgespec.opening import open_model
 from edgespec.text.tokenizer import Tokenizer
 from edgespec.tree import Predictions
 
-Key = TypeVar("Key", bound=Hashable)
-
 _CONTEXT = 256
 _ROUNDS = 60
 _STREAMS = (1, 2, 4)
 _STARTS = 7
 
 
-def take_turns(jobs: dict[Key, Callable[[], object]], rounds: int) -> dict[Key, list[float]]:
+def time_in_turns(jobs: dict[Key, Callable[[], object]], rounds: int) -> dict[Key, list[float]]:
     seconds: dict[Key, list[float]] = {key: [] for key in jobs}
     for _ in range(rounds):
         for key, job in jobs.items():
@@ -57,7 +56,7 @@ def report_rows(backend: CpuBackend) -> None:
         rows: functools.partial(backend.verify, bushy_tree(rows)) for rows in (1, 2, 4, 8, 16)
     }
     with backend.steady():
-        seconds = take_turns(jobs, _ROUNDS)
+        seconds = time_in_turns(jobs, _ROUNDS)
     print(f"1 row at {_CONTEXT} tokens of context: {statistics.median(seconds[1]) * 1e3:.2f} ms")
     for rows in list(jobs)[1:]:
         low, middle, high = np.percentile(np.divide(seconds[rows], seconds[1]), [25, 50, 75])
@@ -69,7 +68,7 @@ def streaming_bandwidth(backend: CpuBackend) -> float:
     jobs: dict[int, Callable[[], object]] = {
         streams: functools.partial(backend.stream_weights, streams) for streams in _STREAMS
     }
-    return backend.weight_bytes / min(map(statistics.median, take_turns(jobs, 5).values()))
+    return backend.weight_bytes / min(map(statistics.median, time_in_turns(jobs, 5).values()))
 
 
 class TimedBackend:
@@ -117,16 +116,17 @@ def report_decoding(bundle: Path, backend: CpuBackend, questions: list[str]) -> 
     models, timers = {}, {}
     for name in ("none", DEFAULT_DRAFTER):
         models[name], timers[name] = load_timed(bundle, backend.threads, name)
-    results: dict[str, list[edgespec.Result]] = {name: [] for name in models}
-    bandwidths = []
-    for index, question in enumerate(questions):
-        for name in sorted(models, reverse=bool(index % 2)):
-            result = models[name].generate(question, max_tokens=NEW_TOKENS, temperature=0)
-            results[name].append(result)
-        bandwidths.append(streaming_bandwidth(backend))
+    bandwidths: list[float] = []
+    tallies = answer_in_turns(
+        models,
+        questions,
+        after_each=lambda: bandwidths.append(streaming_bandwidth(backend)),
+        max_tokens=NEW_TOKENS,
+    )
 
     speeds = {}
-    for name, answers in results.items():
+    for name, tally in tallies.items():
+        answers = tally.results
         speeds[name] = decode_speed(answers)
         total_s = decode_tokens(answers) / speeds[name]
         computed = sum(r.prompt_tokens - r.cached_tokens for r in answers)
@@ -136,9 +136,8 @@ def report_decoding(bundle: Path, backend: CpuBackend, questions: list[str]) -> 
             f"drafting and Python {1 - timers[name].seconds / total_s:.1%} of a step, "
             f"prefill {computed / sum(r.ttft_s or 0 for r in answers):.0f} tokens/s"
         )
-    same = sum(a.token_ids == b.token_ids for a, b in zip(*results.values(), strict=True))
     print(f"drafted / plain: {speeds[DEFAULT_DRAFTER] / speeds['none']:.2f}")
-    print(f"identical answers: {same} of {len(questions)}")
+    print(identical_answers(*tallies.values()))
     read, limit = speeds["none"] * backend.weight_bytes, statistics.median(bandwidths)
     print(f"plain decoding reads {read / 1e9:.1f} GB/s of {limit / 1e9:.1f}: {read / limit:.2f}")
 
