@@ -3,18 +3,17 @@
 import time
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from edgespec.backends.base import Backend
 from edgespec.decoding.caller import OWNER, Caller
 from edgespec.decoding.generation import Generation
 from edgespec.decoding.logits_processor import TokenLogprob
 from edgespec.decoding.prefix_cache import PrefixCache
+from edgespec.decoding.transcribing import transcribe
 from edgespec.decoding.tree_size import TreeSizer
 from edgespec.drafters.base import Drafter, check_draft
 from edgespec.drafters.transcript import Transcript
 from edgespec.sampling import Sampling
-from edgespec.tree import Predictions, Tree
+from edgespec.tree import Tree
 
 
 class Decoder:
@@ -116,16 +115,9 @@ class Decoder:
     def transcribe(self, prompt: list[int], answer: list[int]) -> Transcript:
         self.forget()
         self._holder = OWNER.name
-        self.backend.rewind(0)
-        tokens, parts = prompt + answer, []
-        for start in range(0, len(tokens), self.backend.prefill_rows):
-            chunk = tokens[start : start + self.backend.prefill_rows]
-            parts.append(self.backend.prefill(chunk, 0))
-            self._keep(range(len(chunk)), chunk)
-        ids, probabilities = zip(*((p.ids, p.probabilities) for p in parts), strict=True)
-        return Transcript(
-            tokens, len(prompt), Predictions(np.vstack(ids), np.vstack(probabilities))
-        )
+        transcript = transcribe(self.backend, prompt + answer, len(prompt))
+        self.cached = list(transcript.tokens)
+        return transcript
 
     def _predicted_rows(self, prompt_rows: int) -> int:
         """Each costs a row of the head."""

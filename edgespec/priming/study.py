@@ -7,14 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.cpu.build import CpuBuilder
 from edgespec.bundle import manifest as names
 from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.tensors import WeightFile
+from edgespec.decoding.transcribing import transcribe
 from edgespec.device.host import default_threads
 from edgespec.drafters.prior import Prior
 from edgespec.drafters.transcript import Transcript
@@ -23,7 +22,6 @@ from edgespec.priming.dialogues import Dialogue, read_dialogues
 from edgespec.priming.fit import fitted_weights
 from edgespec.priming.table import prior_entries
 from edgespec.storage.disk import require_disk
-from edgespec.tree import TOP_K, Predictions, common_length
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +59,7 @@ def study(
     with contextlib.closing(_open_on_cpu(folder, context)) as backend:
         for dialogue in dialogues:
             before = transcripts[-1] if transcripts else None
-            predictions = _predict(backend, dialogue.tokens, before)
-            transcripts.append(Transcript(dialogue.tokens, dialogue.prompt_tokens, predictions))
+            transcripts.append(transcribe(backend, dialogue.tokens, dialogue.prompt_tokens, before))
             done = max((time.monotonic() - start) / seconds, len(transcripts) / len(dialogues))
             progress(stage, max(1, min(int(100 * done), 100)), 100)
             if done >= 1:
@@ -83,20 +80,3 @@ def _open_on_cpu(folder: Path, context: int) -> Backend:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         builder.pack(graph, WeightFile(weights), Path(scratch))
         return builder.open(BuildFiles.of(Path(scratch)), context)
-
-
-def _predict(backend: Backend, tokens: list[int], before: Transcript | None) -> Predictions:
-    """`before` is in the KV cache, so a system prompt that both share is not run again."""
-    ids = np.empty((len(tokens), TOP_K), np.int32)
-    probabilities, known = np.empty(ids.shape, np.float32), 0
-    if before:
-        known = common_length(before.tokens, tokens)
-        shared = before.predictions.rows(0, known)
-        ids[:known], probabilities[:known] = shared.ids, shared.probabilities
-    backend.rewind(known)
-    for start in range(known, len(tokens), backend.prefill_rows):
-        rows = slice(start, start + backend.prefill_rows)
-        predicted = backend.prefill(tokens[rows], 0)
-        ids[rows], probabilities[rows] = predicted.ids, predicted.probabilities
-        backend.keep(range(len(predicted.ids)))
-    return Predictions(ids, probabilities)

@@ -21,7 +21,7 @@ def listing(folder):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.parametrize("stage", [(export, "write_graph"), (study, "_predict")])
+@pytest.mark.parametrize("stage", [(export, "write_graph"), (study, "transcribe")])
 def test_an_interrupted_export_keeps_the_earlier_bundle(
     checkpoint, bundle, number, stage, tmp_path
 ):
