@@ -1,11 +1,16 @@
 """Files written under each format version. They are never regenerated: they must keep opening."""
 
+import contextlib
+import json
 from pathlib import Path
 
 import pytest
 
 import edgespec
+from edgespec.device.host import device_name
 from edgespec.device.records import read_records
+from edgespec.load_options import LoadOptions
+from edgespec.opening import open_model
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -24,3 +29,25 @@ def test_bundle_format_2():
 def test_record_format_1():
     (record,), unreadable = read_records(DATA / "runs-v1.jsonl")
     assert (record.model, record.weights, record.new_tokens, unreadable) == ("v1", "int4", 6, 0)
+
+
+def test_bench_journal_format_1(command, tmp_path):
+    """It is a whole run, so resuming it asks nothing and only writes the report."""
+    questions = [(1, ["Hello", "Why?"]), (2, ["long " * 400])]
+    lines = [json.dumps({"question_id": n, "category": "qa", "turns": t}) for n, t in questions]
+    (tmp_path / "q.jsonl").write_text("\n".join(lines))
+    header, *entries = (DATA / "journal-v1.ndjson").read_text().splitlines(keepends=True)
+    stored = json.loads(header)
+    # Only the machine that began a run may resume it.
+    with contextlib.closing(open_model(DATA / "bundle-v1", LoadOptions(threads=1)).backend) as cpu:
+        stored["settings"] |= {"device": device_name(), "hardware": cpu.hardware}
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/journal.ndjson").write_text("".join([json.dumps(stored), "\n", *entries]))
+    flags = ["--questions", tmp_path / "q.jsonl", "--drafters=racer@4", "--max-tokens=6"]
+    flags += ["--threads=1", "--against", stored["settings"]["against"], "-o", tmp_path / "out"]
+    done = command("bench", DATA / "bundle-v1", *flags)
+    assert done.returncode == 0, done.stderr
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert round(summary["methods"]["racer@4"]["overall"]["tokens_per_s"], 1) == 2016.4
+    assert summary["failed"] == {"server": "it answered with status 500"}
+    assert [skip["question_id"] for skip in summary["skipped"]] == [2]
