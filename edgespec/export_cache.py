@@ -15,6 +15,7 @@ from typing import Any
 
 from edgespec.backends.cache import builds_folder
 from edgespec.bundle.manifest import MANIFEST_FILE, Manifest
+from edgespec.bundle.outline import Outline
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import BundleError, ExportError
 from edgespec.priming.study import DEFAULT_SECONDS, write_prior
@@ -37,20 +38,36 @@ def export(
     prior_seconds: float = DEFAULT_SECONDS,
     **options: Any,
 ) -> Manifest:
-    """The one way into the exporter, which needs torch and takes seconds to import."""
-    if missing := _missing_packages():
-        raise ExportError(
-            f"{model} is not a bundle here, and exporting it needs {missing[0]}; run "
-            "`pip install '.[export]'` in edgespec's folder, or copy a bundle from a workstation."
-        )
+    _require_exporter(model)
     from edgespec_export import export_bundle
 
     add_prior = functools.partial(write_prior, seconds=prior_seconds, progress=progress)
     return export_bundle(model, output, weights, progress, drop_unsupported, add_prior, **options)
 
 
+def outline(model: str, weights: str | None, **options: Any) -> Outline:
+    _require_exporter(model)
+    from edgespec_export import outline_bundle
+
+    return outline_bundle(model, weights, **options)
+
+
+def _require_exporter(model: str) -> None:
+    """It is imported only here and only on demand, since it needs torch and takes seconds."""
+    if missing := _missing_packages():
+        raise ExportError(
+            f"{model} is not a bundle here, and exporting it needs {missing[0]}; run "
+            "`pip install '.[export]'` in edgespec's folder, or copy a bundle from a workstation."
+        )
+
+
 def export_of_repository(name: str, cache: Path) -> Bundle:
     return _cached(name, re.sub("[/:]", "--", name), _current_revision(name), cache)
+
+
+def is_repository(name: str) -> bool:
+    """If there is a folder `models`, then `models/smol` is a mistyped path and no one's model."""
+    return hub_name(name) is not None and not Path(Path(name).parts[0]).exists()
 
 
 def is_exportable(path: Path) -> bool:

@@ -11,13 +11,13 @@ from edgespec.backends.builder import Builder
 from edgespec.backends.cache import open_backend
 from edgespec.backends.select import choose_builder
 from edgespec.bundle.manifest import PRIOR_FILE, TOKENIZER_FILE, Manifest
+from edgespec.bundle.outline import Outline
 from edgespec.bundle.reader import Bundle
 from edgespec.device.host import default_threads, release_free_memory
 from edgespec.drafters.prior import Prior
 from edgespec.errors import OptionError, first_line
-from edgespec.export_cache import export_of_path, export_of_repository, is_exportable
+from edgespec.export_cache import export_of_path, export_of_repository, is_exportable, is_repository
 from edgespec.load_options import LoadOptions, Location, check_context, check_threads
-from edgespec.storage.hub_names import hub_name
 from edgespec.storage.paths import cache_home, user_path
 from edgespec.text.prompt import PromptEncoder
 from edgespec.text.tokenizer import Tokenizer
@@ -59,8 +59,8 @@ def resolve_threads(threads: int | None) -> int:
     return check_threads(threads) or default_threads()
 
 
-def resolve_context(context: int | None, manifest: Manifest) -> int:
-    limit = manifest.sizes.max_context
+def resolve_context(context: int | None, model: Manifest | Outline) -> int:
+    limit = model.sizes.max_context
     if context is not None and context > limit:
         raise OptionError(
             f"A context of {context} tokens is more than this model's {limit}; lower --context."
@@ -70,8 +70,7 @@ def resolve_context(context: int | None, manifest: Manifest) -> int:
 
 def open_bundle(given: Location, cache: Path | None = None) -> Bundle:
     name, path, cache = os.fspath(given), user_path(given), cache or cache_home()
-    # If there is a folder `models`, then `models/smol` is a mistyped path and no stranger's model.
-    if isinstance(given, str) and hub_name(name) and not Path(path.parts[0]).exists():
+    if isinstance(given, str) and is_repository(name):
         return export_of_repository(name, cache)
     if is_exportable(path):
         return export_of_path(path, cache)

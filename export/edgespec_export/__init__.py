@@ -1,5 +1,6 @@
 """From a Hugging Face checkpoint to a bundle. This runs on a workstation, and needs torch."""
 
+from edgespec_export.description import outline_bundle
 from edgespec_export.export import export_bundle
 
-__all__ = ["export_bundle"]
+__all__ = ["export_bundle", "outline_bundle"]

@@ -27,10 +27,14 @@ class AdaptedModel(ModelSource):
 
     def __init__(self, base: ModelSource, folder: Folder, name: str, revision: str | None) -> None:
         self._base, self._folder = base, folder
-        self.name, self.revision, self.bits = name, revision, base.bits
+        self.name, self.revision = name, revision
         self._adapter = Adapter(read_adapter_config(folder), read_tensors(folder, ADAPTER_FILES))
         grown = self._adapter.vocab_size
         self.fields = base.fields | ({"vocab_size": grown} if grown else {})
+        self.unties_tables = self._adapter.unties_tables
+
+    def nibble_group_size(self, name: str) -> int | None:
+        return None if name in self._adapter.changed else self._base.nibble_group_size(name)
 
     def tokenizer(self, config: Any) -> SourceTokenizer:
         """Training may have added tokens, or brought another template."""

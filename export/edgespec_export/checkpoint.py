@@ -13,6 +13,7 @@ from edgespec_export.sources.awq import Awq
 from edgespec_export.sources.base import WeightSource
 from edgespec_export.sources.compressed_tensors import CompressedTensors
 from edgespec_export.sources.floats import FloatSource
+from edgespec_export.sources.folding import ends_feed_forward
 from edgespec_export.sources.gptq import Gptq
 from edgespec_export.sources.modelopt import ModelOpt
 from edgespec_export.sources.packed import Format, PackedSource, require_one_of
@@ -39,7 +40,15 @@ class Checkpoint(ModelSource):
         self.name, self.revision = folder.name, folder.revision
         self.fields = read_json(folder.path / CONFIG)
         self._format = self._read_format()
-        self.bits = self._format.bits if self._format else None
+
+    def nibble_group_size(self, name: str) -> int | None:
+        """Every matrix of the layers is taken to be quantised."""
+        packing = self._format
+        if not packing or packing.bits > 4 or ".layers." not in name:
+            return None
+        # Only the order of an MLP's last matrix can be folded away.
+        is_scattered = packing.has_act_order and not ends_feed_forward(name)
+        return None if is_scattered else packing.stated_group_size
 
     def tokenizer(self, config: Any) -> SourceTokenizer:
         return read_tokenizer(self._folder.path, config)

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +12,7 @@ import torch
 from edgespec.bundle.tensors import GROUP_SIZES, pack_nibbles
 from edgespec_export.blueprint import Blueprint, MatrixRecipe, SmoothGroup
 from edgespec_export.quantise import INT8, Arrays, Scheme
+from edgespec_export.source import ModelSource
 from edgespec_export.sources.base import WeightSource
 from edgespec_export.sources.quantised import Quantised
 
@@ -63,12 +64,7 @@ class CopyPlan:
     @property
     def weights(self) -> str:
         """For the manifest: the format of most of the layers' weights."""
-        layers = {n: m for n, m in self._blueprint.matrices.items() if m.role != "table"}
-        lead = sum(
-            m.outputs * m.inputs * (1 if self.schemes[n].bits == 4 else -1)
-            for n, m in layers.items()
-        )
-        return self._asked or ("int4" if lead > 0 else "int8")
+        return self._asked or main_format(self._blueprint, self.schemes)
 
     def smooth_groups(self) -> list[SmoothGroup]:
         """Those that change no tensor that is copied."""
@@ -116,21 +112,55 @@ class CopyPlan:
 
     def _fitting(self, recipe: MatrixRecipe) -> Scheme | None:
         """The smallest scheme that holds every part. So parts that differ are widened to int8."""
-        sizes = [size for size in GROUP_SIZES[:0:-1] if recipe.inputs % size == 0]
-        int4 = [Scheme(4, size) for size in (*sizes, GROUP_SIZES[0])]
-        # Under int4, export keeps the embedding and the head at int8 itself.
-        int8 = [INT8] if self._asked != "int4" or recipe.role == "table" else []
-        schemes = [*(int4 if self._asked != "int8" else []), *int8]
-        for run in self._runs(recipe) if recipe.role != "router" else [None]:
+        schemes = _candidates(recipe, self._asked)
+        for run in self._runs(recipe) if schemes else [None]:
             schemes = [scheme for scheme in schemes if run and _fits(run, scheme)]
             if not schemes:
                 return None
         return schemes[0]
 
 
+def expected_schemes(
+    blueprint: Blueprint, model: ModelSource, weights: str | None
+) -> dict[str, Scheme]:
+    """A CopyPlan's, from headers and configs. Only copies to int4 differ from what is rounded."""
+    schemes = blueprint.schemes(weights or "int8")
+    for name, recipe in blueprint.matrices.items() if weights in (None, "int4") else ():
+        sizes = {model.nibble_group_size(part.name) for part in recipe.parts}
+        for scheme in _candidates(recipe, weights):
+            fitting = (size and _splits(size, recipe.inputs, scheme) for size in sizes)
+            if scheme.bits == 4 and all(fitting):
+                schemes[name] = scheme
+                break
+    return schemes
+
+
+def main_format(blueprint: Blueprint, schemes: Mapping[str, Scheme]) -> str:
+    layers = {n: m for n, m in blueprint.matrices.items() if m.role != "table"}
+    lead = sum(
+        m.outputs * m.inputs * (1 if schemes[n].bits == 4 else -1) for n, m in layers.items()
+    )
+    return "int4" if lead > 0 else "int8"
+
+
+def _candidates(recipe: MatrixRecipe, asked: str | None) -> list[Scheme]:
+    """The schemes into which it may be copied, the smallest first."""
+    if recipe.role == "router":
+        return []
+    sizes = [size for size in GROUP_SIZES[:0:-1] if recipe.inputs % size == 0]
+    int4 = [Scheme(4, size) for size in (*sizes, GROUP_SIZES[0])]
+    # Under int4, export keeps the embedding and the head at int8 itself.
+    int8 = [INT8] if asked != "int4" or recipe.role == "table" else []
+    return [*(int4 if asked != "int8" else []), *int8]
+
+
+def _splits(group_size: int, inputs: int, scheme: Scheme) -> bool:
+    """Whether each of the scheme's groups lies within one of the checkpoint's."""
+    return group_size % scheme.group_size == 0 or group_size >= inputs
+
+
 def _fits(integers: Quantised, scheme: Scheme) -> bool:
-    inputs = integers.values.shape[1]
-    if integers.group_size % scheme.group_size and integers.group_size < inputs:
+    if not _splits(integers.group_size, integers.values.shape[1], scheme):
         return False
     halves = [integers.scales]
     if scheme.bits == 4:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from edgespec.bundle import manifest as names
 from edgespec.bundle.known_answer import record_known_answer
-from edgespec.bundle.manifest import FileRecord, Manifest, Sizes, Source
+from edgespec.bundle.manifest import FileRecord, Manifest
 from edgespec.bundle.onnx_graph import read_graph, write_graph
 from edgespec.bundle.reference import run_graph
 from edgespec.bundle.tensors import WeightFile, WeightWriter
@@ -19,14 +19,12 @@ from edgespec.storage.atomic import replacing_folder
 from edgespec.storage.disk import require_disk, sha256_of
 from edgespec.storage.paths import user_path
 from edgespec.tree import MAX_CHUNK_ROWS, TOP_K
-from edgespec_export.blocks.rope import use_long_table
-from edgespec_export.config import parse_config
 from edgespec_export.copying import CopyPlan
-from edgespec_export.finding import find_model
+from edgespec_export.description import describe
 from edgespec_export.lazy_model import widening_bytes
 from edgespec_export.original import OriginalModel, quiet_transformers
 from edgespec_export.quality import check_quality, compare
-from edgespec_export.refusals import Spelling, refusal
+from edgespec_export.refusals import Spelling
 from edgespec_export.report import describe_outcomes
 from edgespec_export.smoothing import SmoothQuant
 from edgespec_export.sources.folding import FoldedSource
@@ -62,19 +60,11 @@ def export_bundle(
     output = user_path(output).resolve()
     _check_replaceable(output)
     progress(f"Reading {model}", 0, 0)
-    source = find_model(model, revision, adapter)
-    family, config = parse_config(source.fields)
-    if long_context:
-        use_long_table(config)
-    # The blocks refuse what they lack, before any weight is downloaded.
-    family.blueprint(config, config.vocab_size)
-    tokenizer = source.tokenizer(config)
+    known = describe(model, revision, adapter, long_context)
+    source, family, config = known.source, known.family, known.config
+    tokenizer, vocab_size = known.tokenizer, known.vocab_size
     generation = source.generation(drop_unsupported)
     sampling, end_ids = generation.sampling(), generation.end_ids(config, tokenizer.original)
-    # Rows that only pad the vocabulary are left out, so that they can never be chosen.
-    vocab_size = min(config.vocab_size, tokenizer.size)
-    if vocab_size < TOP_K:
-        raise refusal("vocab_size", vocab_size, f"at least {TOP_K} tokens are needed")
     answer_defaults = generation.answer_defaults(vocab_size)
 
     as_stored = source.open_weights(config)
@@ -128,15 +118,9 @@ def export_bundle(
         check_quality(quality, weights)
         manifest = Manifest(
             exported_by=f"edgespec {importlib.metadata.version('edgespec')}",
-            source=Source(source.name, source.revision, family.name),
+            source=known.origin,
             weights=weights,
-            sizes=Sizes(
-                parameters=blueprint.parameters,
-                vocab_size=vocab_size,
-                hidden_size=config.hidden_size,
-                layers=config.num_hidden_layers,
-                max_context=blueprint.max_context,
-            ),
+            sizes=known.sizes(blueprint),
             end_ids=end_ids,
             special_tokens=tokenizer.special_tokens,
             sampling=sampling,

@@ -16,8 +16,12 @@ class ModelSource(ABC):
     revision: str | None
     #: What config.json would hold for the float model.
     fields: dict[str, Any]
-    #: Of most weights, as they are stored. None for floats.
-    bits: int | None = None
+    #: Whether its embedding and its head differ, whatever `fields` say.
+    unties_tables = False
+
+    @abstractmethod
+    def nibble_group_size(self, name: str) -> int | None:
+        """For a tensor of at most four bits that can be copied, by its header or the config."""
 
     @abstractmethod
     def tokenizer(self, config: Any) -> SourceTokenizer: ...

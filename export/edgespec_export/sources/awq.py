@@ -18,6 +18,8 @@ class Awq(packed.Format):
         for name in ("version", "format", "checkpoint_format"):
             packed.require_one_of(name, settings.get(name) or "gemm", ["gemm"])
         packed.require_one_of("zero_point", settings.get("zero_point", True), [True])
+        size = settings.get("group_size", settings.get("q_group_size"))
+        self.stated_group_size = packed.stated_group_size(size)
         if settings.get("backend") == "llm-awq":
             raise packed.unsupported("backend", settings["backend"])
 

@@ -34,6 +34,10 @@ class CompressedTensors(packed.Format):
                 packed.require_one_of("num_bits", weights["num_bits"], bits)
                 schemes.append(weights)
         self.bits = max((int(scheme["num_bits"]) for scheme in schemes), default=16)
+        if schemes and all(scheme.get("type", "int") == "int" for scheme in schemes):
+            sizes = (packed.stated_group_size(scheme.get("group_size")) for scheme in schemes)
+            self.stated_group_size = min(sizes)
+        self.has_act_order = any(s.get("actorder") in (True, "group", "dynamic") for s in schemes)
         blocks = [scheme["block_structure"] for scheme in schemes if scheme.get("block_structure")]
         self._block_rows = [rows for rows, _ in blocks]
         self._group_sizes = [s.get("group_size") for s in schemes] + [size for _, size in blocks]

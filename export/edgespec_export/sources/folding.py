@@ -124,5 +124,9 @@ class FoldedSource(WeightSource):
         return all(map(self._source.quantised, names))
 
 
+def ends_feed_forward(name: str) -> bool:
+    return name.removesuffix(".weight").rpartition(".")[2] in _GATE_AND_UP
+
+
 def _weight_and_bias(module: str) -> tuple[str, str]:
     return f"{module}.weight", f"{module}.bias"

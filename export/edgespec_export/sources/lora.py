@@ -141,6 +141,15 @@ class Adapter:
         tables = (self.replacements.get(name) for name in (EMBEDDING, HEAD))
         return next((table.shape[0] for table in tables if table is not None and table.ndim), None)
 
+    @property
+    def changed(self) -> set[str]:
+        return {*self.updates, *self.added_biases, *self.replacements}
+
+    @property
+    def unties_tables(self) -> bool:
+        own = filter(self.has_own_copy, self.replacements)
+        return not {EMBEDDING, HEAD}.isdisjoint([*self.updates, *own])
+
     def has_own_copy(self, name: str) -> bool:
         """PEFT loads any other saved tensor into the base, and so into its tied twin."""
         module = name.rpartition(".")[0]
@@ -167,7 +176,7 @@ class LoraSource(WeightSource):
     def __init__(self, base: WeightSource, adapter: Adapter, is_tied: bool) -> None:
         self._base, self._adapter = base, adapter
         self._replacements = dict(adapter.replacements)
-        self._changed = {*adapter.updates, *adapter.added_biases, *adapter.replacements}
+        self._changed = adapter.changed
         #: A tied pair is stored once, and parts where the adapter changes only one of the two.
         self._stored_as: dict[str, str] = {}
         shapes = dict(base.shapes)

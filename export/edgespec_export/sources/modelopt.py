@@ -18,6 +18,8 @@ class ModelOpt(packed.Format):
             "quant_algo", settings.get("quant_algo"), ("W4A16_AWQ", *_BYTES, *_FP4)
         )
         self.bits = 8 if self._algorithm in _BYTES else 4
+        if self._algorithm == "W4A16_AWQ":
+            self.stated_group_size = packed.stated_group_size(settings.get("group_size"))
 
     def read(self, module: packed.Module) -> packed.PackedMatrix | None:
         if "weight_scale" not in module:

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -98,6 +99,9 @@ class Format(ABC):
 
     #: Of most weights.
     bits: int
+    #: None if they are floats.
+    stated_group_size: int | None = None
+    has_act_order = False
 
     @abstractmethod
     def read(self, module: Module) -> PackedMatrix | None:
@@ -157,6 +161,11 @@ def require_one_of(setting: str, value: Any, implemented: Collection[object]) ->
         if str(known).lower() == str(value).lower():
             return known
     raise unsupported(setting, value, implemented)
+
+
+def stated_group_size(value: object) -> int:
+    """Tools write -1, or nothing, where a whole row is one group."""
+    return value if type(value) is int and value > 0 else sys.maxsize
 
 
 def require_unset(settings: Mapping[str, Any], *names: str) -> None:

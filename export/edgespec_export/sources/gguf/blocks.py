@@ -16,6 +16,7 @@ Bytes = NDArray[np.uint8]
 Unpacked = tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]
 
 FLOAT_KINDS = (Kind.F32, Kind.F16, Kind.BF16)
+GROUP_SIZE = 32
 
 
 def dequantise(data: Bytes, kind: Kind) -> torch.Tensor:
@@ -34,6 +35,10 @@ def can_dequantise(kind: Kind) -> bool:
     return True
 
 
+def has_nibbles(kind: Kind) -> bool:
+    return kind in _KINDS and _KINDS[kind][0] == 4
+
+
 def integers(data: Bytes, kind: Kind) -> Quantised | None:
     if kind not in _KINDS:
         return None
@@ -44,7 +49,7 @@ def integers(data: Bytes, kind: Kind) -> Quantised | None:
     )
     assert scales is not None
     zeros = torch.tensor(float(zero)).expand(scales.shape)
-    return Quantised(bits, 32, values, scales, zeros, offsets)
+    return Quantised(bits, GROUP_SIZE, values, scales, zeros, offsets)
 
 
 def _half(blocks: Bytes, at: int) -> NDArray[np.float32]:

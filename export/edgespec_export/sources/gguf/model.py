@@ -1,7 +1,5 @@
 """A model in one GGUF file, or split over several."""
 
-import collections
-import math
 import re
 import tempfile
 from pathlib import Path
@@ -38,9 +36,15 @@ class GgufModel(ModelSource):
             paths = [folder.start_of(name, count, Path(scratch)) for name, count in starts]
             self._header = Header(hub_name or str(folder.path / file), paths)
             self.fields = config_fields(self._header, self._read_vector)
-        group_by_name(self._header, self.fields["model_type"])
+        self._tensors = group_by_name(self._header, self.fields["model_type"])
         self._vocabulary = Vocabulary(self._header)
-        self.bits = self._most_common_bits()
+
+    def nibble_group_size(self, name: str) -> int | None:
+        # A blueprint without weights may name each expert apart.
+        name = re.sub(r"\w+\.experts\.\d+\.(w2|down_proj)\..*", "mlp.experts.down_proj", name)
+        name = re.sub(r"\w+\.experts\.\d+\..*", "mlp.experts.gate_up_proj", name)
+        kinds = {tensor.kind for tensor in self._tensors.get(name, ())}
+        return blocks.GROUP_SIZE if len(kinds) == 1 and blocks.has_nibbles(*kinds) else None
 
     def tokenizer(self, config: Any) -> SourceTokenizer:
         return describe_tokenizer(self._vocabulary.tokenizer(self._folder.path / "tokenizer.json"))
@@ -62,16 +66,6 @@ class GgufModel(ModelSource):
             np.frombuffer(bytearray(data), np.uint8), tensor.kind
         ).tolist()
         return values
-
-    def _most_common_bits(self) -> int | None:
-        counts: collections.Counter[int | None] = collections.Counter()
-        for name, tensor in self._header.tensors.items():
-            size = math.prod(tensor.shape)
-            is_float = tensor.kind in blocks.FLOAT_KINDS
-            counts[None if is_float else 8 * tensor.nbytes // max(size, 1)] += (
-                size * name.startswith("blk.")
-            )
-        return counts.most_common(1)[0][0]
 
 
 def model_files(folder: Folder) -> list[str]:

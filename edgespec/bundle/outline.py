@@ -1,0 +1,15 @@
+"""A bundle's shapes, which are known before any weight is."""
+
+from dataclasses import dataclass
+
+from edgespec.bundle.graph import Graph
+from edgespec.bundle.manifest import Sizes, Source
+
+
+@dataclass(frozen=True)
+class Outline:
+    source: Source
+    weights: str
+    sizes: Sizes
+    #: Its tensors need not have a place in a file.
+    graph: Graph

@@ -1,0 +1,77 @@
+"""What a model's small files say of it. No weights are downloaded for this."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from edgespec.bundle.manifest import Sizes, Source
+from edgespec.bundle.outline import Outline
+from edgespec.tree import TOP_K
+from edgespec_export.blocks.rope import use_long_table
+from edgespec_export.blueprint import Blueprint
+from edgespec_export.config import parse_config
+from edgespec_export.copying import expected_schemes, main_format
+from edgespec_export.family import Family
+from edgespec_export.finding import find_model
+from edgespec_export.original import quiet_transformers
+from edgespec_export.refusals import refusal
+from edgespec_export.source import ModelSource
+from edgespec_export.tokenizer import SourceTokenizer
+
+
+@dataclass(frozen=True)
+class Description:
+    source: ModelSource
+    family: Family
+    config: Any
+    tokenizer: SourceTokenizer
+    vocab_size: int
+
+    @property
+    def origin(self) -> Source:
+        return Source(self.source.name, self.source.revision, self.family.name)
+
+    def sizes(self, blueprint: Blueprint) -> Sizes:
+        return Sizes(
+            parameters=blueprint.parameters,
+            vocab_size=self.vocab_size,
+            hidden_size=self.config.hidden_size,
+            layers=self.config.num_hidden_layers,
+            max_context=blueprint.max_context,
+        )
+
+
+def describe(
+    model: str, revision: str | None, adapter: str | None, long_context: bool
+) -> Description:
+    source = find_model(model, revision, adapter)
+    family, config = parse_config(source.fields)
+    if long_context:
+        use_long_table(config)
+    # The blocks refuse what they lack.
+    family.blueprint(config, config.vocab_size)
+    tokenizer = source.tokenizer(config)
+    # Rows that only pad the vocabulary are left out, so that they can never be chosen.
+    vocab_size = min(config.vocab_size, tokenizer.size)
+    if vocab_size < TOP_K:
+        raise refusal("vocab_size", vocab_size, f"at least {TOP_K} tokens are needed")
+    return Description(source, family, config, tokenizer, vocab_size)
+
+
+@quiet_transformers()
+def outline_bundle(
+    model: str,
+    weights: str | None = None,
+    *,
+    revision: str | None = None,
+    adapter: str | None = None,
+    long_context: bool = False,
+) -> Outline:
+    """The shapes that `export_bundle` would write."""
+    known = describe(model, revision, adapter, long_context)
+    if known.source.unties_tables:
+        known.config.tie_word_embeddings = False
+    blueprint = known.family.blueprint(known.config, known.vocab_size)
+    schemes = expected_schemes(blueprint, known.source, weights)
+    weights = weights or main_format(blueprint, schemes)
+    graph = blueprint.graph(blueprint.outline(schemes), weights)
+    return Outline(known.origin, weights, known.sizes(blueprint), graph)
