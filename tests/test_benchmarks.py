@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import subprocess
 import sys
 
 import numpy as np
@@ -225,6 +226,18 @@ def test_the_estimate_counts_what_a_real_plan_has(tmp_path):
 
 def test_the_documented_estimate_is_current():
     assert gpu_estimate.table() in (REPOSITORY / "docs" / "gpu.md").read_text("utf-8")
+
+
+def test_memory(bundle, checkpoint):
+    # In a process of its own, since a child's peak starts at its parent's.
+    flags = ["--model", checkpoint, "--contexts=700", "--threads=1"]
+    command = [sys.executable, "-m", "benchmarks.memory", bundle, *flags]
+    output = subprocess.check_output(command, cwd=REPOSITORY, text=True)
+    peak, of_bundle, of_config = map(float, output.splitlines()[-1].split("|")[4:7])
+    # So small a model is nearly all interpreter, which differs between machines.
+    assert 0.7 < of_bundle < 1.4
+    # This bundle has no prior.
+    assert (of_config - of_bundle) * peak == pytest.approx(20, abs=2)
 
 
 def test_experts(sparse_bundles, monkeypatch, capsys):

@@ -11,6 +11,7 @@ from edgespec.cli.cache import cache
 from edgespec.cli.datastore import datastore
 from edgespec.cli.doctor import doctor
 from edgespec.cli.export import export
+from edgespec.cli.info import info
 from edgespec.cli.kit import kit
 from edgespec.cli.output import emit
 from edgespec.cli.run import run
@@ -32,7 +33,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(export, build, tune, run, serve, kit),
+    *(info, export, build, tune, run, serve, kit),
     *(bench, warm, datastore, doctor, selftest, stats),
 ):
     app.command()(command)

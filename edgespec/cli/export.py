@@ -9,8 +9,7 @@ from edgespec import export_cache, opening
 from edgespec.backends.cache import open_backend
 from edgespec.backends.select import choose_builder
 from edgespec.bundle.reader import Bundle
-from edgespec.bundle.tensors import WEIGHT_BITS
-from edgespec.cli.flags import check_weights
+from edgespec.cli.flags import AdapterFlag, RevisionFlag, StoredWeightsFlag, check_weights
 from edgespec.cli.output import emit, note, progress_display
 from edgespec.errors import EdgespecError
 from edgespec.priming.study import DEFAULT_SECONDS
@@ -29,19 +28,9 @@ def export(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")
     ],
-    weights: Annotated[
-        str | None,
-        typer.Option(
-            metavar="|".join(WEIGHT_BITS),
-            help="How the weights are stored. By default int8, or as a quantised model has them.",
-        ),
-    ] = None,
-    adapter: Annotated[
-        str | None, typer.Option(metavar="DIR|HUB_ID", help="A LoRA adapter to merge.")
-    ] = None,
-    revision: Annotated[
-        str | None, typer.Option(metavar="REV", help="MODEL's branch, tag or commit on the Hub.")
-    ] = None,
+    weights: StoredWeightsFlag = None,
+    adapter: AdapterFlag = None,
+    revision: RevisionFlag = None,
     build: Annotated[
         bool, typer.Option(help="Also build it for this machine's GPU, if there is one.")
     ] = True,

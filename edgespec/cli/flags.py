@@ -32,6 +32,19 @@ ContextFlag = Annotated[
 WeightsFlag = Annotated[
     str, typer.Option(metavar="|".join(WEIGHT_BITS), help="How the weights are stored.")
 ]
+StoredWeightsFlag = Annotated[
+    str | None,
+    typer.Option(
+        metavar="|".join(WEIGHT_BITS),
+        help="How the weights are stored. By default int8, or as a quantised model has them.",
+    ),
+]
+AdapterFlag = Annotated[
+    str | None, typer.Option(metavar="DIR|HUB_ID", help="A LoRA adapter to merge.")
+]
+RevisionFlag = Annotated[
+    str | None, typer.Option(metavar="REV", help="MODEL's branch, tag or commit on the Hub.")
+]
 DrafterFlag = Annotated[
     str | None,
     typer.Option(

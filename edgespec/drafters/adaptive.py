@@ -16,7 +16,7 @@ STARTING_WEIGHTS = Path(__file__).with_name("adaptive_weights.json")
 
 
 class AdaptiveRacer(Drafter):
-    """kernels/drafters/adaptive.cpp has the method. It takes 21 MB, and 8 bytes per token id."""
+    """kernels/drafters/adaptive.cpp has the method."""
 
     name = "racer-adaptive"
     reads = ("vocab_size", "prior")
@@ -28,6 +28,11 @@ class AdaptiveRacer(Drafter):
     def __init__(self, vocab_size: int, prior: Prior | None = None) -> None:
         prior = prior or Prior(starting_weights())
         self._native = binding.Adaptive(vocab_size, prior.weights, prior.entries)
+
+    @staticmethod
+    def memory_bytes(vocab_size: int) -> int:
+        """Without a prior."""
+        return 21_000_000 + 8 * vocab_size
 
     def weights(self) -> NDArray[np.float32]:
         return self._native.weights()

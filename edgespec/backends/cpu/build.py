@@ -18,13 +18,14 @@ from edgespec.device.host import device_name, require_memory
 from edgespec.errors import BackendError
 from edgespec.native import binding
 from edgespec.storage.disk import sha256_of
-from edgespec.tree import MAX_TREE_ROWS
 
 ISA_VARIABLE = "EDGESPEC_CPU_ISA"
 
 _WORKING_BYTES = 64 << 20
 # The residual stream, an operator's input and output, and the queries.
 _ROW_BUFFERS = 4
+# Larger trees seldom pay on a CPU.
+_USUAL_LOGIT_ROWS = 32
 
 
 def choose_isa() -> str:
@@ -87,7 +88,7 @@ class CpuBuilder(Builder):
 def cpu_footprint(graph: Graph, context: int) -> Footprint:
     """Working memory counts only as far as a chunk and a tree touch it."""
     widest = max(op.output_width for op in graph.operators[:-1])
-    floats = _ROW_BUFFERS * CpuBackend.prefill_rows * widest + MAX_TREE_ROWS * graph.vocab_size
+    floats = _ROW_BUFFERS * CpuBackend.prefill_rows * widest + _USUAL_LOGIT_ROWS * graph.vocab_size
     return Footprint(
         graph.weight_bytes, cache_slots(context) * cache_bytes_per_token(graph), 4 * floats
     )

@@ -1,0 +1,63 @@
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+
+from edgespec import export_cache
+from edgespec.bundle.reader import Bundle
+from edgespec.cli.flags import (
+    AdapterFlag,
+    ContextFlag,
+    RevisionFlag,
+    StoredWeightsFlag,
+    check_weights,
+)
+from edgespec.cli.output import emit
+from edgespec.device.board import JETSONS
+from edgespec.errors import OptionError
+from edgespec.load_options import check_context
+from edgespec.storage.paths import user_path
+
+
+def info(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL|BUNDLE", help="What `edgespec export` takes, or what it wrote."
+        ),
+    ],
+    weights: StoredWeightsFlag = None,
+    adapter: AdapterFlag = None,
+    revision: RevisionFlag = None,
+    context: ContextFlag = None,
+    board: Annotated[
+        str | None, typer.Option(metavar="B", help=f"Only this Jetson: {', '.join(JETSONS)}.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+) -> None:
+    """Say how much memory a model needs, and which Jetsons it fits. Downloads no weights."""
+    # Other commands need not load the GPU backend.
+    from edgespec.cli.info_text import as_text
+    from edgespec.sizing.boards import named_jetson
+    from edgespec.sizing.report import report_on, report_on_bundle
+
+    if weights is not None:
+        check_weights(weights)
+    context, jetson = check_context(context), None if board is None else named_jetson(board)
+    path = user_path(model)
+    if export_cache.is_repository(model) or export_cache.is_exportable(path):
+        outline = export_cache.outline(model, weights, revision=revision, adapter=adapter)
+        report = report_on(outline, context, jetson)
+    else:
+        bundle = Bundle(path, reads_weights=False)
+        for flag, value in {"weights": weights, "adapter": adapter, "revision": revision}.items():
+            if value is not None:
+                raise OptionError(
+                    f"{model} is a bundle, which --{flag} cannot change; omit it, or give the "
+                    f"model itself, {bundle.manifest.source.model}."
+                )
+        report = report_on_bundle(bundle, context, jetson)
+    fields = dataclasses.asdict(report)
+    memory = fields.pop("memory")
+    emit(json.dumps(memory | fields) if as_json else as_text(report))
