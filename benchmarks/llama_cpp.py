@@ -165,8 +165,8 @@ def _print(
     best: Callable[..., Sequence[float]] = max,
 ) -> None:
     theirs = list(samples)
-    rival = best(theirs, key=statistics.median)
-    ratio = statistics.median(a / b for a, b in zip(ours, rival, strict=True))
+    baseline = best(theirs, key=statistics.median)
+    ratio = statistics.median(a / b for a, b in zip(ours, baseline, strict=True))
     others = ", ".join(
         f"{peer.name} {statistics.median(own):.1f}" for peer, own in zip(peers, theirs, strict=True)
     )

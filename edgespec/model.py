@@ -133,7 +133,7 @@ class Model:
         return self._chunks(generation, who, (cancel or threading.Event()).is_set)
 
     def check(self) -> None:
-        """Raises BackendError unless the bundle's known answer comes out right, here and now."""
+        """Raises BackendError unless the bundle's reference logits are reproduced, here and now."""
         with self._lock:
             self._decoder.forget()
             check_build(self._target.backend, self._target.builder, self._target.manifest)

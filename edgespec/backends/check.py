@@ -25,7 +25,7 @@ def check_build(backend: Backend, builder: Builder, manifest: Manifest) -> None:
     """Leaves the cache empty."""
     if backend.context < CHECK_CONTEXT:
         raise OptionError(
-            f"The known answer needs a context of {CHECK_CONTEXT} tokens; raise --context."
+            f"Checking a build needs a context of {CHECK_CONTEXT} tokens; raise --context."
         )
     known = manifest.known_answer
     tolerance = builder.tolerance(manifest.weights).at(
@@ -37,7 +37,9 @@ def check_build(backend: Backend, builder: Builder, manifest: Manifest) -> None:
     error = known_answer_error(known, np.stack([backend.logits(row) for row in rows]))
     if not error <= tolerance:
         raise _refusal(
-            backend, f"misses the bundle's known answer (error {error:.2g}, limit {tolerance:g})"
+            backend,
+            f"does not reproduce the reference logits stored in the bundle "
+            f"(error {error:.2g}, limit {tolerance:g})",
         )
     if not _tree_equals_plain(backend, known.prompt, tolerance):
         raise _refusal(backend, "computes other logits for a tree than for plain decoding")

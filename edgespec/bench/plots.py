@@ -35,16 +35,16 @@ def all_plots(summary: dict[str, Any]) -> dict[str, bytes]:
     return plots
 
 
-def _rivals(summary: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+def _drafted(summary: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     return list(summary["methods"].items())[1:]
 
 
 def _speed_ups(axes: Any, summary: dict[str, Any]) -> None:
-    tasks, rivals = tasks_of(summary), _rivals(summary)
-    for index, (name, results) in enumerate(rivals):
-        places = np.arange(len(tasks)) + 0.8 * ((index + 0.5) / len(rivals) - 0.5)
+    tasks, methods = tasks_of(summary), _drafted(summary)
+    for index, (name, results) in enumerate(methods):
+        places = np.arange(len(tasks)) + 0.8 * ((index + 0.5) / len(methods) - 0.5)
         heights = [results[task]["decode_speed_up"] or 0 for task in tasks]
-        axes.bar(places, heights, 0.8 / len(rivals), label=name)
+        axes.bar(places, heights, 0.8 / len(methods), label=name)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(tasks)), ["".join(filter(str.isprintable, t))[:24] for t in tasks])
     axes.tick_params(axis="x", labelsize=9)
@@ -53,7 +53,7 @@ def _speed_ups(axes: Any, summary: dict[str, Any]) -> None:
 
 def _accepted_lengths(axes: Any, summary: dict[str, Any]) -> None:
     lengths = range(1, _LONGEST_SHOWN + 1)
-    for index, (name, results) in enumerate(_rivals(summary)):
+    for index, (name, results) in enumerate(_drafted(summary)):
         counts = {int(k): n for k, n in results["overall"]["accept_lengths"].items()}
         if total := sum(counts.values()):
             shares = [sum(n for k, n in counts.items() if k >= least) / total for least in lengths]

@@ -11,7 +11,7 @@ from edgespec.typed_json import as_type, parse_json
 
 FORMAT = "edgespec-bundle"
 FORMAT_VERSION = 2
-#: The known answer has logits for this many of its prompt's last rows.
+#: There are reference logits for this many of the prompt's last rows.
 KNOWN_ROWS = 8
 
 MANIFEST_FILE = "manifest.json"

@@ -30,6 +30,9 @@ def build(
     engine = open_backend(builder, opened, context=context, rebuild=force)
     with contextlib.closing(engine):
         costs = row_costs(engine, opened.manifest.known_answer.prompt)
-    emit(f"{bundle} is built for {engine.name} ({engine.hardware}), and gives the known answer.")
+    emit(
+        f"{bundle} is built for {engine.name} ({engine.hardware}), "
+        f"and reproduces the reference logits stored in the bundle."
+    )
     listed = ", ".join(f"{rows}: {cost:.2f}" for rows, cost in costs.items())
     emit(f"Relative cost of a step by its rows: {listed}")

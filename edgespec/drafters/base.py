@@ -10,7 +10,7 @@ from edgespec.tree import MAX_TREE_ROWS, Predictions, Tree
 
 
 class Drafter(ABC):
-    """A bad draft costs time, but can never change the answer."""
+    """A bad draft costs time, but cannot change the answer on a batch-invariant backend."""
 
     name: str = "custom"
     #: Whether it keeps something from one request to the next, and so can start warm.

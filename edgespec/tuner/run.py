@@ -61,7 +61,7 @@ class TunerBuilder(CudaBuilder):
 def tune_bundle(
     bundle: Bundle, context: int, progress: Progress, seconds: float = SECONDS, splits: bool = False
 ) -> Outcome:
-    """An earlier tuning stays unless this one gives the bundle's known answer."""
+    """An earlier tuning stays unless this one reproduces the bundle's reference logits."""
     if context < CHECK_CONTEXT:
         raise OptionError(f"Tuning needs a context of {CHECK_CONTEXT} tokens; raise --context.")
     builder = TunerBuilder(splits=splits)

@@ -1,4 +1,4 @@
-"""The build cache and the known-answer check."""
+"""The build cache and the check of a build."""
 
 import concurrent.futures
 import json
@@ -98,7 +98,7 @@ def test_builds_that_hold_their_own_weights_are_cleared_away(bundle):
 def test_a_build_that_computes_nonsense_is_refused(bundles, weights, monkeypatch):
     blocks = packing._blocks
     monkeypatch.setattr(packing, "_blocks", lambda *a: np.roll(blocks(*a), 1, axis=2))
-    with pytest.raises(edgespec.BackendError, match="misses the bundle's known answer"):
+    with pytest.raises(edgespec.BackendError, match="does not reproduce the reference logits"):
         edgespec.load(bundles[weights])
     assert [folder.name.split("-")[0] for folder in build_folders()] == ["weights"]
 

@@ -1,4 +1,4 @@
-"""`edgespec bench`: its arithmetic, its files, resuming, and a rival server."""
+"""`edgespec bench`: its arithmetic, its files, resuming, and other servers."""
 
 import contextlib
 import html.parser
@@ -189,7 +189,7 @@ def server(fail, keys=None):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            self.reply(b'{"data": [{"id": "rival"}]}' if self.path == "/v1/models" else b"")
+            self.reply(b'{"data": [{"id": "other"}]}' if self.path == "/v1/models" else b"")
 
         def do_POST(self):
             bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
@@ -223,7 +223,7 @@ def test_a_server_is_compared(bench, tmp_path):
     assert summary["methods"]["server"]["overall"]["mean_accepted"] is None
     (choice,) = json.loads((tmp_path / "out/server.jsonl").read_text().splitlines()[2])["choices"]
     assert (choice["turns"], choice["new_tokens"]) == (["a b c"] * 2, [4, 4])
-    assert (bodies[7]["model"], bodies[7]["messages"][1]["content"]) == ("rival", "a b c")
+    assert (bodies[7]["model"], bodies[7]["messages"][1]["content"]) == ("other", "a b c")
 
 
 @pytest.mark.parametrize(

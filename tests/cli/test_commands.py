@@ -37,7 +37,7 @@ def test_export_build_run_and_stats(command, checkpoint, tmp_path):
     exported = command("export", checkpoint, "-o", bundle, "--weights", "int4")
     assert "Writing int4 weights" in exported.stderr
     assert all(word in exported.stdout for word in ("kB", "KL divergence", "top-1 agreement"))
-    assert "gives the known answer" in command("build", bundle).stdout
+    assert "reproduces the reference logits" in command("build", bundle).stdout
     assert "No runs" in command("stats").stdout
 
     result = json.loads(command("run", bundle, "Hello", "--max-tokens", 30, "--json").stdout)

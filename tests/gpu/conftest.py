@@ -99,6 +99,6 @@ def cuda_build(bundle, emulator, fresh_home, tmp_path_factory):
 
 @pytest.fixture
 def unchecked_builds(exhaustive, monkeypatch):
-    """The known answer takes most of a tiny build's time."""
+    """Checking the reference logits takes most of a tiny build's time."""
     if not exhaustive:
         monkeypatch.setattr(cache, "check_build", lambda *_: None)

@@ -105,7 +105,7 @@ def test_memory_is_checked_before_building(bundle, emulator, integrated, monkeyp
 def test_kernels_that_compute_nonsense_are_refused(bundles, weights, monkeypatch):
     order = packing._lane_order
     monkeypatch.setattr(packing, "_lane_order", lambda *sizes: np.roll(order(*sizes), 1))
-    with pytest.raises(BackendError, match="misses the bundle's known answer"):
+    with pytest.raises(BackendError, match="does not reproduce the reference logits"):
         answer(bundles[weights], backend="cuda")
     assert {path.parent.name for path in cached_files()} == {"weights-gpu"}
 

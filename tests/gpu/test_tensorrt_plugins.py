@@ -23,7 +23,7 @@ pytestmark = [
 def test_the_plugins_give_the_known_answer_and_the_cuda_backends_tokens(bundles, weights):
     tokens = {}
     for backend in ("tensorrt", "cuda"):
-        # A build that misses the known answer raises here.
+        # A build that misses the reference logits raises here.
         with edgespec.load(bundles[weights], backend=backend, tree_size=9) as model:
             result = model.generate("Hello", max_tokens=12, temperature=0)
         tokens[result.backend] = result.token_ids

@@ -226,7 +226,7 @@ def test_a_tuning_that_misses_the_known_answer_is_not_stored(bundle, stored, mon
     tuning.script_the_tuner(monkeypatch, ("overlaps", 1))
     monkeypatch.setattr(Search, "gains", lambda *_: [])
     monkeypatch.setattr(GpuBackend, "logits", lambda *arguments: -logits(*arguments))
-    with pytest.raises(BackendError, match="misses the bundle's known answer"):
+    with pytest.raises(BackendError, match="does not reproduce the reference logits"):
         run.tune_bundle(Bundle(bundle), CHECK_CONTEXT, lambda *_: None)
     assert stored.read_bytes() == before
 

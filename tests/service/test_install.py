@@ -153,7 +153,7 @@ def test_the_trial_of_a_killed_installer_is_ended_by_the_next(machine, bundles, 
     layout.trial.write_text(as_drop_in(with_next_config(unit)))
     layout.next_config.write_text("port = 1")
     systemd.serving = "bb"
-    with pytest.raises(BackendError, match="known answer"):
+    with pytest.raises(BackendError, match="reference logits"):
         service.install(wrong_answer)
     assert (systemd.serving, layout.trial.exists()) == (old, False)
 
@@ -255,7 +255,7 @@ def test_the_service_makes_room_only_if_both_do_not_fit(
         return load(*arguments)
 
     monkeypatch.setattr(installer, "load_checked", in_little_memory)
-    with pytest.raises(BackendError, match="known answer"):
+    with pytest.raises(BackendError, match="reference logits"):
         service.install(wrong_answer)
     assert systemd.serving == old
     for weights in ("int4", "fp16"):

@@ -1,4 +1,4 @@
-"""Each rival on small worked examples, and its data structures against brute force."""
+"""Each baseline on small worked examples, and its data structures against brute force."""
 
 import collections
 
