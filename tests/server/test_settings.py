@@ -104,3 +104,10 @@ def test_a_gpu_that_is_not_used_as_it_should_be(monkeypatch, asked, used, words)
     monkeypatch.setattr(startup, "has_nvidia_card", lambda: True)
     model = types.SimpleNamespace(backend=used, on_gpu=used == "cuda")
     assert words in str(startup.backend_problem(asked, model))
+
+
+def test_variables_as_people_type_them():
+    typed = {"PORT": "08080", "DRAIN_S": ".5", "RECORD": "False", "TREE_SIZE": "8"}
+    environment = {f"EDGESPEC_{key}": text for key, text in typed.items()}
+    expected = Settings(port=8080, drain_s=0.5, record=False, tree_size=8)
+    assert read_settings(None, environment, {}) == expected
