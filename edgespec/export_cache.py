@@ -1,6 +1,5 @@
 """Models that are exported at their first use, and again when they change."""
 
-import contextlib
 import functools
 import glob
 import hashlib
@@ -135,11 +134,13 @@ def _current_revision(name: str) -> str | None:
     parsed = hub_name(name)
     assert parsed
     try:
-        if not parsed.is_gguf:
-            with contextlib.suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
-                return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
-        commit: str = huggingface_hub.model_info(parsed.repository, timeout=10).sha
-        return commit
+        if parsed.is_gguf:
+            return str(huggingface_hub.model_info(parsed.repository, timeout=10).sha)
+        # Without a network, the client waits long for a file that it does not have.
+        cached = (
+            c for c in _CONFIGS if type(huggingface_hub.try_to_load_from_cache(name, c)) is str
+        )
+        return Path(huggingface_hub.hf_hub_download(name, next(cached, _CONFIGS[0]))).parent.name
     except Exception:  # the client passes on those of its HTTP library too
         return None
 

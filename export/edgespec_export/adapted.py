@@ -1,5 +1,6 @@
 """A model with a LoRA adapter."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from edgespec.errors import first_line
@@ -46,6 +47,9 @@ class AdaptedModel(ModelSource):
         if (self._folder.path / GENERATION_FILE).exists():
             return read_generation(self._folder.path, drop_unsupported)
         return self._base.generation(drop_unsupported)
+
+    def in_own_words(self) -> AbstractContextManager[None]:
+        return self._base.in_own_words()
 
     def open_weights(self, config: Any) -> WeightSource:
         weights = self._base.open_weights(config)

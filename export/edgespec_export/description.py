@@ -44,11 +44,12 @@ def describe(
     model: str, revision: str | None, adapter: str | None, long_context: bool
 ) -> Description:
     source = find_model(model, revision, adapter)
-    family, config = parse_config(source.fields)
+    with source.in_own_words():
+        family, config = parse_config(source.fields)
+        # The blocks refuse what they lack.
+        family.blueprint(config, config.vocab_size)
     if long_context:
         use_long_table(config)
-    # The blocks refuse what they lack.
-    family.blueprint(config, config.vocab_size)
     tokenizer = source.tokenizer(config)
     # Rows that only pad the vocabulary are left out, so that they can never be chosen.
     vocab_size = min(config.vocab_size, tokenizer.size)

@@ -70,7 +70,8 @@ def export_bundle(
     as_stored = source.open_weights(config)
     blueprint = family.blueprint(config, vocab_size, as_stored)
     blueprint.skipped |= as_stored.spare
-    check_tensors(blueprint, as_stored.shapes, Spelling(family.spellings))
+    with source.in_own_words():
+        check_tensors(blueprint, as_stored.shapes, Spelling(family.spellings))
     checkpoint = FoldedSource(as_stored, config)
     plan = CopyPlan(blueprint, checkpoint, weights)
     weights, schemes = plan.weights, plan.schemes

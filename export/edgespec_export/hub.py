@@ -60,10 +60,12 @@ class Repository(Folder):
 
     def __init__(self, name: str, revision: str | None, has_config: bool = True) -> None:
         self.name, self.revision = name, revision
-        # As in transformers, the commit that served config.json serves all files.
+        # As in transformers, the commit that served the config serves all files.
         with self._explaining_failures(), contextlib.suppress(RemoteEntryNotFoundError):
             if has_config:
-                found = huggingface_hub.hf_hub_download(name, CONFIG, revision=revision)
+                known = huggingface_hub.try_to_load_from_cache(name, ADAPTER_CONFIG, None, revision)
+                config = ADAPTER_CONFIG if isinstance(known, str) else CONFIG
+                found = huggingface_hub.hf_hub_download(name, config, revision=revision)
                 self.revision = Path(found).parent.name
         self.path = self._download(_SMALL_FILES)
         self.revision = self.path.name
@@ -71,7 +73,8 @@ class Repository(Folder):
     def file_names(self) -> list[str]:
         try:
             with self._explaining_failures():
-                return sorted(huggingface_hub.list_repo_files(self.name, revision=self.revision))
+                files = huggingface_hub.model_info(self.name, revision=self.revision).siblings
+                return sorted(file.rfilename for file in files)
         except ExportError:
             # Without a network, what was downloaded before will do.
             if cached := [str(path.relative_to(self.path)) for path in self.path.rglob("*")]:
@@ -102,6 +105,8 @@ class Repository(Folder):
         return files.open(f"{self.name}/{name}", revision=self.revision, cache_type="none")
 
     def _download(self, patterns: list[str]) -> Path:
+        # Every repository has this file, and the client warns if nothing matches.
+        patterns = [*patterns, ".gitattributes"]
         with self._explaining_failures():
             return Path(
                 huggingface_hub.snapshot_download(

@@ -1,5 +1,6 @@
 """What the exporter needs of a model, whatever its format and wherever it is."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -28,6 +29,10 @@ class ModelSource(ABC):
 
     @abstractmethod
     def generation(self, drop_unsupported: bool) -> GenerationConfig: ...
+
+    def in_own_words(self) -> contextlib.AbstractContextManager[None]:
+        """For errors that blame config.json, which not every format has."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def open_weights(self, config: Any) -> WeightSource: ...

@@ -1,7 +1,9 @@
 """A model in one GGUF file, or split over several."""
 
+import contextlib
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +54,17 @@ class GgufModel(ModelSource):
     def generation(self, drop_unsupported: bool) -> GenerationConfig:
         fields = sampling_fields(self._header) | {"eos_token_id": self._vocabulary.end_ids()}
         return GenerationConfig(Path(self._header.name), fields, drop_unsupported)
+
+    @contextlib.contextmanager
+    def in_own_words(self) -> Iterator[None]:
+        try:
+            yield
+        except ExportError as error:
+            problem = re.sub(r"(its )?config\.json", "the header", str(error).rpartition("; ")[0])
+            raise ExportError(
+                f"In {self._header.name}, {problem[:1].lower()}{problem[1:]}; "
+                "download or convert it again, or choose another model."
+            ) from error
 
     def open_weights(self, config: Any) -> WeightSource:
         self._folder.fetch(self._files)
