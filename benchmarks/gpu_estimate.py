@@ -8,17 +8,16 @@ from dataclasses import dataclass, replace
 
 from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.cuda.driver import Gpu
-from edgespec.backends.cuda.handover import links_of
 from edgespec.backends.cuda.kv_cache import kv_cache_bytes
-from edgespec.backends.cuda.launches import OperatorLaunches
 from edgespec.backends.cuda.layout import TILE_OUTPUTS, Layout
-from edgespec.backends.cuda.operands import Operands, StepShape
+from edgespec.backends.cuda.operands import StepShape
+from edgespec.backends.cuda.operators import OperatorLaunches, links_of
+from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import Tuning
-from edgespec.backends.plan import Plan
-from edgespec.bundle.ops import gate_and_up_group_size
+from edgespec.bundle.graph import Graph
+from edgespec.bundle.ops import Embed, Head, Linear, Operator, TreeAttention, gate_and_up_group_size
+from edgespec.bundle.tensors import Matrix, Tensor
 from edgespec.device.board import JETSONS
-from edgespec.native import binding
-from edgespec.native.binding import MatrixRecord, OperatorRecord
 from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, Shape
 
 CONTEXT = 2048
@@ -48,44 +47,43 @@ class Estimate:
 def estimate(shape: Shape, gpu: Gpu) -> Estimate:
     step = StepShape.of(gpu, CONTEXT + ATTENTION_SPLIT, _CACHE_BITS)(Tuning.default(gpu, False), 1)
     operators = _operators(shape)
-    links = links_of(Plan(b"".join(map(bytes, operators.values())), _CACHE_BITS))
+    plan = plan_of(Graph(tuple(operators.values()), _CACHE_BITS))
     bytes_read, launches, working = 0, _OTHER_LAUNCHES, {}
-    for (name, op), link in zip(operators.items(), links, strict=True):
-        repeats = 1 if op.kind in (binding.EMBED, binding.HEAD) else shape.layers
-        made = OperatorLaunches(op, Operands(), link, step).launches
+    for name, op, link in zip(operators, plan.operators, links_of(plan), strict=True):
+        repeats = 1 if op.kind in (Embed, Head) else shape.layers
+        made = OperatorLaunches(op, {}, link, step).launches
         launches += repeats * len(made)
-        if op.kind == binding.TREE_ATTENTION:
+        if op.kind is TreeAttention:
             bytes_read += repeats * kv_cache_bytes(op, CONTEXT, _CACHE_BITS)
             sharing, *others = next(each.grid for each in made if each.kernel.startswith("attend"))
             # The step's own row begins another KV block.
             working[name] = min(sharing, CONTEXT // ATTENTION_SPLIT + 1) * math.prod(others)
-        elif op.kind != binding.EMBED:
-            bytes_read += repeats * Layout.of_weight(op).nbytes
+        elif op.kind is not Embed:
+            bytes_read += repeats * op.weight.bytes
             working[name] = math.prod(made[0].grid)
-    head = Layout.of_weight(operators["head"])
+    head = Layout.of(plan.operators[-1].weight)
     low_nibbles = head.tiles * TILE_OUTPUTS * head.chunks * head.chunk_inputs // 2
     return Estimate(bytes_read, bytes_read - low_nibbles, launches, working)
 
 
-def _operators(shape: Shape) -> dict[str, OperatorRecord]:
-    """With one layer. They all name the same buffer, so each counts as following the last."""
+def _operators(shape: Shape) -> dict[str, Operator]:
+    """With one layer, no residuals, and weights that are in no file."""
 
-    def product(
-        kind: int, outputs: int, inputs: int, bits: int = 4, group_size: int = 0, swiglu: int = 0
-    ) -> OperatorRecord:
-        matrix = MatrixRecord(0, bits, group_size or GROUP_SIZES[bits], outputs, inputs)
-        return OperatorRecord(kind, weight=matrix, swiglu=swiglu)
+    def matrix(outputs: int, inputs: int, bits: int = 4, group_size: int = 0) -> Matrix:
+        values = Tensor("", "int8", (outputs, inputs), 0)
+        return Matrix(bits, group_size or GROUP_SIZES[bits], inputs, values)
 
-    coarse = gate_and_up_group_size(4, shape.hidden)
-    heads = {name: getattr(shape, name) for name in ("heads", "kv_heads", "head_dim")}
+    hidden, vector = shape.hidden, Tensor("", "float32", (1,), 0)
+    heads = shape.heads, shape.kv_heads, shape.head_dim
+    gate_and_up = matrix(2 * shape.inner, hidden, 4, gate_and_up_group_size(4, hidden))
     return {
-        "embed": product(binding.EMBED, shape.vocab_size, shape.hidden, bits=8),
-        "QKV": product(binding.LINEAR, shape.qkv_width, shape.hidden),
-        "attention": OperatorRecord(binding.TREE_ATTENTION, **heads),
-        "output": product(binding.LINEAR, shape.hidden, shape.heads * shape.head_dim),
-        "gate and up": product(binding.LINEAR, 2 * shape.inner, shape.hidden, 4, coarse, swiglu=1),
-        "down": product(binding.LINEAR, shape.hidden, shape.inner),
-        "head": product(binding.HEAD, shape.vocab_size, shape.hidden, bits=8),
+        "embed": Embed("a", matrix(shape.vocab_size, hidden, bits=8)),
+        "QKV": Linear("a", "b", matrix(shape.qkv_width, hidden)),
+        "attention": TreeAttention("b", "c", *heads, 1.0, vector),
+        "output": Linear("c", "d", matrix(hidden, shape.heads * shape.head_dim)),
+        "gate and up": Linear("d", "e", gate_and_up, swiglu=True),
+        "down": Linear("e", "f", matrix(hidden, shape.inner)),
+        "head": Head("f", matrix(shape.vocab_size, hidden, bits=8), vector, 0.0),
     }
 
 

@@ -27,10 +27,9 @@ from benchmarks import (
     speed,
     write_dialogues,
 )
-from edgespec.backends.cuda.handover import links_of
 from edgespec.backends.cuda.kv_cache import kv_cache_bytes
-from edgespec.backends.cuda.launches import OperatorLaunches
-from edgespec.backends.cuda.operands import Operands, StepShape
+from edgespec.backends.cuda.operands import StepShape
+from edgespec.backends.cuda.operators import OperatorLaunches, links_of
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.bundle.reader import Bundle
@@ -217,7 +216,7 @@ def test_the_estimate_counts_what_a_real_plan_has(tmp_path):
     plan, step = plan_of(graph), gpu_estimate.estimate(shape, gpu)
     one_row = StepShape.of(gpu, 2176, 16)(Tuning.default(gpu, False), 1)
     pairs = zip(plan.operators, links_of(plan), strict=True)
-    made = [OperatorLaunches(op, Operands(), link, one_row).launches for op, link in pairs]
+    made = [OperatorLaunches(op, {}, link, one_row).launches for op, link in pairs]
     assert step.launches == 3 + sum(map(len, made))
     cache = sum(kv_cache_bytes(op, gpu_estimate.CONTEXT, 16) for op in plan.attentions)
     assert step.bytes_read - cache == pytest.approx(weight_bytes_per_step(graph, 0), rel=0.1)

@@ -11,19 +11,15 @@ from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.device import Device, Launch
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.cuda.walker import PlanWalker
+from edgespec.bundle.ops import Head, Linear, TreeAttention
 from edgespec.decoding.row_costs import bushy_tree
-from edgespec.native import binding
 from edgespec.selftest.timing import take_turns
 from edgespec.tree import MAX_TREE_ROWS, Tree
 
 Key = TypeVar("Key")
 Timer = Callable[[], float]
 
-KINDS = {
-    "products": binding.LINEAR,
-    "attention": binding.TREE_ATTENTION,
-    "head": binding.HEAD,
-}
+KINDS = {"products": Linear, "attention": TreeAttention, "head": Head}
 # Long enough that a wait's own cost does not count.
 _BURST_S, _MOST_REPEATS = 0.01, 100
 SPIN_S = 0.05
@@ -88,5 +84,5 @@ def part_timer(backend: GpuBackend, rows: int, kind: str, tuning: Tuning | None 
     tuning = tuning or backend.tuning
     by_operator = backend.walker.launches(backend.shape(tuning, tuning.graph_for(rows)))
     pairs = zip(backend.plan.operators, by_operator, strict=True)
-    first, *others = (each for op, some in pairs if op.kind == KINDS[kind] for each in some)
+    first, *others = (each for op, some in pairs if op.kind is KINDS[kind] for each in some)
     return graph_timer(backend.device, [replace(first, overlaps=False), *others])

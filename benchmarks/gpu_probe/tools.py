@@ -19,7 +19,7 @@ from benchmarks.gpu_probe.lab import Lab
 from benchmarks.gpu_probe.session import Session
 from edgespec.backends.cuda.layout import divide_up
 from edgespec.backends.cuda.packing import plan_of
-from edgespec.native import binding
+from edgespec.bundle.ops import Linear, TreeAttention
 
 SANITIZER = "compute-sanitizer"
 # initcheck could find nothing, since every allocation is zeroed.
@@ -94,7 +94,7 @@ def _profile(session: Session, program: str) -> None:
     lab = Lab(session.settings)
     sizes = lab.sizes
     plan = plan_of(lab.model(sizes.main).graph)
-    per_step = sum(op.kind in (binding.LINEAR, binding.TREE_ATTENTION) for op in plan.operators)
+    per_step = sum(op.kind in (Linear, TreeAttention) for op in plan.operators)
     chunks = divide_up(sizes.contexts[-1], lab.tunings_for(plan)[0].prefill_rows)
     tool = [
         *(program, "--clock-control", "none", "--csv", "--print-units", "base"),

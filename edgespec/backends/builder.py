@@ -4,7 +4,7 @@ import functools
 import hashlib
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +12,7 @@ from typing import TypeVar
 from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles
 from edgespec.bundle.graph import Graph
+from edgespec.bundle.ops import Operator
 from edgespec.bundle.tensors import WeightFile
 from edgespec.errors import BackendError, ResourceError
 
@@ -65,6 +66,8 @@ class Builder(ABC):
     tuning_label = ""
     #: Of the device's last cache, where that is known.
     cache_bytes = 0
+    #: Those of `Operator.options` that its kernels have, each as `Operator.field`.
+    options: Collection[str] = ()
 
     def beside(self, builds: Path) -> "Builder":
         """With the settings that are stored beside a bundle's builds."""
@@ -80,9 +83,30 @@ class Builder(ABC):
     def require_tools(self) -> None:  # noqa: B027
         """Raises BackendError if something is missing that only a new build needs."""
 
+    def require_operators(self, graph: Graph) -> None:
+        """A kernel would silently ignore an option that it does not know."""
+        kinds = self.operators()
+        for op in graph.operators:
+            name = type(op).__name__
+            lacking = [] if type(op) in kinds else [f"operator {name}"]
+            lacking += [
+                f"option {option} of {name}"
+                for option in op.options
+                if f"{name}.{option}" not in self.options
+            ]
+            if lacking:
+                raise BackendError(
+                    f"The {self.name} backend lacks the {lacking[0]}, which this model needs; "
+                    "choose another --backend."
+                )
+
+    @abstractmethod
+    def operators(self) -> Collection[type[Operator]]:
+        """Those that it has kernels for."""
+
     @abstractmethod
     def tolerance(self, weights: str) -> Tolerance:
-        """For a bundle with this weight format."""
+        """For a bundle with this weight format. That of int4 and int8 also covers any mixture."""
 
     @abstractmethod
     def require_memory(self, graph: Graph, weight_bytes: int, context: int) -> None:

@@ -128,6 +128,7 @@ class _Cache:
         """The build enters the cache only once it has passed its check."""
         builder, manifest = self._builder, self._bundle.manifest
         start, graph = time.perf_counter(), self._bundle.read_graph()
+        builder.require_operators(graph)
         builder.require_tools()
         builder.require_memory(graph, manifest.files[WEIGHTS_FILE].bytes, context)
         self._remove_builds_of_other_code()

@@ -4,6 +4,7 @@ The form is the one that TensorRT's parser accepts for plugins: no uint8 or bool
 input names, and `plugin_version` and `plugin_namespace` on every node.
 """
 
+import collections
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,22 @@ from onnx import TensorProto, helper
 
 from edgespec.bundle.graph import Graph, check_graph
 from edgespec.bundle.manifest import WEIGHTS_FILE
-from edgespec.bundle.ops import Embed, Head, Linear, Operator, SparseExperts, TreeAttention
+from edgespec.bundle.ops import OPERATORS, Operator
+from edgespec.bundle.ops.base import TensorType
+from edgespec.bundle.ops.fields import Field, Role, fields_of, has_output
 from edgespec.bundle.tensors import Matrix, Tensor
-from edgespec.tree import TOP_K
 
 DOMAIN = "edgespec"
 # The newest that TensorRT 10.3 reads; pinned so that the installed onnx does not change the file.
 _IR_VERSION = 9
 _OPSET = 20
-_CACHE_TYPES = {16: TensorProto.FLOAT16, 32: TensorProto.FLOAT}
+_STEP_INPUTS: dict[str, int | str] = {
+    "tokens": "rows",
+    "parents": "rows",
+    "past_length": 1,
+    "logit_rows": "asked",
+}
+_MATRIX_ATTRIBUTES = ("bits", "group_size", "columns")
 
 
 def write_graph(graph: Graph, path: Path) -> None:
@@ -62,52 +70,51 @@ def read_graph(path: Path) -> Graph:
     return graph
 
 
+def _node_order(kind: type[Operator]) -> tuple[list[Field], list[Field]]:
+    """The fields before the step's inputs and the cache, and those after them."""
+
+    def rank(field: Field) -> int:
+        ranked = kind.always_written
+        if field.is_required:
+            return -1
+        return ranked.index(field.name) if field.name in ranked else len(ranked)
+
+    first = [f for f in fields_of(kind) if f.role is Role.VALUE and f.is_required]
+    return first, sorted((f for f in fields_of(kind) if f not in first), key=rank)
+
+
+def _matrix_attributes(field: Field) -> list[str]:
+    prefix = "" if field.name == "weight" else f"{field.name}_"
+    return [prefix + name for name in _MATRIX_ATTRIBUTES]
+
+
 class _GraphWriter:
     def __init__(self, cache_bits: int) -> None:
         self.proto = onnx.GraphProto(name="decoder")
-        self._cache_type = _CACHE_TYPES[cache_bits]
-        self._caches = 0
+        self._cache_bits = cache_bits
+        self._caches: collections.Counter[str] = collections.Counter()
         self._declared: set[str] = set()
-        inputs = {"tokens": "rows", "parents": "rows", "past_length": 1, "logit_rows": "asked"}
-        for name, length in inputs.items():
-            self.proto.input.append(_value(name, TensorProto.INT32, length))
+        self.proto.input.extend(_value(k, ("int32", (n,))) for k, n in _STEP_INPUTS.items())
 
     def add(self, op: Operator) -> None:
-        inputs: list[str | Tensor]
-        names: tuple[str, ...]
-        attributes: dict[str, Any]
-        optional: dict[str, str | Tensor | None] = {}
-        if isinstance(op, TreeAttention):
+        first, others = _node_order(type(op))
+        inputs = [*(getattr(op, field.name) for field in first), *op.step_inputs]
+        outputs: list[str] = []
+        attributes: dict[str, Any] = {}
+        if has_output(type(op)):
+            outputs.append(op.output)
+            self.proto.value_info.append(_value(op.output, ("float32", ("rows", op.output_width))))
+        if op.cache_name:
             past, present = self._new_cache(op)
-            inputs = [op.input, "parents", "past_length", past, op.frequencies]
-            outputs = [op.output, present]
-            optional = {"query_norm": op.query_norm, "key_norm": op.key_norm}
-            names = ("heads", "kv_heads", "head_dim", "scale", "epsilon")
-            attributes = {name: getattr(op, name) for name in names}
-        elif isinstance(op, SparseExperts):
-            inputs = [op.input, *op.router.tensors, *op.up.tensors, *op.down.tensors]
-            outputs = [op.output]
-            names = ("norm", "gate_scales", "activation_norm", "residual")
-            optional = {name: getattr(op, name) for name in names}
-            attributes = {"experts": op.experts, "top_k": op.top_k, "epsilon": op.epsilon}
-            attributes |= {"normalise_gates": int(op.normalise_gates)}
-            for name in ("router", "up", "down"):
-                attributes |= _matrix_attributes(getattr(op, name), f"{name}_")
-        else:
-            weight = op.weight
-            attributes = _matrix_attributes(weight)
-            if isinstance(op, Embed):
-                inputs, outputs = ["tokens", *weight.tensors], [op.output]
-            elif isinstance(op, Linear):
-                inputs, outputs = [op.input, *weight.tensors], [op.output]
-                optional = {"norm": op.norm, "bias": op.bias, "residual": op.residual}
-                attributes |= {"epsilon": op.epsilon, "swiglu": int(op.swiglu)}
-            else:
-                inputs = [op.input, "logit_rows", *weight.tensors, op.norm]
-                outputs = self._head_outputs(op)
-                attributes |= {"epsilon": op.epsilon}
-        inputs += [value for value in optional.values() if value is not None]
-        attributes |= {f"has_{name}": int(value is not None) for name, value in optional.items()}
+            inputs.append(past)
+            outputs.append(present)
+        outputs += op.graph_outputs
+        self.proto.output.extend(map(_value, op.graph_outputs, op.graph_outputs.values()))
+        for field in others:
+            if field.is_required or field.name in (*op.always_written, *op.options):
+                more_inputs, more_attributes = _node_parts(field, getattr(op, field.name))
+                inputs += more_inputs
+                attributes |= more_attributes
         node = helper.make_node(
             type(op).__name__,
             [self._name_of(value) for value in inputs],
@@ -119,26 +126,14 @@ class _GraphWriter:
             **attributes,
         )
         self.proto.node.append(node)
-        if not isinstance(op, Head):
-            shape = ("rows", op.output_width)
-            self.proto.value_info.append(_value(op.output, TensorProto.FLOAT, *shape))
 
-    def _new_cache(self, op: TreeAttention) -> tuple[str, str]:
-        past, present = f"past_kv.{self._caches}", f"present_kv.{self._caches}"
-        self._caches += 1
-        shape = (2, op.kv_heads, "capacity", op.head_dim)
-        self.proto.input.append(_value(past, self._cache_type, *shape))
-        self.proto.output.append(_value(present, self._cache_type, *shape))
+    def _new_cache(self, op: Operator) -> tuple[str, str]:
+        name = f"{op.cache_name}.{self._caches[op.cache_name]}"
+        self._caches[op.cache_name] += 1
+        past, present = f"past_{name}", f"present_{name}"
+        self.proto.input.append(_value(past, op.cache_type(self._cache_bits)))
+        self.proto.output.append(_value(present, op.cache_type(self._cache_bits)))
         return past, present
-
-    def _head_outputs(self, op: Head) -> list[str]:
-        values = [
-            _value("logits", TensorProto.FLOAT, "asked", op.weight.outputs),
-            _value("top_ids", TensorProto.INT32, "asked", TOP_K),
-            _value("top_probabilities", TensorProto.FLOAT, "asked", TOP_K),
-        ]
-        self.proto.output.extend(values)
-        return [value.name for value in values]
 
     def _name_of(self, value: str | Tensor) -> str:
         if isinstance(value, str):
@@ -157,12 +152,20 @@ class _GraphWriter:
         return value.name
 
 
-def _matrix_attributes(matrix: Matrix, prefix: str = "") -> dict[str, Any]:
-    values = {"bits": matrix.bits, "group_size": matrix.group_size, "columns": matrix.inputs}
-    return {prefix + name: value for name, value in values.items()}
+def _node_parts(field: Field, value: Any) -> tuple[list[str | Tensor], dict[str, Any]]:
+    """A field's inputs and attributes."""
+    if field.is_number:
+        return [], {field.name: field.role.value(value)}
+    attributes = {} if field.is_required else {f"has_{field.name}": int(value is not None)}
+    if not isinstance(value, Matrix):
+        return [] if value is None else [value], attributes
+    sizes = value.bits, value.group_size, value.inputs
+    return [*value.tensors], attributes | dict(zip(_matrix_attributes(field), sizes, strict=True))
 
 
-def _value(name: str, element_type: int, *shape: Any) -> onnx.ValueInfoProto:
+def _value(name: str, tensor_type: TensorType) -> onnx.ValueInfoProto:
+    dtype, shape = tensor_type
+    element_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return helper.make_tensor_value_info(name, element_type, shape)
 
 
@@ -188,70 +191,33 @@ class _NodeReader:
         }
 
     def read(self) -> Operator:
-        op = self._operator()
-        if self._node.domain != DOMAIN or self._inputs or self._attributes:
-            raise ValueError(f"node {self._node.name} has parts that this release does not know")
-        return op
+        node = self._node
+        if node.op_type not in OPERATORS:
+            raise ValueError(f"operator {node.op_type} is unknown")
+        kind = OPERATORS[node.op_type]
+        first, others = _node_order(kind)
+        values = {"output": node.output[0]} if has_output(kind) else {}
+        values |= {field.name: self._field(field) for field in first}
+        del self._inputs[: len(kind.step_inputs) + bool(kind.cache_name)]
+        for field in others:
+            is_there = {field.name, f"has_{field.name}"} & self._attributes.keys()
+            if is_there or field.is_required or field.name in kind.always_written:
+                values[field.name] = self._field(field)
+        if node.domain != DOMAIN or self._inputs or self._attributes:
+            raise ValueError(f"node {node.name} has parts that this release does not know")
+        return kind(**values)
 
-    def _operator(self) -> Operator:
-        take, output = self._attributes.pop, self._node.output[0]
-        source = self._inputs.pop(0)
-        if self._node.op_type == "Embed":
-            return Embed(output, self._matrix())
-        if self._node.op_type == "Linear":
-            return Linear(
-                source,
-                output,
-                self._matrix(),
-                norm=self._optional_tensor("norm"),
-                bias=self._optional_tensor("bias"),
-                residual=self._inputs.pop(0) if take("has_residual") else None,
-                epsilon=float(take("epsilon")),
-                swiglu=bool(take("swiglu")),
-            )
-        if self._node.op_type == "TreeAttention":
-            del self._inputs[:3]
-            return TreeAttention(
-                source,
-                output,
-                heads=int(take("heads")),
-                kv_heads=int(take("kv_heads")),
-                head_dim=int(take("head_dim")),
-                scale=float(take("scale")),
-                frequencies=self._tensor(),
-                query_norm=self._optional_tensor("query_norm"),
-                key_norm=self._optional_tensor("key_norm"),
-                epsilon=float(take("epsilon")),
-            )
-        if self._node.op_type == "SparseExperts":
-            return SparseExperts(
-                source,
-                output,
-                experts=int(take("experts")),
-                router=self._matrix("router_"),
-                up=self._matrix("up_"),
-                down=self._matrix("down_"),
-                top_k=int(take("top_k")),
-                normalise_gates=bool(take("normalise_gates")),
-                norm=self._optional_tensor("norm"),
-                gate_scales=self._optional_tensor("gate_scales"),
-                activation_norm=self._optional_tensor("activation_norm"),
-                residual=self._inputs.pop(0) if take("has_residual") else None,
-                epsilon=float(take("epsilon")),
-            )
-        if self._node.op_type == "Head":
-            del self._inputs[0]
-            return Head(source, self._matrix(), self._tensor(), float(take("epsilon")))
-        raise ValueError(f"operator {self._node.op_type} is unknown")
+    def _field(self, field: Field) -> Any:
+        take = self._attributes.pop
+        if field.is_number:
+            return field.type(take(field.name))
+        if not (field.is_required or take(f"has_{field.name}")):
+            return None
+        if field.role is Role.MATRIX:
+            bits, group_size, inputs = (int(take(name)) for name in _matrix_attributes(field))
+            tensors = [self._tensor() for _ in range({4: 3, 8: 2}.get(bits, 1))]
+            return Matrix(bits, group_size, inputs, *tensors)
+        return self._tensor() if field.role is Role.VECTOR else self._inputs.pop(0)
 
     def _tensor(self) -> Tensor:
         return self._tensors[self._inputs.pop(0)]
-
-    def _optional_tensor(self, name: str) -> Tensor | None:
-        return self._tensor() if self._attributes.pop(f"has_{name}") else None
-
-    def _matrix(self, prefix: str = "") -> Matrix:
-        names = ("bits", "group_size", "columns")
-        bits, group_size, inputs = (int(self._attributes.pop(prefix + name)) for name in names)
-        tensors = [self._tensor() for _ in range({4: 3, 8: 2}.get(bits, 1))]
-        return Matrix(bits, group_size, inputs, *tensors)

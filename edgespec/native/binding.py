@@ -19,8 +19,8 @@ import edgespec.native
 from edgespec.errors import BackendError, TooLittleMemoryError
 from edgespec.tree import MAX_TREE_ROWS, TOP_K, Predictions, Tree
 
-EMBED, LINEAR, TREE_ATTENTION, HEAD, SPARSE_EXPERTS = range(5)
 ABSENT = -1
+CPU_ALTERNATING = 1
 CHANCE_WEIGHTS = (2, 2048)
 PRIOR_WORDS = 8
 _OUT_OF_MEMORY = 2
@@ -30,26 +30,30 @@ def _fields(ctype: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, ctype) for name in names.split()]
 
 
+class ValueRecord(ctypes.Structure):
+    _fields_ = _fields(c_int32, "buffer width")
+
+
 class MatrixRecord(ctypes.Structure):
-    _fields_ = (("offset", c_int64), *_fields(c_int32, "bits group_size outputs inputs"))
-
-
-class ExpertsRecord(ctypes.Structure):
     _fields_ = (
-        *_fields(MatrixRecord, "up down"),
-        *_fields(c_int64, "stride gate_scales activation_norm"),
-        *_fields(c_int32, "count top_k normalise_gates unused"),
+        *_fields(c_int64, "offset bytes stride"),
+        *_fields(c_int32, "count bits group_size outputs inputs layout"),
     )
+
+
+class VectorRecord(ctypes.Structure):
+    _fields_ = _fields(c_int64, "offset bytes")
 
 
 class OperatorRecord(ctypes.Structure):
     _fields_ = (
-        *_fields(c_int32, "kind input output residual"),
-        ("weight", MatrixRecord),
-        *_fields(c_int64, "norm bias query_norm key_norm frequencies"),
-        *_fields(c_float, "epsilon scale"),
-        *_fields(c_int32, "swiglu heads kv_heads head_dim"),
-        ("experts", ExpertsRecord),
+        ("kind", ctypes.c_char * 24),
+        ("output", ValueRecord),
+        ("values", ValueRecord * 3),
+        ("matrices", MatrixRecord * 3),
+        ("vectors", VectorRecord * 5),
+        ("integers", c_int32 * 10),
+        ("floats", c_float * 4),
     )
 
 
@@ -141,7 +145,7 @@ def _library() -> ctypes.CDLL:
     def check(status: int, *_: object) -> int:
         if status == 0:
             return 0
-        reason = library.es_last_error().decode()
+        reason = library.es_last_error().decode(errors="replace")
         if status == _OUT_OF_MEMORY:
             raise TooLittleMemoryError(f"Memory ran out ({reason}); lower --context or --threads.")
         raise ValueError(reason)
@@ -228,7 +232,7 @@ class CpuModel:
         # A daemon thread may still be inside a step at exit.
         self._destroy.atexit = False
         head = OperatorRecord.from_buffer_copy(plan[-ctypes.sizeof(OperatorRecord) :])
-        self.vocab_size: int = head.weight.outputs
+        self.vocab_size: int = head.output.width
 
     def close(self) -> None:
         self._handle = None

@@ -230,6 +230,7 @@ class RandomModel:
         """Builds beside the weights, outside the cache."""
         folder = self.writer.path.with_name(f"build-{builder.target}")
         folder.mkdir(exist_ok=True)
+        builder.require_operators(self.graph)
         builder.require_memory(self.graph, self.writer.path.stat().st_size, context)
         builder.require_tools()
         builder.write(self.graph, folder)

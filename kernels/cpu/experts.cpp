@@ -16,9 +16,8 @@ constexpr int kSummedColumns = 256;
 
 struct ExpertRunner::Layer {
   const LinearJob& job;
-  ExpertRules rules;
-  Matrix up, down;  // of the first expert
-  int64_t stride;
+  const ExpertRules& rules;
+  const Weight &up, &down;  // of the first expert
   bool subtracts_mean;
   size_t projected_stride, result_stride;
 };
@@ -45,18 +44,14 @@ ExpertRunner::ExpertRunner(const Plan& plan, const KernelTable& kernels, ThreadP
   slots_.reserve(plan.most_experts);
 }
 
-void ExpertRunner::run(const EsOperator& op, const LinearJob& job) {
-  const EsExperts& e = op.experts;
-  const Layer layer{
-      job,
-      {e.count, e.top_k, e.normalise_gates != 0, plan_.floats(e.gate_scales), e.down.inputs,
-       e.up.outputs > e.down.inputs, plan_.floats(e.activation_norm), op.epsilon},
-      plan_.matrix(e.up),
-      plan_.matrix(e.down),
-      e.stride,
-      op.weight.outputs > e.count,
-      size_t(stride_for(e.up.outputs)),
-      size_t(stride_for(e.down.outputs))};
+void ExpertRunner::run(const SparseExperts& op, const LinearJob& job) {
+  const Layer layer{job,
+                    op.rules,
+                    op.up,
+                    op.down,
+                    op.weight.outputs > op.rules.experts,
+                    size_t(stride_for(op.up.outputs)),
+                    size_t(stride_for(op.down.outputs))};
   route(layer);
   const int slots = static_cast<int>(slots_.size());
   Wave wave{0, 0, 0};
@@ -114,13 +109,12 @@ void ExpertRunner::list_pairs(int rows, int experts) {
 // One of the two matrices of each expert in the wave. A thread calls `prepare` for its own input
 // and the output when it comes to another expert, which saves a phase.
 template <class Prepare>
-void ExpertRunner::multiply(const Layer& layer, Wave wave, const Matrix& first_matrix,
-                            Prepare prepare) {
+void ExpertRunner::multiply(Wave wave, const Weight& first_matrix, Prepare prepare) {
   const int panels = first_matrix.panels;
   const int tasks_each = std::clamp(static_cast<int>(first_matrix.bytes() / kTaskBytes), 1, panels);
   const auto matrix_of = [&](int slot) {
     Matrix matrix = first_matrix;
-    matrix.data += slots_[slot].expert * layer.stride;
+    matrix.data += slots_[slot].expert * first_matrix.stride;
     return matrix;
   };
   const uint64_t phase = ++phase_;
@@ -146,7 +140,7 @@ void ExpertRunner::multiply(const Layer& layer, Wave wave, const Matrix& first_m
 }
 
 void ExpertRunner::project(const Layer& layer, Wave wave) {
-  multiply(layer, wave, layer.up, [&](const Slot& slot, LinearJob& job, int thread) {
+  multiply(wave, layer.up, [&](const Slot& slot, LinearJob& job, int thread) {
     job.activations = layer.job.activations;
     if (slot.pairs < layer.job.rows) {
       kernels_.gather_rows(job, &row_of_pair_[slot.first_pair], slot.pairs,
@@ -160,7 +154,7 @@ void ExpertRunner::project(const Layer& layer, Wave wave) {
 }
 
 void ExpertRunner::contract(const Layer& layer, Wave wave) {
-  multiply(layer, wave, layer.down, [&](const Slot& slot, LinearJob& job, int thread) {
+  multiply(wave, layer.down, [&](const Slot& slot, LinearJob& job, int thread) {
     float* const activated =
         own_floats_.as<float>() + size_t(thread) * stride_for(plan_.most_projected);
     const int first = slot.first_pair - wave.first_pair;

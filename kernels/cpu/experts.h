@@ -19,7 +19,7 @@ class ExpertRunner {
   ExpertRunner(const Plan& plan, const KernelTable& kernels, ThreadPool& pool, bool is_dense);
 
   // `job` is the operator as a Linear: the router's matrix, and the input, residual and output.
-  void run(const EsOperator& op, const LinearJob& job);
+  void run(const SparseExperts& op, const LinearJob& job);
 
   int experts_read = 0;
 
@@ -47,7 +47,7 @@ class ExpertRunner {
   void add_up(const Layer& layer, Wave wave);
 
   template <class Prepare>
-  void multiply(const Layer& layer, Wave wave, const Matrix& first_matrix, Prepare prepare);
+  void multiply(Wave wave, const Weight& first_matrix, Prepare prepare);
 
   // Indexed by row * plan_.most_experts + expert.
   size_t at(int row, int expert) const { return size_t(row) * plan_.most_experts + expert; }

@@ -15,6 +15,17 @@ constexpr int kMostPanelsPerTask = 4, kLeastTasksPerThread = 6;
 
 }  // namespace
 
+struct CpuModel::Pass {
+  const int32_t* tokens;
+  int32_t* top_ids;
+  float* top_probabilities;
+  size_t next_cache = 0;
+  // Whose rotations have been computed.
+  const TreeAttention* rotated = nullptr;
+  // The rows before it need nothing more.
+  int first_row = 0;
+};
+
 CpuModel::CpuModel(Plan plan, const KernelTable& kernels, int threads, int context,
                    bool dense_experts)
     : plan_(std::move(plan)),
@@ -35,10 +46,12 @@ CpuModel::CpuModel(Plan plan, const KernelTable& kernels, int threads, int conte
   cache_memory_.prefer_huge_pages();
   if (plan_.most_experts) experts_.emplace(plan_, kernels_, pool_, dense_experts);
   uint8_t* next = cache_memory_.as<uint8_t>();
-  for (const EsOperator& op : plan_.operators) {
-    if (op.kind != ES_TREE_ATTENTION) continue;
-    caches_.push_back({next, plan_.cache_split_bytes, plan_.cache_bits, op.kv_heads, op.head_dim});
-    next += op.kv_heads * caches_.back().head_bytes();
+  for (const Operator& any : plan_.operators) {
+    const auto* op = std::get_if<TreeAttention>(&any);
+    if (!op) continue;
+    caches_.push_back(
+        {next, plan_.cache_split_bytes, plan_.cache_bits, op->kv_heads, op->head_dim});
+    next += op->kv_heads * caches_.back().head_bytes();
   }
 }
 
@@ -59,35 +72,10 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
   logit_batch_ = parents ? int{ES_MAX_TREE_ROWS} : int{ES_CHAIN_LOGIT_ROWS};
   if (experts_) experts_->experts_read = 0;
 
-  const KvCache* cache = caches_.data();
-  const EsOperator* rotated = nullptr;
-  int first_row = 0;
-  for (const EsOperator& op : plan_.operators) {
-    switch (op.kind) {
-      case ES_EMBED:
-        embed(op, tokens);
-        break;
-      case ES_LINEAR:
-        linear(op, linear_job(op, first_row));
-        break;
-      case ES_TREE_ATTENTION:
-        if (!rotated || rotated->frequencies != op.frequencies ||
-            rotated->head_dim != op.head_dim) {
-          compute_rotations(op);
-          rotated = &op;
-        }
-        attention(op, *cache++);
-        // What follows the last keys and values serves only the logits.
-        if (cache == caches_.data() + caches_.size()) first_row = first_logit_row;
-        if (first_row == rows) return;
-        break;
-      case ES_SPARSE_EXPERTS:
-        experts_->run(op, linear_job(op, first_row));
-        break;
-      case ES_HEAD:
-        head(op, top_ids, top_probabilities);
-        break;
-    }
+  Pass pass{tokens, top_ids, top_probabilities};
+  for (const Operator& any : plan_.operators) {
+    std::visit([&](const auto& op) { run(op, pass); }, any);
+    if (pass.first_row == rows) return;
   }
 }
 
@@ -106,35 +94,71 @@ void CpuModel::place_rows(const int32_t* parents, int rows) {
   require(longest_row_ <= context_, "a row lies beyond the context");
 }
 
-void CpuModel::embed(const EsOperator& op, const int32_t* tokens) {
+void CpuModel::run(const Embed& op, Pass& pass) {
   pool_.parallel(rows_, [&](size_t row) {
-    kernels_.embed(plan_.matrix(op.weight), tokens[row],
-                   buffer(op.output) + row * plan_.row_stride);
+    kernels_.embed(op.weight, pass.tokens[row], row_of(op.output, row));
   });
 }
 
-LinearJob CpuModel::linear_job(const EsOperator& op, int first_row) const {
-  const size_t skipped = size_t{1} * first_row * plan_.row_stride;
+void CpuModel::run(const Linear& op, Pass& pass) {
+  LinearJob job = linear_job(op, pass.first_row);
+  job.bias = op.bias;
+  job.swiglu = op.swiglu;
+  job.residual = row_of(op.residual, pass.first_row);
+  job.output = row_of(op.output, pass.first_row);
+  multiply(job);
+}
+
+void CpuModel::run(const TreeAttention& op, Pass& pass) {
+  const TreeAttention* last = pass.rotated;
+  if (!last || last->frequencies != op.frequencies || last->head_dim != op.head_dim) {
+    compute_rotations(op);
+    pass.rotated = &op;
+  }
+  attention(op, caches_[pass.next_cache++]);
+  // What follows the last keys and values serves only the logits.
+  if (pass.next_cache == caches_.size()) pass.first_row = first_logit_row_;
+}
+
+void CpuModel::run(const SparseExperts& op, Pass& pass) {
+  LinearJob job = linear_job(op, pass.first_row);
+  job.residual = row_of(op.residual, pass.first_row);
+  job.output = row_of(op.output, pass.first_row);
+  experts_->run(op, job);
+}
+
+void CpuModel::run(const Head& op, Pass& pass) {
+  // The short batch goes first, so that the last full one keeps its logits.
+  for (int first = first_logit_row_, count; first < rows_; first += count) {
+    LinearJob job = linear_job(op, first);
+    job.rows = count = (job.rows - 1) % logit_batch_ + 1;
+    job.output = logits_.as<float>();
+    job.output_stride = logit_stride();
+    multiply(job);
+    pool_.parallel(job.rows, [&](size_t row) {
+      const size_t result = (first - first_logit_row_ + row) * ES_TOP_K;
+      kernels_.top_k(job.output + row * job.output_stride, plan_.vocab_size, pass.top_ids + result,
+                     pass.top_probabilities + result);
+    });
+  }
+}
+
+LinearJob CpuModel::linear_job(const Projection& op, int first_row) const {
   LinearJob job{};
-  job.weight = plan_.matrix(op.weight, op.swiglu);
+  job.weight = op.weight;
   job.rows = rows_ - first_row;
-  job.input = buffer(op.input) + skipped;
-  job.norm = plan_.floats(op.norm);
+  job.input = row_of(op.input, first_row);
+  job.norm = op.norm;
   job.epsilon = op.epsilon;
   job.activations = activations_.as<void>();
-  job.bias = plan_.floats(op.bias);
-  job.residual = op.residual < 0 ? nullptr : buffer(op.residual) + skipped;
-  job.swiglu = op.swiglu;
-  job.output = op.kind == ES_HEAD ? logits_.as<float>() : buffer(op.output) + skipped;
-  job.input_stride = job.residual_stride = plan_.row_stride;
-  job.output_stride = op.kind == ES_HEAD ? logit_stride() : plan_.row_stride;
+  job.input_stride = job.residual_stride = job.output_stride = plan_.row_stride;
   return job;
 }
 
-void CpuModel::linear(const EsOperator& op, const LinearJob& job) {
+void CpuModel::multiply(const LinearJob& job) {
   pool_.parallel(job.rows, [&](int row) { kernels_.prepare_row(job, row); });
   // Claiming a task drains the core's stores, which shows beside one tile's work.
-  const int panels = count_of(Plan::output_width(op), kLanes);
+  const int panels = job.weight.panels / (job.swiglu ? 2 : 1);
   const int most = job.rows <= kTileRowsMultiple ? kMostPanelsPerTask : 1;
   const int each = std::clamp(panels / (kLeastTasksPerThread * pool_.threads()), 1, most);
   pool_.parallel(count_of(panels, each), [&](int task) {
@@ -144,35 +168,34 @@ void CpuModel::linear(const EsOperator& op, const LinearJob& job) {
   });
 }
 
-void CpuModel::compute_rotations(const EsOperator& op) {
-  const float* frequencies = plan_.floats(op.frequencies);
+void CpuModel::compute_rotations(const TreeAttention& op) {
   const int half = op.head_dim / 2;
   pool_.parallel(rows_, [&](int row) {
     float* rotation = rotations_.as<float>() + row * op.head_dim;
     for (int i = 0; i < half; ++i) {
       // The product is rounded to float, as it was in training.
-      const double angle = static_cast<float>(places_[row].length - 1) * frequencies[i];
+      const double angle = static_cast<float>(places_[row].length - 1) * op.frequencies[i];
       rotation[i] = static_cast<float>(std::cos(angle));
       rotation[half + i] = static_cast<float>(std::sin(angle));
     }
   });
 }
 
-void CpuModel::attention(const EsOperator& op, const KvCache& cache) {
+void CpuModel::attention(const TreeAttention& op, const KvCache& cache) {
   AttentionJob job{};
   job.cache = cache;
   job.heads = op.heads;
   job.rows = rows_;
   job.past = length_;
   job.places = places_.data();
-  job.input = buffer(op.input);
-  job.query_norm = plan_.floats(op.query_norm);
-  job.key_norm = plan_.floats(op.key_norm);
+  job.input = row_of(op.input);
+  job.query_norm = op.query_norm;
+  job.key_norm = op.key_norm;
   job.epsilon = op.epsilon;
   job.scale = op.scale;
   job.rotations = rotations_.as<float>();
   job.queries = queries_.as<float>();
-  job.output = buffer(op.output);
+  job.output = row_of(op.output);
   job.input_stride = job.output_stride = plan_.row_stride;
 
   // A head's rows go to one thread, because neighbouring keys share cache lines.
@@ -216,20 +239,6 @@ void CpuModel::attention(const EsOperator& op, const KvCache& cache) {
     }
     kernels_.finish_attention(job, range_of(block), totals);
   });
-}
-
-void CpuModel::head(const EsOperator& op, int32_t* top_ids, float* top_probabilities) {
-  // The short batch goes first, so that the last full one keeps its logits.
-  for (int first = first_logit_row_, count; first < rows_; first += count) {
-    LinearJob job = linear_job(op, first);
-    job.rows = count = (job.rows - 1) % logit_batch_ + 1;
-    linear(op, job);
-    pool_.parallel(job.rows, [&](size_t row) {
-      const size_t result = (first - first_logit_row_ + row) * ES_TOP_K;
-      kernels_.top_k(job.output + row * job.output_stride, plan_.vocab_size, top_ids + result,
-                     top_probabilities + result);
-    });
-  }
 }
 
 void CpuModel::keep(const int32_t* path, int count) {

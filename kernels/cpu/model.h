@@ -29,16 +29,26 @@ class CpuModel {
   void stream_weights(int streams);
 
  private:
-  void place_rows(const int32_t* parents, int rows);
-  void embed(const EsOperator& op, const int32_t* tokens);
-  LinearJob linear_job(const EsOperator& op, int first_row) const;
-  void linear(const EsOperator& op, const LinearJob& job);
-  void compute_rotations(const EsOperator& op);
-  void attention(const EsOperator& op, const KvCache& cache);
-  void head(const EsOperator& op, int32_t* top_ids, float* top_probabilities);
+  // A step on its way through the operators.
+  struct Pass;
 
-  float* buffer(int index) const {
-    return buffers_.as<float>() + size_t{ES_MAX_CHUNK_ROWS} * plan_.row_stride * index;
+  void place_rows(const int32_t* parents, int rows);
+  void run(const Embed& op, Pass& pass);
+  void run(const Linear& op, Pass& pass);
+  void run(const TreeAttention& op, Pass& pass);
+  void run(const SparseExperts& op, Pass& pass);
+  void run(const Head& op, Pass& pass);
+
+  LinearJob linear_job(const Projection& op, int first_row) const;
+  void multiply(const LinearJob& job);
+  void compute_rotations(const TreeAttention& op);
+  void attention(const TreeAttention& op, const KvCache& cache);
+
+  // Null if the operator lacks that value.
+  float* row_of(EsValue value, size_t row = 0) const {
+    if (value.buffer == ES_ABSENT) return nullptr;
+    const size_t rows_before = size_t{ES_MAX_CHUNK_ROWS} * value.buffer + row;
+    return buffers_.as<float>() + rows_before * plan_.row_stride;
   }
   int logit_stride() const { return stride_for(plan_.vocab_size); }
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "kernel_table.h"
+#include "operators.h"
 
 namespace edgespec {
 
@@ -11,18 +11,11 @@ constexpr int stride_for(int floats) { return round_up(floats, 2 * kLanes) + kLa
 
 // A list of operators that has been checked against the weights, with the sizes that follow.
 // Nothing in a plan that constructs can make a kernel leave its memory.
-class Plan {
- public:
-  Plan(const EsOperator* operators, int count, const void* weights, int64_t weight_bytes,
+struct Plan {
+  Plan(const EsOperator* records, int count, const void* weights, int64_t weight_bytes,
        int cache_bits);
 
-  Matrix matrix(const EsMatrix& record, bool swiglu = false) const;
-  const float* floats(int64_t offset) const {
-    return offset < 0 ? nullptr : reinterpret_cast<const float*>(weights + offset);
-  }
-  static int output_width(const EsOperator& op);
-
-  std::vector<EsOperator> operators;
+  std::vector<Operator> operators;
   const uint8_t* weights;
   int64_t weight_bytes;
   int cache_bits;
@@ -34,14 +27,6 @@ class Plan {
   int most_projected = 0;  // the outputs of an expert's `up`
   size_t activation_row_bytes = 0;
   size_t cache_split_bytes = 0;  // all layers' keys and values for one split
-
- private:
-  void add(const EsOperator& op, std::vector<int>& widths);
-  void add_attention(const EsOperator& op, int input_width);
-  void add_experts(const EsOperator& op);
-  Matrix add_matrix(const EsMatrix& weight, bool swiglu = false);
-  void check_span(int64_t offset, int64_t bytes) const;
-  void check_optional_floats(int64_t offset, int count) const;
 };
 
 }  // namespace edgespec

@@ -15,42 +15,52 @@ extern "C" {
 enum { ES_MAX_TREE_ROWS = 64, ES_MAX_CHUNK_ROWS = 512, ES_TOP_K = 8, ES_MAX_EXPERTS = 512 };
 enum { ES_CHAIN_LOGIT_ROWS = 16 };
 enum { ES_OK = 0, ES_INVALID = 1, ES_OUT_OF_MEMORY = 2 };
-enum { ES_EMBED = 0, ES_LINEAR = 1, ES_TREE_ATTENTION = 2, ES_HEAD = 3, ES_SPARSE_EXPERTS = 4 };
 
 ES_API const char* es_last_error(void);
 
 // ---- The plan: a model as a list of operators over numbered buffers -------------------------
 
-// Offsets count bytes from the start of the packed weights. -1 means absent.
+// As a buffer or an offset: the operator's field is None.
+enum { ES_ABSENT = -1 };
+
+// float32 [rows][width]
 typedef struct {
-  int64_t offset;
+  int32_t buffer, width;
+} EsValue;
+
+// A stack of `count` matrices, `stride` bytes apart. The other members are those of the first.
+typedef struct {
+  int64_t offset, bytes;  // within the packed weights
+  int64_t stride;
+  int32_t count;
   int32_t bits;        // 4 and 8 are integers; 16 and 32 are floats
   int32_t group_size;  // inputs that share a scale; 32 for floats
   int32_t outputs;     // with SwiGLU, gate and up together
   int32_t inputs;
+  int32_t layout;  // each backend has its own
 } EsMatrix;
 
-// See SparseExperts in edgespec/bundle/ops. The operator's own `weight` is the router.
+// float32
 typedef struct {
-  EsMatrix up, down;  // of the first expert
-  int64_t stride;     // bytes from one expert to the next
-  int64_t gate_scales, activation_norm;
-  int32_t count, top_k, normalise_gates, unused;
-} EsExperts;
+  int64_t offset, bytes;
+} EsVector;
 
+// A class of edgespec/bundle/ops. Its fields fill these arrays in their order.
 typedef struct {
-  int32_t kind;
-  int32_t input, output, residual;  // buffer numbers
-  EsMatrix weight;
-  int64_t norm, bias, query_norm, key_norm, frequencies;  // float32 vectors
-  float epsilon, scale;
-  int32_t swiglu, heads, kv_heads, head_dim;
-  EsExperts experts;
+  char kind[24];  // the class's name
+  EsValue output, values[3];
+  EsMatrix matrices[3];
+  EsVector vectors[5];
+  int32_t integers[10];
+  float floats[4];
 } EsOperator;
 
 // ---- The CPU backend ------------------------------------------------------------------------
 
 typedef struct EsCpuModel EsCpuModel;
+
+// The layout of a matrix in which panels of the gate and of up alternate. Others have 0.
+enum { ES_CPU_ALTERNATING = 1 };
 
 typedef struct {
   char isa[16];

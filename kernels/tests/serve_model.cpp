@@ -65,7 +65,7 @@ int main(int count, char**) {
     } else if (words[0] == kLogits) {
       const float* logits = nullptr;
       check(es_cpu_logits(model, words[1], &logits));
-      send(logits, plan.back().weight.outputs);
+      send(logits, plan.back().output.width);
     } else if (words[0] == kExpertsRead) {
       check(es_cpu_experts_read(model, words.data()));
       send(words.data(), 1);

@@ -9,7 +9,6 @@ import edgespec
 from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.cuda import arguments
 from edgespec.backends.cuda.backend import GpuBackend
-from edgespec.backends.cuda.layout import Layout
 from edgespec.backends.cuda.memory import PREDICTIONS_AT
 from edgespec.bundle.ops import EXPERT_GROUP_SIZES
 from edgespec.sampling import GREEDY
@@ -73,7 +72,7 @@ def test_a_greedy_step_reads_little_more_than_half_of_the_head(cuda, emulator, t
     model = RandomModel(tmp_path, 8, hidden=hidden, vocab_size=vocab_size)
     backend = cuda(model.finish(model.matrix(vocab_size, hidden, spread=4 * hidden**-0.5)))
     head = backend.plan.operators[-1]
-    watch(emulator, backend.memory.weights + head.weight.offset, Layout.of_weight(head).nbytes)
+    watch(emulator, backend.memory.weights + head.weight.offset, head.weight.bytes)
     with emulator.counting() as counts:
         backend.verify(Tree.chain([1]), GREEDY)
     # A full pass reads chunks of 128 inputs, with a scale for every 32.

@@ -5,7 +5,6 @@ import pytest
 
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.cuda import tuning
-from edgespec.backends.cuda.layout import Layout
 from edgespec.backends.plan import Plan
 from edgespec.errors import BackendError
 from edgespec.selftest.compare import compare
@@ -78,12 +77,12 @@ def test_a_row_that_is_not_finite_spoils_only_its_descendants(cuda, tmp_path):
 def test_an_inactive_experts_weights_are_never_read(cuda, emulator, bits, kind, tmp_path):
     model = one_layer(tmp_path, bits, kind)
     backend, (folder,) = cuda(model), tmp_path.glob("build-*")
-    layer = Plan.read(BuildFiles.of(folder)).operators[-2].experts
-    length = layer.down.offset + Layout.of_down(layer).nbytes - layer.up.offset
-    assert 0 <= layer.stride - length < 256
+    layer = Plan.read(BuildFiles.of(folder)).operators[-2]
+    length = layer.down.offset + layer.down.bytes - layer.up.offset
+    assert 0 <= layer.up.stride - length < 256
 
     def forbid(expert):
-        start = backend.memory.weights + layer.up.offset + int(expert) * layer.stride
+        start = backend.memory.weights + layer.up.offset + int(expert) * layer.up.stride
         emulator["forbidden_start"], emulator["forbidden_end"] = start, start + length
 
     # Rows that only pad a step still hold these tokens, and must choose nothing.

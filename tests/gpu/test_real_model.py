@@ -85,9 +85,9 @@ def test_the_coarse_head_chooses_as_the_full_one(smol_int4, emulator, record_pro
 
         backend.append(tree.tokens[:-1])
         start = emulator["watched_start"] = backend.memory.weights + head.weight.offset
-        emulator["watched_end"] = start + Layout.of_weight(head).nbytes
+        emulator["watched_end"] = start + head.weight.bytes
         with emulator.counting() as counts:
             backend.verify(Tree.chain(tree.tokens[-1:]), GREEDY)
-    in_full = Layout.of_weight(head).tiles * Layout.of_weight(head).tile_bytes
+    in_full = Layout.of(head.weight).tiles * Layout.of(head.weight).tile_bytes
     record_property("share_of_the_head", counts["watched_bytes"] / in_full)
     assert counts["watched_bytes"] <= 0.56 * in_full

@@ -51,8 +51,10 @@ def test_no_plugin_runs_inside_a_step(bundle, monkeypatch):
 def test_a_plugin_that_binds_the_wrong_tensor_misses_the_known_answer(bundle, monkeypatch):
     from edgespec.backends.tensorrt import plugins
 
-    operands = plugins.Operands
-    monkeypatch.setattr(plugins, "Operands", lambda **at: operands(**at | {"residual": 0}))
+    launches = plugins.OperatorLaunches
+    monkeypatch.setattr(
+        plugins, "OperatorLaunches", lambda op, at, *rest: launches(op, at | {"residual": 0}, *rest)
+    )
     with pytest.raises(edgespec.BackendError, match=r"tensorrt build .* misses the bundle's known"):
         edgespec.load(bundle, backend="tensorrt")
 

@@ -81,8 +81,13 @@ def failing_factory(reason):
 
 def is_stored(fields, engine):
     """Whether each name is followed by its bytes, in order."""
-    parts = (re.escape(part) for name, data in fields.items() for part in (name.encode(), data))
-    return re.search(b".{0,40}?".join(parts), engine, re.DOTALL) is not None
+    first, *parts = (part for name, data in fields.items() for part in (name.encode(), data))
+    # Every way to match so far. A regular expression would try those of each zero word anew.
+    ends = {match.end() for match in re.finditer(re.escape(first), engine)}
+    for part in parts:
+        starts = {start for end in ends for start in range(end, end + 41)}
+        ends = {start + len(part) for start in starts if engine.startswith(part, start)}
+    return bool(ends)
 
 
 class _Runtime:

@@ -104,7 +104,7 @@ class RemoteModel:
         )
         self._send(options, plan, weights.tobytes())
         size = len(bytes(binding.OperatorRecord()))
-        self.vocab_size = binding.OperatorRecord.from_buffer_copy(plan[-size:]).weight.outputs
+        self.vocab_size = binding.OperatorRecord.from_buffer_copy(plan[-size:]).output.width
 
     def step(self, tokens, parents, first_logit_row):
         self._send(_words(_STEP, first_logit_row), _words(*tokens), _words(*(parents or [])))

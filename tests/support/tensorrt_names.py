@@ -9,8 +9,10 @@ import sys
 from pathlib import Path
 
 import edgespec.backends.tensorrt
+from edgespec.backends.record import Record
 from edgespec.backends.tensorrt import tensors
-from edgespec.native.binding import ABSENT, TREE_ATTENTION, OperatorRecord
+from edgespec.bundle.ops import TreeAttention
+from edgespec.native.binding import ValueRecord, VectorRecord
 
 # The class of each expression that holds one of TensorRT's objects.
 CLASSES = {
@@ -73,8 +75,8 @@ def _exists(trt, name):
 def _a_record_survives_serialising(trt):
     from edgespec.backends.tensorrt.plugins import CREATORS, Plugin
 
-    absent = dict.fromkeys(["residual", "norm", "bias", "query_norm", "key_norm"], ABSENT)
-    op = OperatorRecord(kind=TREE_ATTENTION, heads=4, kv_heads=2, head_dim=64, scale=0.1, **absent)
+    places = {"input": ValueRecord(0, 512), "frequencies": VectorRecord(2**33, 128)}
+    op = Record.of(TreeAttention("x", "y", 4, 2, 64, 0.1, frequencies=None), 1, places)
     fields = Plugin(op, 16).clone().get_fields_to_serialize()
     gc.collect()
     restored = CREATORS["TreeAttention"].create_plugin("a", fields, trt.TensorRTPhase.RUNTIME)

@@ -1,7 +1,7 @@
 """Building a bundle for the CPU, and opening the build."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from edgespec.backends.base import cache_slots
@@ -11,8 +11,9 @@ from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.backends.cpu.packing import LANES, CpuPacker
 from edgespec.backends.cpu.weights import load_weights
 from edgespec.backends.plan import PACKED_FILE, Plan, make_plan
+from edgespec.backends.record import Record
 from edgespec.bundle.graph import Graph
-from edgespec.bundle.ops import TreeAttention
+from edgespec.bundle.ops import Embed, Head, Linear, Operator, SparseExperts, TreeAttention
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import device_name, require_memory
 from edgespec.errors import BackendError
@@ -58,6 +59,10 @@ class CpuBuilder(Builder):
             "device": device_name(),
         }
 
+    def operators(self) -> Collection[type[Operator]]:
+        # As in kernels/cpu/plan.cpp.
+        return Embed, Linear, TreeAttention, SparseExperts, Head
+
     def tolerance(self, weights: str) -> Tolerance:
         # Only integer weights meet int8 activations here.
         floats = {"fp32": Tolerance(0.001), "fp16": Tolerance(0.002, 0.1)}
@@ -99,7 +104,7 @@ def cache_bytes_per_token(graph: Graph) -> int:
     return _cache_bytes(attentions, graph.cache_bits)
 
 
-def _cache_bytes(attentions: Sequence[TreeAttention | binding.OperatorRecord], bits: int) -> int:
+def _cache_bytes(attentions: Sequence[TreeAttention | Record], bits: int) -> int:
     """A key, a value padded to whole slices, and a float scale for each."""
     return sum(
         op.kv_heads * ((2 * op.head_dim + -op.head_dim % LANES) * bits // 8 + 8)

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.plan import Packer
+from edgespec.bundle.ops import Linear, Operator
 from edgespec.bundle.tensors import Matrix, Tensor, WeightFile, unpack_nibbles
-from edgespec.native.binding import MatrixRecord
+from edgespec.native.binding import CPU_ALTERNATING, MatrixRecord, VectorRecord
 
 LANES = 16
 _STRIPES = 4
@@ -24,17 +25,27 @@ class CpuPacker(Packer):
         super().__init__(weights, file)
         self._isa = isa
 
-    def matrix(self, matrix: Matrix, swiglu: bool) -> MatrixRecord:
+    def _matrix(self, op: Operator, field: str, matrix: Matrix) -> MatrixRecord:
+        swiglu = isinstance(op, Linear) and op.swiglu
         pieces = _packed(matrix, self._weights, swiglu, self._isa)
-        offset = self._place((matrix, swiglu), pieces)
-        group_size = matrix.group_size if matrix.bits <= 8 else _BLOCK
-        return MatrixRecord(offset, matrix.bits, group_size, matrix.outputs, matrix.inputs)
+        return MatrixRecord(
+            *self._place((matrix, swiglu), pieces),
+            bits=matrix.bits,
+            group_size=matrix.group_size if matrix.bits <= 8 else _BLOCK,
+            outputs=matrix.outputs,
+            inputs=matrix.inputs,
+            layout=CPU_ALTERNATING if swiglu else 0,
+        )
 
-    def bias(self, bias: Tensor, swiglu: bool) -> int:
+    def _vector(self, op: Operator, field: str, vector: Tensor) -> VectorRecord:
+        if not (isinstance(op, Linear) and field == "bias"):
+            return super()._vector(op, field, vector)
+
         def panels(start: int, stop: int) -> NDArray[Any]:
-            return _by_panel(self._weights.read(bias, start, stop))
+            return _by_panel(self._weights.read(vector, start, stop))
 
-        return self._place((bias, swiglu), _in_panel_order(panels, bias.shape[0], swiglu))
+        pieces = _in_panel_order(panels, vector.shape[0], op.swiglu)
+        return VectorRecord(*self._place((vector, op.swiglu), pieces))
 
 
 def _in_panel_order(

@@ -13,7 +13,7 @@ from edgespec.backends.cuda.chooser import Chooser
 from edgespec.backends.cuda.device import Device
 from edgespec.backends.cuda.layout import FLOAT_BYTES, Layout
 from edgespec.backends.cuda.memory import PREDICTIONS_AT, RESULT_BYTES, ModelMemory
-from edgespec.backends.cuda.operands import EXPERTS_READ_AT, StepShape, output_width
+from edgespec.backends.cuda.operands import EXPERTS_READ_AT, StepShape
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.cuda.walker import Walker
 from edgespec.backends.cursor import Cursor
@@ -42,10 +42,10 @@ class GpuBackend(Backend):
         """Needs the device to be current."""
         self.name, self.isa, self.context = walker.name, device.gpu.architecture, context
         self.gpu_name, self.experts = device.gpu.name, plan.experts
-        self.vocab_size = output_width(plan.operators[-1])
+        self.vocab_size = plan.operators[-1].output.width
         self.device, self.plan, self.memory, self.walker = device, plan, memory, walker
         self.shape = StepShape.of(device.gpu, memory.capacity, plan.cache_bits, dense_experts)
-        self._has_planes = Layout.of_weight(plan.operators[-1]).has_planes
+        self._has_planes = Layout.of(plan.operators[-1].weight).has_planes
         self._cursor = Cursor(context, self.vocab_size)
         self._in_flight = False
         self._chosen: dict[int, int] = {}

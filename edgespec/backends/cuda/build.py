@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+from collections.abc import Collection
 from pathlib import Path
 
 from edgespec.backends.build_files import BuildFiles
@@ -13,12 +14,14 @@ from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.bindings import CUDA_12_REMEDY
 from edgespec.backends.cuda.device import Device
 from edgespec.backends.cuda.memory import ModelMemory, Needs, kernels_of
+from edgespec.backends.cuda.operators import GPU_OPERATORS
 from edgespec.backends.cuda.packing import GpuPacker, plan_of
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.cuda.tuning_file import Tuned
 from edgespec.backends.cuda.walker import PlanWalker, Walker
 from edgespec.backends.plan import PACKED_FILE, Plan, make_plan
 from edgespec.bundle.graph import Graph
+from edgespec.bundle.ops import Operator
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import drop_page_cache, require_memory, total_memory
 from edgespec.errors import BackendError, TooLittleMemoryError
@@ -75,6 +78,9 @@ class CudaBuilder(Builder):
                 f"The NVIDIA driver is for CUDA {supported}, which is too old for NVRTC {nvrtc}; "
                 f"{CUDA_12_REMEDY}."
             )
+
+    def operators(self) -> Collection[type[Operator]]:
+        return GPU_OPERATORS
 
     def tolerance(self, weights: str) -> Tolerance:
         # Activations are fp16, which rounds them about a twentieth as much as int8 does.

@@ -7,20 +7,31 @@ from edgespec.backends.base import ATTENTION_SPLIT
 from edgespec.backends.cuda import arguments
 from edgespec.backends.cuda.device import Launch
 from edgespec.backends.plan import Plan
-from edgespec.native.binding import OperatorRecord
+from edgespec.backends.record import Record
+from edgespec.bundle.ops import TreeAttention
 
 
-def kv_cache(op: OperatorRecord, address: int, capacity: int, bits: int) -> Any:
+def kv_cache(op: Record, address: int, capacity: int, bits: int) -> Any:
     dims = op.head_dim + -op.head_dim % 32
     return arguments.KvCache(address, op.kv_heads, capacity, dims, bits // 8)
 
 
-def kv_cache_bytes(op: OperatorRecord, capacity: int, bits: int) -> int:
+def kv_cache_bytes(op: Record, capacity: int, bits: int) -> int:
     cache = kv_cache(op, 0, capacity, bits)
     return int(cache.kv_heads * capacity * (2 * cache.dims * cache.element_bytes + 8))
 
 
-def keep_launch(step: int, caches: int, attentions: list[OperatorRecord]) -> Launch:
+def cache_table(plan: Plan, addresses: list[int], capacity: int) -> bytes:
+    """What `keep_path` and `copy_slots` read. `addresses` are those of every kind of cache."""
+    caches = [
+        kv_cache(op, address, capacity, plan.cache_bits)
+        for op, address in zip(plan.with_caches, addresses, strict=True)
+        if op.kind is TreeAttention
+    ]
+    return b"".join(map(bytes, caches or [arguments.KvCache()]))
+
+
+def keep_launch(step: int, caches: int, attentions: list[Record]) -> Launch:
     """It follows the copy of the Step, which later kernels read before they wait."""
     grid = _heads_and_layers(attentions)
     return Launch("keep_path", grid, 160, 0, arguments.KeepArguments(step, caches), overlaps=False)
@@ -46,5 +57,5 @@ def _head_split_bytes(plan: Plan) -> int:
     return int(max(sizes, default=0))
 
 
-def _heads_and_layers(attentions: list[OperatorRecord]) -> tuple[int, int, int]:
+def _heads_and_layers(attentions: list[Record]) -> tuple[int, int, int]:
     return max((op.kv_heads for op in attentions), default=1), max(len(attentions), 1), 1

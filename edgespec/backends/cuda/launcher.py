@@ -9,13 +9,13 @@ from edgespec.backends.cuda.handover import Link
 from edgespec.backends.cuda.layout import FLOAT_BYTES, SPAN, Layout, divide_up
 from edgespec.backends.cuda.operands import Operands, Scratch, StepShape
 from edgespec.backends.cuda.tuning import ProductVariant
-from edgespec.native.binding import OperatorRecord
+from edgespec.backends.record import Record
 
 Grid = tuple[int, int, int]
 
 
 class Launcher:
-    def __init__(self, op: OperatorRecord, at: Operands, link: Link, shape: StepShape) -> None:
+    def __init__(self, op: Record, at: Operands, link: Link, shape: StepShape) -> None:
         self.op, self.at, self.link, self.shape = op, at, link, shape
         self.step = arguments.StepView(at.step, shape.rows)
         self.scratch = Scratch(at.scratch)

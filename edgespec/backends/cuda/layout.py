@@ -1,10 +1,9 @@
 """The sizes of a packed matrix. kernels/cuda/weights.cuh and table.cuh describe its bytes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from edgespec.bundle.tensors import Matrix
-from edgespec.native import binding
-from edgespec.native.binding import ExpertsRecord, MatrixRecord, OperatorRecord
+from edgespec.native.binding import MatrixRecord
 
 TILE_OUTPUTS = 16
 #: The outputs of a block, and the most inputs of a chunk.
@@ -29,25 +28,32 @@ class Layout:
     has_planes: bool = False
 
     @staticmethod
-    def of(matrix: Matrix | MatrixRecord, swiglu: object = False, narrow: bool = False) -> "Layout":
+    def for_packing(
+        matrix: Matrix, *, swiglu: bool = False, narrow: bool = False, is_table: bool = False
+    ) -> "Layout":
         # The groups of floats only pad their rows.
         group_size = matrix.group_size if matrix.bits <= 8 else 32
         # A group lies within one chunk, so a wider one repeats its scale.
         group_size = min(group_size, _NARROW_CHUNK if narrow else SPAN)
-        return Layout(matrix.bits, group_size, matrix.outputs, matrix.inputs, bool(swiglu), narrow)
+        has_planes = is_table and (matrix.bits, group_size) == (8, 32)
+        sizes = matrix.bits, group_size, matrix.outputs, matrix.inputs
+        return Layout(*sizes, swiglu, narrow, has_planes)
 
     @staticmethod
-    def of_table(matrix: Matrix | MatrixRecord) -> "Layout":
-        return replace(Layout.of(matrix), has_planes=(matrix.bits, matrix.group_size) == (8, 32))
+    def of(record: MatrixRecord) -> "Layout":
+        flags = (bool(record.layout >> bit & 1) for bit in range(3))
+        return Layout(record.bits, record.group_size, record.outputs, record.inputs, *flags)
 
-    @staticmethod
-    def of_weight(op: OperatorRecord) -> "Layout":
-        is_table = op.kind in (binding.EMBED, binding.HEAD)
-        return Layout.of_table(op.weight) if is_table else Layout.of(op.weight, op.swiglu)
-
-    @staticmethod
-    def of_down(experts: ExpertsRecord) -> "Layout":
-        return Layout.of(experts.down, narrow=not experts.top_k)
+    def record(self, offset: int) -> MatrixRecord:
+        return MatrixRecord(
+            offset,
+            self.nbytes,
+            bits=self.bits,
+            group_size=self.group_size,
+            outputs=self.outputs,
+            inputs=self.inputs,
+            layout=self.swiglu | self.narrow << 1 | self.has_planes << 2,
+        )
 
     @property
     def width(self) -> int:

@@ -16,7 +16,7 @@ _PREDICT_SHARED_BYTES = _PREDICT_WARPS * (2 * _SHORTLIST_BYTES + 8 + 4 * (TILE_O
 
 
 def embed_launches(here: Launcher) -> Iterator[Launch]:
-    layout, at = Layout.of_weight(here.op), here.at
+    layout, at = Layout.of(here.op.weight), here.at
     grid = (divide_up(layout.inputs, 256), here.shape.rows, 1)
     table = matrix_at(at.weight, layout)
     embed = arguments.EmbedArguments(here.step, table, at.output, here.consumer())
@@ -26,30 +26,29 @@ def embed_launches(here: Launcher) -> Iterator[Launch]:
 def linear_launches(here: Launcher) -> Iterator[Launch]:
     at = here.at
     yield from here.prepare_rows()
-    yield linear_launch(
-        here, here.records(), residual=at.residual, output=at.output, consumer=here.consumer()
-    )
+    results = {"residual": at.residual, "output": at.output, "consumer": here.consumer()}
+    yield linear_launch(here, "weight", here.records(), bias=at.bias, **results)
 
 
-def linear_launch(here: Launcher, source: Any, **results: Any) -> Launch:
-    """With the operator's own matrix, which for SparseExperts is the router."""
-    layout, shape, at = Layout.of_weight(here.op), here.shape, here.at
+def linear_launch(here: Launcher, field: str, source: Any, **epilogue: Any) -> Launch:
+    """With the matrix in that field of the operator."""
+    layout, shape, at = Layout.of(getattr(here.op, field)), here.shape, here.at
+    matrix = getattr(at, field)
     variant = here.variant("linear", layout, shape.rows)
     row_blocks = divide_up(shape.rows, variant.rows)
     grid = (row_blocks, layout.spans, tuning.count_splits(layout, shape.split_multiprocessors))
     linear = arguments.LinearArguments(
         step=here.step,
-        product=here.product(at.weight, layout, source, grid, variant.rows, bool(at.norm)),
-        bias=at.bias,
+        product=here.product(matrix, layout, source, grid, variant.rows, bool(at.norm)),
         span_counters=here.scratch.counters(row_blocks * divide_up(layout.width, SPAN)),
         swiglu=layout.swiglu,
-        **results,
+        **epilogue,
     )
     return here.launch_product(variant, grid, linear)
 
 
 def head_launches(here: Launcher) -> Iterator[Launch]:
-    layout, shape, at = Layout.of_weight(here.op), here.shape, here.at
+    layout, shape, at = Layout.of(here.op.weight), here.shape, here.at
     yield from here.prepare_rows()
     variant, rows = here.variant("head", layout, shape.rows), min(shape.rows, _HEAD_ROWS_AT_A_TIME)
     # `predict` repeats a token's sum with one warp, so that sum must not be split.

@@ -12,11 +12,12 @@ from edgespec.backends.cuda import arguments, handover, kv_cache
 from edgespec.backends.cuda.chooser import chooser_scratch_bytes
 from edgespec.backends.cuda.device import Device, Launch
 from edgespec.backends.cuda.driver import Gpu
-from edgespec.backends.cuda.launches import OperatorLaunches
 from edgespec.backends.cuda.layout import FLOAT_BYTES
-from edgespec.backends.cuda.operands import Operands, StepShape, output_width, sizes_of
+from edgespec.backends.cuda.operands import StepShape
+from edgespec.backends.cuda.operators import GPU_OPERATORS, OperatorLaunches, links_of
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.plan import PACKED_FILE, Plan
+from edgespec.bundle.ops.fields import has_output
 from edgespec.device.host import drop_page_cache
 from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS
 
@@ -48,26 +49,24 @@ class Needs:
     ) -> "Needs":
         """Enough for any of the `tunings`."""
         capacity = cache_slots(context)
-        *body, head = operators = plan.operators
-        links = handover.links_of(plan)
+        operators = plan.operators
+        links = links_of(plan)
         pairs = zip(operators, links, strict=True)
-        alike = {(sizes_of(op), link.follows): (op, link) for op, link in pairs}
+        alike = {(bytes(op.without_places()), link.follows): (op, link) for op, link in pairs}
         shape = StepShape.of(gpu, capacity, plan.cache_bits, dense_experts)
         shapes = {shape(tuning, rows) for tuning in tunings for rows in tuning.steps}
-        every = [
-            OperatorLaunches(op, Operands(), link, s) for op, link in alike.values() for s in shapes
-        ]
+        every = [OperatorLaunches(op, {}, link, s) for op, link in alike.values() for s in shapes]
         launches = [launch for some in every for launch in some.launches]
         buffers: dict[int, int] = {}
-        for op in body:
-            size = FLOAT_BYTES * MAX_CHUNK_ROWS * output_width(op)
-            buffers[op.output] = max(buffers.get(op.output, 0), size)
-        vocab_size = output_width(head)
+        for value in (op.output for op in operators if has_output(op.kind)):
+            size = FLOAT_BYTES * MAX_CHUNK_ROWS * value.width
+            buffers[value.buffer] = max(buffers.get(value.buffer, 0), size)
+        vocab_size, bits = operators[-1].output.width, plan.cache_bits
         return Needs(
             capacity,
             {each.kernel: each for each in sorted(launches, key=lambda each: each.shared_bytes)},
             max(chooser_scratch_bytes(vocab_size), *(some.scratch_bytes for some in every)),
-            [kv_cache.kv_cache_bytes(op, capacity, plan.cache_bits) for op in plan.attentions],
+            [GPU_OPERATORS[op.kind].cache_bytes(op, capacity, bits) for op in plan.with_caches],
             buffers,
             [handover.buffer_bytes(links, turn) for turn in (0, 1)],
             FLOAT_BYTES * MAX_TREE_ROWS * vocab_size,
@@ -100,13 +99,9 @@ class ModelMemory:
         self.path = device.allocate(RESULT_BYTES)
         self.predictions = self.path + PREDICTIONS_AT
         even, odd = map(device.allocate, needs.record_bytes)
-        self.links = handover.links_of(plan, self.weights, (even, odd))
+        self.links = links_of(plan, self.weights, (even, odd))
         self.caches = [device.allocate(size) for size in needs.cache_bytes]
-        records = [
-            kv_cache.kv_cache(op, address, needs.capacity, plan.cache_bits)
-            for op, address in zip(plan.attentions, self.caches, strict=True)
-        ]
-        table = np.frombuffer(b"".join(map(bytes, records or [arguments.KvCache()])), np.uint8)
+        table = np.frombuffer(kv_cache.cache_table(plan, self.caches, needs.capacity), np.uint8)
         self.cache_table = device.allocate(table.size)
         device.upload(self.cache_table, table)
         device.wait()

@@ -1,43 +1,27 @@
 """What an operator's launches are made from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from edgespec.backends.cuda.driver import Gpu
-from edgespec.backends.cuda.layout import Layout
 from edgespec.backends.cuda.tuning import StepTuning, Tuning
-from edgespec.native import binding
-from edgespec.native.binding import ABSENT, OperatorRecord
+from edgespec.backends.record import Record
+from edgespec.bundle.ops.fields import fields_of
 
 #: The scratch memory starts with counters, which are zero between launches.
 COUNTER_BYTES = 64 << 10
 #: Their last word is instead a running total of the experts that were read.
 EXPERTS_READ_AT = COUNTER_BYTES - 4
 
-_VECTORS = ("norm", "bias", "query_norm", "key_norm", "frequencies")
 
+class Operands(SimpleNamespace):
+    """Device addresses, by the operator's fields. Zero stands for what it does not have."""
 
-@dataclass(frozen=True)
-class Operands:
-    """Device addresses. Zero stands for what an operator does not have."""
-
-    step: int = 0
-    scratch: int = 0
-    input: int = 0
-    residual: int = 0
-    weight: int = 0
-    norm: int = 0
-    bias: int = 0
-    query_norm: int = 0
-    key_norm: int = 0
-    frequencies: int = 0
-    up: int = 0
-    down: int = 0
-    gate_scales: int = 0
-    activation_norm: int = 0
-    cache: int = 0
-    output: int = 0
-    predictions: int = 0
+    def __init__(self, op: Record, addresses: Mapping[str, int]) -> None:
+        fields = [field.name for field in fields_of(op.kind) if not field.is_number]
+        names = ["step", "scratch", "cache", "output", "predictions", *fields]
+        super().__init__(**{name: addresses.get(name, 0) for name in names})
 
 
 @dataclass(frozen=True)
@@ -83,28 +67,3 @@ class Scratch:
         self._counter_bytes += 4 * count
         assert self._counter_bytes <= EXPERTS_READ_AT
         return address
-
-
-def output_width(op: OperatorRecord) -> int:
-    if op.kind == binding.TREE_ATTENTION:
-        return int(op.heads * op.head_dim)
-    layout = Layout.of_weight(op)
-    return layout.inputs if op.kind in (binding.EMBED, binding.SPARSE_EXPERTS) else layout.width
-
-
-def sizes_of(op: OperatorRecord) -> tuple[object, ...]:
-    """All that its launches depend on, besides addresses."""
-    e = op.experts
-    layouts = Layout.of_weight(op), Layout.of(e.up), Layout.of(e.down)
-    return op.kind, op.heads, op.kv_heads, op.head_dim, e.count, e.top_k, *layouts
-
-
-def weight_offsets(op: OperatorRecord) -> dict[str, int]:
-    """By the name of the operand."""
-    offsets = {name: getattr(op, name) for name in _VECTORS}
-    if op.kind == binding.SPARSE_EXPERTS:
-        e = op.experts
-        offsets |= {"up": e.up.offset, "down": e.down.offset}
-        offsets |= {"gate_scales": e.gate_scales, "activation_norm": e.activation_norm}
-    offsets = {name: offset for name, offset in offsets.items() if offset != ABSENT}
-    return offsets if op.kind == binding.TREE_ATTENTION else {"weight": op.weight.offset} | offsets

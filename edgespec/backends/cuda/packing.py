@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.cuda.layout import SPAN, TILE_OUTPUTS, Layout, divide_up
+from edgespec.backends.cuda.operators import GPU_OPERATORS
 from edgespec.backends.plan import Packer, Plan, make_plan
 from edgespec.bundle.graph import Graph
+from edgespec.bundle.ops import Operator
 from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile
-from edgespec.native.binding import MatrixRecord
+from edgespec.native.binding import MatrixRecord, VectorRecord
 
 _WEIGHTS_AT_A_TIME = 1 << 20
 
@@ -22,36 +24,25 @@ class GpuPacker(Packer):
     # What TensorRT asks of an input's address.
     alignment = 256
 
-    def matrix(self, matrix: Matrix, swiglu: bool) -> MatrixRecord:
-        return self._pack(matrix, Layout.of(matrix, swiglu))
-
-    def table(self, matrix: Matrix) -> MatrixRecord:
-        return self._pack(matrix, Layout.of_table(matrix))
-
-    def expert(self, up: Matrix, down: Matrix, top_k: int) -> tuple[MatrixRecord, MatrixRecord]:
-        return self.matrix(up, False), self._pack(down, Layout.of(down, narrow=not top_k))
-
-    def _pack(self, matrix: Matrix, layout: Layout) -> MatrixRecord:
+    def _matrix(self, op: Operator, field: str, matrix: Matrix) -> MatrixRecord:
+        layout = GPU_OPERATORS[type(op)].layout(op, field, matrix)
         pieces = (_planes if layout.has_planes else _records)(matrix, self._weights, layout)
-        offset = self._place((matrix, layout), pieces)
-        return MatrixRecord(offset, matrix.bits, matrix.group_size, matrix.outputs, matrix.inputs)
-
-    def bias(self, bias: Tensor, swiglu: bool) -> int:
-        return self.vector(bias)
+        offset, _ = self._place((matrix, layout), pieces)
+        return layout.record(offset)
 
 
 class _MeasuringPacker(GpuPacker):
     end = 0
 
-    def vector(self, vector: Tensor) -> int:
-        return self._place((vector, vector), ())
+    def _vector(self, op: Operator, field: str, vector: Tensor) -> VectorRecord:
+        return VectorRecord(*self._place((vector, vector), ()))
 
-    def _place(self, key: Hashable, pieces: Iterable[NDArray[Any]]) -> int:
+    def _place(self, key: Hashable, pieces: Iterable[NDArray[Any]]) -> tuple[int, int]:
         assert isinstance(key, tuple)
-        if key not in self._offsets:
-            self._offsets[key] = self.end + -self.end % self.alignment
-            self.end = self._offsets[key] + key[1].nbytes
-        return self._offsets[key]
+        if key not in self._places:
+            self._places[key] = self.end + -self.end % self.alignment, key[1].nbytes
+            self.end = sum(self._places[key])
+        return self._places[key]
 
 
 def plan_of(graph: Graph) -> Plan:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from edgespec.backends.cuda.driver import Gpu
 from edgespec.backends.cuda.layout import SPAN, TILE_OUTPUTS, Layout, divide_up
-from edgespec.native.binding import ExpertsRecord
+from edgespec.backends.record import Record
 from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS
 
 #: Each has a CUDA graph. The last is for prefill, where blocks past the real rows end at once.
@@ -119,23 +119,23 @@ def count_splits(layout: Layout, multiprocessors: int) -> int:
     return min(range(1, most + 1), key=cost)
 
 
-def usual_experts(experts: ExpertsRecord) -> int:
+def usual_experts(op: Record) -> int:
     """Of one row. DECO is trained to choose a fifth."""
-    return int(experts.top_k or divide_up(experts.count, 5))
+    return int(op.top_k or divide_up(op.experts, 5))
 
 
-def expert_splits(layout: Layout, experts: ExpertsRecord, multiprocessors: int) -> int:
+def expert_splits(layout: Layout, op: Record, multiprocessors: int) -> int:
     """For one row's experts, as far as the partial sums of a whole chunk stay small."""
-    of_one_row = replace(layout, outputs=usual_experts(experts) * layout.spans * SPAN)
-    most_tiles = experts.count + (experts.top_k or experts.count) * MAX_CHUNK_ROWS // MAX_TREE_ROWS
+    of_one_row = replace(layout, outputs=usual_experts(op) * layout.spans * SPAN)
+    most_tiles = op.experts + (op.top_k or op.experts) * MAX_CHUNK_ROWS // MAX_TREE_ROWS
     affordable = max(1, _MOST_MERGED_BLOCKS // (int(most_tiles) * layout.spans))
     return min(count_splits(of_one_row, multiprocessors), affordable)
 
 
-def expert_ranges(down: Layout, experts: ExpertsRecord, multiprocessors: int) -> int:
+def expert_ranges(down: Layout, op: Record, multiprocessors: int) -> int:
     """How many blocks share the narrow experts of one span of outputs."""
-    of_one_row = replace(down, inputs=usual_experts(experts) * down.inputs)
-    return min(count_splits(of_one_row, multiprocessors), int(experts.count), _MOST_EXPERT_RANGES)
+    of_one_row = replace(down, inputs=usual_experts(op) * down.inputs)
+    return min(count_splits(of_one_row, multiprocessors), int(op.experts), _MOST_EXPERT_RANGES)
 
 
 def prefetched_chunks(layout: Layout, blocks: int, gpu: Gpu, step: StepTuning) -> int:

@@ -13,9 +13,11 @@ from edgespec.backends.cache import TUNING_FILE
 from edgespec.backends.cuda import compiler, driver
 from edgespec.backends.cuda.compiler import Cubin
 from edgespec.backends.cuda.driver import Gpu
-from edgespec.backends.cuda.operands import sizes_of
+from edgespec.backends.cuda.layout import Layout
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.plan import Plan
+from edgespec.backends.record import Record
+from edgespec.bundle.ops.fields import Role, fields_of
 from edgespec.device.board import power_mode
 from edgespec.device.system_files import system_root
 from edgespec.errors import BackendError
@@ -118,7 +120,13 @@ def _sizes(plan: Plan) -> str:
     """Without the vocabulary, which export cuts down to the tokenizer's."""
     embed, *body, head = plan.operators
     tables = [(op.weight.bits, op.weight.group_size) for op in (embed, head)]
-    return _checksum([tables, *(repr(sizes_of(op)) for op in body)])
+    return _checksum([tables, *map(_sizes_of, body)])
+
+
+def _sizes_of(op: Record) -> str:
+    """Without switches and vectors, which cost so little that a random model may differ in them."""
+    counts = [getattr(op, field.name) for field in fields_of(op.kind) if field.type is int]
+    return repr([op.kind.__name__, counts, *map(Layout.of, op.given(Role.MATRIX).values())])
 
 
 def _checksum(content: object) -> str:

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 
 from edgespec.backends.cuda.device import Device, Launch
-from edgespec.backends.cuda.launches import OperatorLaunches
 from edgespec.backends.cuda.memory import ModelMemory, Needs
-from edgespec.backends.cuda.operands import Operands, StepShape, weight_offsets
+from edgespec.backends.cuda.operands import StepShape
+from edgespec.backends.cuda.operators import OperatorLaunches
 from edgespec.backends.plan import Plan
-from edgespec.native import binding
-from edgespec.native.binding import ABSENT
+from edgespec.backends.record import Record
+from edgespec.bundle.ops.fields import Role, has_output
 
 
 class Walker(ABC):
@@ -27,23 +27,17 @@ class PlanWalker(Walker):
         self._device = device
         buffers = {number: device.allocate(size) for number, size in needs.buffer_bytes.items()}
         caches = iter(memory.caches)
-        self._operators = [
-            (
-                op,
-                Operands(
-                    step=memory.step,
-                    scratch=memory.scratch,
-                    input=0 if op.kind == binding.EMBED else buffers[op.input],
-                    residual=0 if op.residual == ABSENT else buffers[op.residual],
-                    cache=next(caches) if op.kind == binding.TREE_ATTENTION else 0,
-                    output=memory.logits if op.kind == binding.HEAD else buffers[op.output],
-                    predictions=memory.predictions,
-                    **{name: memory.weights + at for name, at in weight_offsets(op).items()},
-                ),
-                link,
-            )
-            for op, link in zip(plan.operators, memory.links, strict=True)
-        ]
+        shared = {name: getattr(memory, name) for name in ("step", "scratch", "predictions")}
+
+        def addresses(op: Record) -> dict[str, int]:
+            values = {name: buffers[value.buffer] for name, value in op.given(Role.VALUE).items()}
+            weights = {name: memory.weights + each.offset for name, each in op.weights.items()}
+            output = buffers[op.output.buffer] if has_output(op.kind) else memory.logits
+            cache = next(caches) if op.kind.cache_name else 0
+            return shared | values | weights | {"output": output, "cache": cache}
+
+        pairs = zip(plan.operators, memory.links, strict=True)
+        self._operators = [(op, addresses(op), link) for op, link in pairs]
 
     def launches(self, shape: StepShape) -> list[list[Launch]]:
         """By operator."""

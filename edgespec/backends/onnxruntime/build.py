@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from edgespec.backends.onnxruntime.backend import OnnxRuntimeBackend
 from edgespec.backends.onnxruntime.layout import DATA_FILE, PASS_ROWS, PIECE_WEIGHTS
 from edgespec.backends.onnxruntime.provider import Provider
 from edgespec.bundle.graph import Graph
-from edgespec.bundle.ops import SparseExperts, TreeAttention
+from edgespec.bundle.ops import Operator, SparseExperts, TreeAttention
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import device_name, require_memory
 from edgespec.tree import MAX_TREE_ROWS
@@ -43,6 +44,12 @@ class OnnxRuntimeBuilder(Builder):
             "speculation may choose another than plain decoding."
         )
 
+    def operators(self) -> Collection[type[Operator]]:
+        # Importing onnx is slow, and a cached build does without it.
+        from edgespec.backends.onnxruntime.lowering import LOWERINGS
+
+        return LOWERINGS
+
     def tolerance(self, weights: str) -> Tolerance:
         # Activations stay float32, so only the fp16 cache can round otherwise than the reference.
         return Tolerance(0.001) if weights == "fp32" else Tolerance(0.002, 0.1)
@@ -51,7 +58,6 @@ class OnnxRuntimeBuilder(Builder):
         self._require_memory(_Footprint.of(graph), weight_bytes, context)
 
     def pack(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
-        # Importing onnx is slow, and a cached build does without it.
         from edgespec.backends.onnxruntime.lowering import lower
 
         lower(graph, weights, folder)

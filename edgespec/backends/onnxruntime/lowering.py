@@ -1,6 +1,8 @@
 """A graph's operators as stock ONNX operators. `layout.py` lists the inputs."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,11 +22,11 @@ from edgespec.backends.onnxruntime.layout import (
 from edgespec.backends.onnxruntime.weights import StoredWeights
 from edgespec.backends.onnxruntime.writer import ModelWriter, Shape
 from edgespec.bundle.graph import Graph
-from edgespec.bundle.ops import Embed, Head, Linear, SparseExperts, TreeAttention
+from edgespec.bundle.ops import Embed, Head, Linear, Operator, SparseExperts, TreeAttention
 from edgespec.bundle.tensors import Tensor, WeightFile, WeightWriter
 from edgespec.tree import TOP_K
 
-# `round_for_cache` halves a row until it is below 2^15, which takes any float32 at most 113 turns.
+# The reference halves a row until it is below 2^15, which takes any float32 at most 113 turns.
 _CACHE_SCALES = 2.0 ** np.arange(1, 114)
 _CACHE_THRESHOLDS = 2.0**14 * _CACHE_SCALES
 
@@ -32,19 +34,8 @@ _CACHE_THRESHOLDS = 2.0**14 * _CACHE_SCALES
 def lower(graph: Graph, weights: WeightFile, folder: Path) -> None:
     """Writes the model of a pass with its data, and the model of a move if there is a cache."""
     lowering = _Lowering(weights, WeightWriter(folder / DATA_FILE), graph.cache_bits)
-    values: dict[str, str] = {}
     for op in graph.operators:
-        if isinstance(op, Embed):
-            values[op.output] = lowering.embed(op)
-        elif isinstance(op, Linear):
-            values[op.output] = lowering.linear(op, values[op.input], values.get(op.residual or ""))
-        elif isinstance(op, SparseExperts):
-            residual = values.get(op.residual or "")
-            values[op.output] = lowering.experts.add(op, values[op.input], residual)
-        elif isinstance(op, TreeAttention):
-            values[op.output] = lowering.tree_attention(op, values[op.input])
-        else:
-            lowering.head(op, values[op.input])
+        lowering.values[op.output] = LOWERINGS[type(op)](lowering, op)
     lowering.model.save(folder / PASS_FILE)
     if lowering.caches:
         _move_model(lowering.caches).save(folder / MOVE_FILE)
@@ -89,27 +80,33 @@ def _write_slots(model: ModelWriter, cache: str, dtype: DTypeLike, shape: Shape,
 class _Lowering:
     def __init__(self, weights: WeightFile, data: WeightWriter, cache_bits: int) -> None:
         self.model = ModelWriter()
+        #: For each of the graph's values, its name in the model.
+        self.values: dict[str, str] = {}
         self.caches: dict[str, tuple[DTypeLike, Shape]] = {}
         self._weights = StoredWeights(self.model, weights, data)
-        self.experts = ExpertLowering(self.model, self._weights, self._rms_norm)
+        self._experts = ExpertLowering(self.model, self._weights, self._rms_norm)
         self._cache_bits = cache_bits
         self._rotations: dict[Tensor, tuple[str, str]] = {}
 
     def embed(self, op: Embed) -> str:
         return self._weights.rows(op.weight, self.model.input("tokens", np.int64, ["rows"]))
 
-    def linear(self, op: Linear, x: str, residual: str | None) -> str:
-        node = self.model.node
+    def linear(self, op: Linear) -> str:
+        node, x = self.model.node, self.values[op.input]
         y = self._weights.product(self._rms_norm(x, op.norm, op.epsilon), op.weight)
         if op.bias is not None:
             y = node("Add", y, self._weights.vector(op.bias))
         if op.swiglu:
             gate, up = self.model.split(y, 1, *[op.weight.outputs // 2] * 2)
             y = node("Mul", node("Mul", gate, node("Sigmoid", gate)), up)
-        return y if residual is None else node("Add", y, residual)
+        return y if op.residual is None else node("Add", y, self.values[op.residual])
 
-    def tree_attention(self, op: TreeAttention, x: str) -> str:
-        model, node = self.model, self.model.node
+    def sparse_experts(self, op: SparseExperts) -> str:
+        residual = None if op.residual is None else self.values[op.residual]
+        return self._experts.add(op, self.values[op.input], residual)
+
+    def tree_attention(self, op: TreeAttention) -> str:
+        model, node, x = self.model, self.model.node, self.values[op.input]
         by_head = model.reshape(x, -1, op.heads + 2 * op.kv_heads, op.head_dim)
         queries, keys, values = model.split(by_head, 1, op.heads, op.kv_heads, op.kv_heads)
         queries = self._rotate(op, self._rms_norm(queries, op.query_norm, op.epsilon))
@@ -128,8 +125,8 @@ class _Lowering:
         attended = node("Transpose", attended, perm=[2, 0, 1, 3])
         return model.reshape(attended, -1, op.heads * op.head_dim)
 
-    def head(self, op: Head, x: str) -> None:
-        model, node = self.model, self.model.node
+    def head(self, op: Head) -> str:
+        model, node, x = self.model, self.model.node, self.values[op.input]
         logits, ids, best, probabilities, experts_read = RESULTS
         asked = node("Gather", x, model.input("logit_rows", np.int64, ["asked"]))
         product = self._weights.product(self._rms_norm(asked, op.norm, op.epsilon), op.weight)
@@ -142,9 +139,10 @@ class _Lowering:
         model.output(logits, np.float32, ["asked", op.weight.outputs])
         for name, dtype in ((ids, np.int64), (best, np.float32), (probabilities, np.float32)):
             model.output(name, dtype, ["asked", TOP_K])
-        counts = [model.reshape(count, 1) for count in self.experts.counts]
+        counts = [model.reshape(count, 1) for count in self._experts.counts]
         node("Concat", model.integers(0), *counts, axis=0, named=experts_read)
         model.output(experts_read, np.int64, [1 + len(counts)])
+        return logits
 
     def _rms_norm(self, x: str, gain: Tensor | None, epsilon: float) -> str:
         if gain is None:
@@ -192,3 +190,12 @@ class _Lowering:
         self.caches[name] = dtype, ["capacity", *slot_shape]
         updated = _write_slots(model, name, *self.caches[name], rows)
         return model.node("Slice", updated, model.integers(0), model.input("span", np.int64, [1]))
+
+
+LOWERINGS: dict[type[Operator], Callable[[_Lowering, Any], str]] = {
+    Embed: _Lowering.embed,
+    Linear: _Lowering.linear,
+    TreeAttention: _Lowering.tree_attention,
+    SparseExperts: _Lowering.sparse_experts,
+    Head: _Lowering.head,
+}

@@ -6,12 +6,11 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from edgespec.backends.cuda.operands import weight_offsets
 from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import tensors
 from edgespec.backends.tensorrt.tensors import NAMESPACE, Slot
 from edgespec.bundle.onnx_graph import make_model
-from edgespec.native import binding
+from edgespec.bundle.ops.fields import Role, has_output
 
 
 def engine_graph(plan: Plan) -> onnx.ModelProto:
@@ -20,31 +19,30 @@ def engine_graph(plan: Plan) -> onnx.ModelProto:
     held: dict[int, str] = {}
     layers = itertools.count()
     for index, op in enumerate(plan.operators):
-        names = {"input": tensors.ROWS, "step": "step", "scratch": "scratch"}
-        names |= {name: tensors.weight_name(at) for name, at in weight_offsets(op).items()}
-        if op.kind == binding.TREE_ATTENTION:
+        names = {name: name for name in (tensors.ROWS, "step", "scratch")}
+        names |= {name: held[value.buffer] for name, value in op.given(Role.VALUE).items()}
+        names |= {name: tensors.weight_name(each.offset) for name, each in op.weights.items()}
+        if op.kind.cache_name:
             names["cache"] = tensors.cache_name(next(layers))
-        if op.kind != binding.EMBED:
-            names |= {"input": held[op.input], "residual": held.get(op.residual, "")}
         slots = tensors.input_slots(op)
         for operand, slot in slots.items():
             if names[operand] not in declared:
                 declared.add(names[operand])
                 graph.input.append(_value(names[operand], slot))
 
-        if op.kind == binding.HEAD:
+        if has_output(op.kind):
+            outputs = [f"value_{index}"]
+            held[op.output.buffer] = outputs[0]
+            declared.add(outputs[0])
+        else:
             outputs = ["logits", "predictions"]
             graph.output.extend(map(_value, outputs, tensors.output_slots(op).values()))
-        else:
-            outputs = [f"value_{index}"]
-            held[op.output] = outputs[0]
-            declared.add(outputs[0])
         fields: dict[str, Any] = tensors.to_fields(op, plan.cache_bits)
         node = helper.make_node(
-            tensors.PLUGIN_NAMES[op.kind],
+            op.kind.__name__,
             [names[operand] for operand in slots],
             outputs,
-            name=f"{tensors.PLUGIN_NAMES[op.kind]}_{index}",
+            name=f"{op.kind.__name__}_{index}",
             domain=NAMESPACE,
             plugin_version=tensors.PLUGIN_VERSION,
             plugin_namespace=NAMESPACE,

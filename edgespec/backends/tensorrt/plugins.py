@@ -14,18 +14,15 @@ import numpy as np
 
 from edgespec.backends.cuda.device import Device
 from edgespec.backends.cuda.handover import Link
-from edgespec.backends.cuda.launches import OperatorLaunches
-from edgespec.backends.cuda.operands import Operands, StepShape
+from edgespec.backends.cuda.operands import StepShape
+from edgespec.backends.cuda.operators import GPU_OPERATORS, OperatorLaunches
+from edgespec.backends.record import Record
 from edgespec.backends.tensorrt import tensors
 from edgespec.backends.tensorrt.library import OTHER_BACKEND, import_tensorrt
 from edgespec.backends.tensorrt.tensors import Slot
 from edgespec.errors import BackendError
-from edgespec.native.binding import OperatorRecord
 
 trt = import_tensorrt()
-
-# The operands that TensorRT may place where it likes.
-_MOVABLE = ("input", "residual", "output", "predictions")
 
 
 @dataclass
@@ -36,7 +33,7 @@ class Execution:
     #: The addresses that were bound to the engine.
     bound: Set[int]
     #: In the order in which they must run, since each may leave records for the next.
-    operators: Sequence[tuple[OperatorRecord, Link]]
+    operators: Sequence[tuple[Record, Link]]
     shape: StepShape
     enqueued: int = 0
     #: TensorRT prints what a plugin raises, and goes on.
@@ -64,7 +61,7 @@ def launching_on(execution: Execution) -> Iterator[None]:
 class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IPluginV3OneRuntime):  # type: ignore[misc, name-defined]
     """It offers one format and no tactics, so there is nothing for the builder to choose."""
 
-    def __init__(self, op: OperatorRecord, cache_bits: int) -> None:
+    def __init__(self, op: Record, cache_bits: int) -> None:
         # The bindings free a plugin once too often when it goes, so none ever does.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         trt.IPluginV3.__init__(self)
@@ -73,7 +70,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
         trt.IPluginV3OneRuntime.__init__(self)
         self._op, self._cache_bits = op, cache_bits
         self._inputs, self._outputs = tensors.input_slots(op), tensors.output_slots(op)
-        self.plugin_name = tensors.PLUGIN_NAMES[op.kind]
+        self.plugin_name = op.kind.__name__
         self.plugin_version = tensors.PLUGIN_VERSION
         self.plugin_namespace = tensors.NAMESPACE
         self.num_outputs = len(self._outputs)
@@ -146,20 +143,21 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
             }
             names = [*self._inputs, *self._outputs]
             addresses = dict(zip(names, [*inputs, *outputs], strict=True))
-            for name, address in addresses.items():
-                if name not in _MOVABLE and address not in execution.bound:
+            for name, slot in self._inputs.items():
+                # TensorRT may place the values between operators where it likes.
+                if tensors.ROWS not in slot.shape and addresses[name] not in execution.bound:
                     raise BackendError(
                         f"TensorRT gave {self.plugin_name} a copy of its {name}; {OTHER_BACKEND}, "
                         "and report a bug."
                     )
             shape, (expected, link) = execution.shape, execution.operators[execution.enqueued]
-            sizes = lengths["input"], lengths.get("cache", shape.capacity)
+            sizes = input_descs[0].dims[0], lengths.get("cache", shape.capacity)
             if bytes(expected) != bytes(self._op) or sizes != (shape.rows, shape.capacity):
                 raise BackendError(
                     f"TensorRT ran {self.plugin_name} out of turn, or with another shape; "
                     f"{OTHER_BACKEND}, and report a bug."
                 )
-            for launch in OperatorLaunches(self._op, Operands(**addresses), link, shape).launches:
+            for launch in OperatorLaunches(self._op, addresses, link, shape).launches:
                 execution.device.launch(launch, stream)
             execution.enqueued += 1
         except BaseException as error:
@@ -184,7 +182,7 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc, name-defined]
 
     def create_plugin(self, name: str, fields: Any, phase: Any) -> Plugin:
         op, cache_bits = tensors.from_fields({field.name: int(field.data[0]) for field in fields})
-        if tensors.PLUGIN_NAMES[op.kind] != self.name:
+        if op.kind.__name__ != self.name:
             raise ValueError(f"a {self.name} node has the record of another operator")
         return Plugin(op, cache_bits)
 
@@ -204,7 +202,7 @@ class _Fields:
 
 
 def _register() -> dict[str, Creator]:
-    creators = {name: Creator(name) for name in tensors.PLUGIN_NAMES.values()}
+    creators = {kind.__name__: Creator(kind.__name__) for kind in GPU_OPERATORS}
     for name, creator in creators.items():
         if not trt.get_plugin_registry().register_creator(creator, tensors.NAMESPACE):
             raise BackendError(

@@ -4,7 +4,7 @@ from typing import Any
 
 from edgespec.backends.cuda.device import Device
 from edgespec.backends.cuda.memory import ModelMemory
-from edgespec.backends.cuda.operands import StepShape, weight_offsets
+from edgespec.backends.cuda.operands import StepShape
 from edgespec.backends.cuda.walker import Walker
 from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import plugins, tensors
@@ -39,7 +39,7 @@ class EngineWalker(Walker):
         self._activations = device.allocate(size), size
 
         self._caches = {tensors.cache_name(layer): at for layer, at in enumerate(memory.caches)}
-        offsets = {offset for op in plan.operators for offset in weight_offsets(op).values()}
+        offsets = {each.offset for op in plan.operators for each in op.weights.values()}
         self._addresses = {
             tensors.ROWS: memory.step,
             "step": memory.step,

@@ -12,10 +12,16 @@ from edgespec.bundle.ops.sparse_experts import (
 )
 from edgespec.bundle.ops.tree_attention import MAX_HEAD_DIM, TreeAttention
 
+#: By the name that nodes, records and TensorRT's plugins give each.
+OPERATORS: dict[str, type[Operator]] = {
+    kind.__name__: kind for kind in (Embed, Linear, TreeAttention, SparseExperts, Head)
+}
+
 __all__ = [
     "EXPERT_GROUP_SIZES",
     "MAX_EXPERTS",
     "MAX_HEAD_DIM",
+    "OPERATORS",
     "Embed",
     "Head",
     "Linear",

@@ -17,6 +17,8 @@ class Embed(Operator):
     output: str
     weight: Matrix
 
+    step_inputs = ("tokens",)
+
     @property
     def output_width(self) -> int:
         return self.weight.inputs

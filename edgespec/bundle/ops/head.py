@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from edgespec.bundle.ops.base import Operator, is_vector
+from edgespec.bundle.ops.base import Operator, TensorType, is_vector
 from edgespec.bundle.ops.forward import ForwardPass
 from edgespec.bundle.tensors import Floats, Matrix, Tensor
+from edgespec.tree import TOP_K
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Head(Operator):
     norm: Tensor
     epsilon: float
 
+    step_inputs = ("logit_rows",)
+
     @property
     def output(self) -> str:
         return "logits"
@@ -24,6 +27,14 @@ class Head(Operator):
     @property
     def output_width(self) -> int:
         return self.weight.outputs
+
+    @property
+    def graph_outputs(self) -> dict[str, TensorType]:
+        return {
+            self.output: ("float32", ("asked", self.output_width)),
+            "top_ids": ("int32", ("asked", TOP_K)),
+            "top_probabilities": ("float32", ("asked", TOP_K)),
+        }
 
     def fits(self, widths: Mapping[str, int]) -> bool:
         return (

@@ -26,6 +26,8 @@ class Linear(Operator):
     swiglu: bool = False
     residual: str | None = None
 
+    always_written = ("norm", "bias", "residual", "epsilon", "swiglu")
+
     @property
     def output_width(self) -> int:
         return self.weight.outputs // (2 if self.swiglu else 1)

@@ -47,6 +47,11 @@ class SparseExperts(Operator):
     epsilon: float = 0.0
     residual: str | None = None
 
+    always_written = (
+        *("norm", "gate_scales", "activation_norm", "residual"),
+        *("top_k", "normalise_gates", "epsilon"),
+    )
+
     @property
     def is_gated(self) -> bool:
         return self.up.outputs == 2 * self.experts * self.down.inputs
@@ -63,6 +68,10 @@ class SparseExperts(Operator):
     @property
     def output_width(self) -> int:
         return self.router.inputs
+
+    @property
+    def stacks(self) -> dict[str, int]:
+        return {"up": self.experts, "down": self.experts}
 
     def fits(self, widths: Mapping[str, int]) -> bool:
         hidden, inner = self.router.inputs, self.down.inputs

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgespec.bundle.ops.base import Operator, is_vector
+from edgespec.bundle.ops.base import Operator, TensorType, is_vector
 from edgespec.bundle.ops.forward import ForwardPass
 from edgespec.bundle.tensors import Floats, Tensor
 
@@ -30,9 +30,16 @@ class TreeAttention(Operator):
     key_norm: Tensor | None = None
     epsilon: float = 0.0
 
+    step_inputs = ("parents", "past_length")
+    cache_name = "kv"
+    always_written = ("query_norm", "key_norm", "epsilon")
+
     @property
     def output_width(self) -> int:
         return self.heads * self.head_dim
+
+    def cache_type(self, cache_bits: int) -> TensorType:
+        return f"float{cache_bits}", (2, self.kv_heads, "capacity", self.head_dim)
 
     def fits(self, widths: Mapping[str, int]) -> bool:
         return (

@@ -1,0 +1,54 @@
+// The operators of edgespec/bundle/ops by the names of their fields. plan.cpp reads and checks
+// them.
+#pragma once
+
+#include <variant>
+
+#include "kernel_table.h"
+
+namespace edgespec {
+
+struct Weight : Matrix {
+  int outputs;      // with SwiGLU, gate and up together
+  int64_t stride;   // bytes to the next matrix of its stack
+  bool alternates;  // between panels of the gate and of up
+};
+
+// An optional RMSNorm and a matrix, with which several operators start.
+struct Projection {
+  EsValue input;
+  Weight weight;
+  const float* norm;
+  float epsilon;
+};
+
+struct Embed {
+  EsValue output;
+  Weight weight;
+};
+
+struct Linear : Projection {
+  EsValue output, residual;
+  const float* bias;
+  bool swiglu;
+};
+
+struct TreeAttention {
+  EsValue input, output;
+  int heads, kv_heads, head_dim;
+  float scale, epsilon;
+  const float *frequencies, *query_norm, *key_norm;
+};
+
+// Its `weight` is the router.
+struct SparseExperts : Projection {
+  EsValue output, residual;
+  Weight up, down;
+  ExpertRules rules;
+};
+
+struct Head : Projection {};
+
+using Operator = std::variant<Embed, Linear, TreeAttention, SparseExperts, Head>;
+
+}  // namespace edgespec
