@@ -55,7 +55,7 @@ def test_a_plugin_that_binds_the_wrong_tensor_misses_the_known_answer(bundle, mo
     monkeypatch.setattr(
         plugins, "OperatorLaunches", lambda op, at, *rest: launches(op, at | {"residual": 0}, *rest)
     )
-    with pytest.raises(edgespec.BackendError, match=r"tensorrt build .* misses the bundle's known"):
+    with pytest.raises(edgespec.BackendError, match=r"tensorrt build .* does not reproduce the"):
         edgespec.load(bundle, backend="tensorrt")
 
 
