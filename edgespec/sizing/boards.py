@@ -9,7 +9,7 @@ from edgespec.backends.cuda.layout import Layout
 from edgespec.backends.cuda.packing import plan_and_size_of
 from edgespec.backends.cuda.tuning import usual_experts
 from edgespec.bundle.graph import Graph
-from edgespec.bundle.ops import Head
+from edgespec.bundle.ops import Head, SparseExperts
 from edgespec.device.board import JETSONS, Jetson
 from edgespec.errors import OptionError
 from edgespec.selftest.timing import weight_bytes_per_step
@@ -69,7 +69,8 @@ class GpuEstimate:
     def _step_bytes(self) -> int:
         plan, head = self._plan, self._graph.operators[-1]
         assert isinstance(head, Head)
-        active = sum(usual_experts(op.experts) for op in plan.operators)
+        active = sum(usual_experts(op) for op in plan.operators if op.kind is SparseExperts)
         # The coarse head leaves out the low nibbles.
-        unread = head.weight.values.nbytes // 2 if Layout.of_table(head.weight).has_planes else 0
+        has_planes = Layout.of(plan.operators[-1].weight).has_planes
+        unread = head.weight.values.nbytes // 2 if has_planes else 0
         return weight_bytes_per_step(self._graph, active / (plan.experts or 1)) - unread
