@@ -13,7 +13,6 @@ from edgespec_export.sources.awq import Awq
 from edgespec_export.sources.base import WeightSource
 from edgespec_export.sources.compressed_tensors import CompressedTensors
 from edgespec_export.sources.floats import FloatSource
-from edgespec_export.sources.folding import ends_feed_forward
 from edgespec_export.sources.gptq import Gptq
 from edgespec_export.sources.modelopt import ModelOpt
 from edgespec_export.sources.packed import Format, PackedSource, require_one_of
@@ -46,9 +45,7 @@ class Checkpoint(ModelSource):
         packing = self._format
         if not packing or packing.bits > 4 or ".layers." not in name:
             return None
-        # Only the order of an MLP's last matrix can be folded away.
-        is_scattered = packing.has_act_order and not ends_feed_forward(name)
-        return None if is_scattered else packing.stated_group_size
+        return packing.stated_group_size if packing.is_likely_copied(name) else None
 
     def tokenizer(self, config: Any) -> SourceTokenizer:
         return read_tokenizer(self._folder.path, config)

@@ -103,6 +103,11 @@ class _Update:
     def shape(self) -> tuple[int, ...]:
         return (self.b.shape[0], self.a.shape[1])[:: -1 if self.is_transposed else 1]
 
+    def mirrors(self, other: "_Update") -> bool:
+        """Whether it does to an embedding what the other does to a head."""
+        is_alike = self.scale == other.scale and self.lengths is None and other.lengths is None
+        return is_alike and self.a.equal(other.b.T) and self.b.equal(other.a.T)
+
     def applied_to(self, weights: torch.Tensor) -> torch.Tensor:
         merged = weights.to(torch.float32, copy=True)
         by_output = merged.T if self.is_transposed else merged
@@ -147,8 +152,14 @@ class Adapter:
 
     @property
     def unties_tables(self) -> bool:
-        own = filter(self.has_own_copy, self.replacements)
-        return not {EMBEDDING, HEAD}.isdisjoint([*self.updates, *own])
+        """PEFT's `ensure_weight_tying` saves the same change for both."""
+        update, other = (self.updates.get(name) for name in (EMBEDDING, HEAD))
+        if (update or other) and not (update and other and update.mirrors(other)):
+            return True
+        saved = {n: self.replacements[n] for n in (EMBEDDING, HEAD) if n in self.replacements}
+        if len(saved) == 2:
+            return not torch.equal(*saved.values())
+        return any(map(self.has_own_copy, saved))
 
     def has_own_copy(self, name: str) -> bool:
         """PEFT loads any other saved tensor into the base, and so into its tied twin."""

@@ -21,6 +21,10 @@ class ModelOpt(packed.Format):
         if self._algorithm == "W4A16_AWQ":
             self.stated_group_size = packed.stated_group_size(settings.get("group_size"))
 
+    def is_likely_copied(self, name: str) -> bool:
+        """Heads that share their values seldom share their input scales."""
+        return not name.endswith("o_proj.weight")
+
     def read(self, module: packed.Module) -> packed.PackedMatrix | None:
         if "weight_scale" not in module:
             return None

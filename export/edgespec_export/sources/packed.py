@@ -13,6 +13,7 @@ import torch
 from edgespec.errors import ExportError
 from edgespec_export.sources.base import WeightSource
 from edgespec_export.sources.floats import FLOAT_TYPES, FloatSource
+from edgespec_export.sources.folding import ends_feed_forward
 from edgespec_export.sources.quantised import InputMap, Quantised
 
 # The bundle rounds activations and the KV cache in its own way.
@@ -102,6 +103,10 @@ class Format(ABC):
     #: None if they are floats.
     stated_group_size: int | None = None
     has_act_order = False
+
+    def is_likely_copied(self, name: str) -> bool:
+        """Of a matrix in a layer. Only the order of an MLP's last one can be folded away."""
+        return not self.has_act_order or ends_feed_forward(name)
 
     @abstractmethod
     def read(self, module: Module) -> PackedMatrix | None:
