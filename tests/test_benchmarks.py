@@ -191,11 +191,16 @@ def test_acceptance(bundle, monkeypatch, capsys):
 
 def test_quantisation(checkpoint, bundles, tmp_path, monkeypatch, capsys):
     (tmp_path / "text").write_text(TEXT, "utf-8")
-    arguments = [checkpoint, tmp_path / "text", "--chunks", 2, "--alternatives"]
+    arguments = [checkpoint, tmp_path / "text", "--chunks", 2, "--bits", 6, "--without-smoothing"]
     output = output_of(quantisation, arguments, monkeypatch, capsys)
-    int8, int4, *others = map(float, re.findall(r"KL ([\d.]+)", output))
-    assert int8 < int4 < 2 * Bundle(bundles["int4"]).manifest.quality.kl_divergence
-    assert len({int4, *others}) == 7
+    int8, int4, mixed, unsmoothed = map(float, re.findall(r"KL ([\d.]+)", output))
+    assert (
+        unsmoothed
+        != int8
+        < mixed
+        < int4
+        < 2 * Bundle(bundles["int4"]).manifest.quality.kl_divergence
+    )
 
 
 def test_demo(bundle, capsys):

@@ -9,12 +9,21 @@ from edgespec import export_cache, opening
 from edgespec.backends.cache import open_backend
 from edgespec.backends.select import choose_builder
 from edgespec.bundle.reader import Bundle
-from edgespec.cli.flags import AdapterFlag, RevisionFlag, StoredWeightsFlag, check_weights
+from edgespec.cli.flags import (
+    AdapterFlag,
+    BitsFlag,
+    LongContextFlag,
+    RevisionFlag,
+    StoredWeightsFlag,
+    resolve_weights,
+)
 from edgespec.cli.output import emit, note, progress_display
-from edgespec.errors import EdgespecError
+from edgespec.errors import DataError, EdgespecError, OptionError
 from edgespec.priming.study import DEFAULT_SECONDS
 from edgespec.ranges import check_integer
 from edgespec.storage.disk import format_bytes
+from edgespec.storage.paths import user_path
+from edgespec.storage.text import read_text
 
 
 def export(
@@ -29,8 +38,14 @@ def export(
         Path, typer.Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")
     ],
     weights: StoredWeightsFlag = None,
+    bits: BitsFlag = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Text like that which the model will read and write."),
+    ] = None,
     adapter: AdapterFlag = None,
     revision: RevisionFlag = None,
+    long_context: LongContextFlag = False,
     build: Annotated[
         bool, typer.Option(help="Also build it for this machine's GPU, if there is one.")
     ] = True,
@@ -48,9 +63,9 @@ def export(
     ] = DEFAULT_SECONDS,
 ) -> None:
     """Turn a Hugging Face checkpoint or a GGUF file into a bundle."""
-    if weights is not None:
-        check_weights(weights)
+    weights = resolve_weights(weights, bits)
     check_integer("prior_seconds", prior_seconds, 0, 86_400)
+    text = None if calibration is None else _read_calibration(calibration, weights)
     reports: list[str] = []
     with progress_display() as progress:
         manifest = export_cache.export(
@@ -60,6 +75,9 @@ def export(
             progress,
             drop_unsupported,
             prior_seconds,
+            bits=bits,
+            calibration=text,
+            long_context=long_context,
             revision=revision,
             adapter=adapter,
             report=reports.append,
@@ -77,6 +95,15 @@ def export(
     if build:
         _build_for_gpu(output)
     note(f'Try it: edgespec run {shlex.quote(str(output))} "Hello"')
+
+
+def _read_calibration(path: Path, weights: str | None) -> str:
+    if weights in ("fp16", "fp32"):
+        raise OptionError(f"{weights} weights are not calibrated; leave out --calibration.")
+    text = read_text(user_path(path))
+    if not text.strip():
+        raise DataError(f"{path} is empty; give --calibration a file with some pages of text.")
+    return text
 
 
 def _build_for_gpu(path: Path) -> None:

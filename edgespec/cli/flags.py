@@ -9,6 +9,7 @@ from edgespec.backends.select import BACKENDS
 from edgespec.bundle.tensors import WEIGHT_BITS
 from edgespec.drafters.select import DEFAULT_DRAFTER, DRAFTERS
 from edgespec.errors import OptionError
+from edgespec.ranges import check_number
 
 BundleArgument = Annotated[
     Path, typer.Argument(metavar="BUNDLE", help="A folder from `edgespec export`.")
@@ -38,6 +39,16 @@ StoredWeightsFlag = Annotated[
         metavar="|".join(WEIGHT_BITS),
         help="How the weights are stored. By default int8, or as a quantised model has them.",
     ),
+]
+BitsFlag = Annotated[
+    float | None,
+    typer.Option(
+        metavar="B",
+        help="A size between int4's (4) and int8's (8), spent on the matrices that need it.",
+    ),
+]
+LongContextFlag = Annotated[
+    bool, typer.Option("--long-context", help="Use LongRoPE's table for long texts, as in Phi.")
 ]
 AdapterFlag = Annotated[
     str | None, typer.Option(metavar="DIR|HUB_ID", help="A LoRA adapter to merge.")
@@ -91,3 +102,15 @@ def check_weights(weights: str) -> None:
         raise OptionError(
             f"There is no weight format {weights!r}; choose from {', '.join(WEIGHT_BITS)}."
         )
+
+
+def resolve_weights(weights: str | None, bits: float | None) -> str | None:
+    """Below 8 bits a bundle counts as int4, since it has such matrices."""
+    if weights is not None:
+        check_weights(weights)
+    if bits is None:
+        return weights
+    implied = "int4" if check_number("bits", bits, 4, 8) < 8 else "int8"
+    if weights not in (None, "int4", implied):
+        raise OptionError(f"--bits {bits:g} mixes int4 and int8; leave out --weights {weights}.")
+    return implied

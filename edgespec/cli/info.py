@@ -8,10 +8,12 @@ from edgespec import export_cache
 from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import (
     AdapterFlag,
+    BitsFlag,
     ContextFlag,
+    LongContextFlag,
     RevisionFlag,
     StoredWeightsFlag,
-    check_weights,
+    resolve_weights,
 )
 from edgespec.cli.output import emit
 from edgespec.device.board import JETSONS
@@ -28,8 +30,10 @@ def info(
         ),
     ],
     weights: StoredWeightsFlag = None,
+    bits: BitsFlag = None,
     adapter: AdapterFlag = None,
     revision: RevisionFlag = None,
+    long_context: LongContextFlag = False,
     context: ContextFlag = None,
     board: Annotated[
         str | None, typer.Option(metavar="B", help=f"Only this Jetson: {', '.join(JETSONS)}.")
@@ -42,20 +46,20 @@ def info(
     from edgespec.sizing.boards import named_jetson
     from edgespec.sizing.report import report_on, report_on_bundle
 
-    if weights is not None:
-        check_weights(weights)
+    weights = resolve_weights(weights, bits)
     context, jetson = check_context(context), None if board is None else named_jetson(board)
     path = user_path(model)
+    options = {"bits": bits, "adapter": adapter, "revision": revision, "long_context": long_context}
     if export_cache.is_repository(model) or export_cache.is_exportable(path):
-        outline = export_cache.outline(model, weights, revision=revision, adapter=adapter)
+        outline = export_cache.outline(model, weights, **options)
         report = report_on(outline, context, jetson)
     else:
         bundle = Bundle(path, reads_weights=False)
-        for flag, value in {"weights": weights, "adapter": adapter, "revision": revision}.items():
-            if value is not None:
+        for flag, value in (options | {"weights": weights}).items():
+            if value:
                 raise OptionError(
-                    f"{model} is a bundle, which --{flag} cannot change; omit it, or give the "
-                    f"model itself, {bundle.manifest.source.model}."
+                    f"{model} is a bundle, which --{flag.replace('_', '-')} cannot change; "
+                    f"omit it, or give the model itself, {bundle.manifest.source.model}."
                 )
         report = report_on_bundle(bundle, context, jetson)
     fields = dataclasses.asdict(report)

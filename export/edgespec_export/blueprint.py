@@ -72,11 +72,6 @@ class Blueprint:
         return {n: r for n, r in self.recipes.items() if isinstance(r, MatrixRecipe)}
 
     @property
-    def calibration_points(self) -> set[CalibrationPoint]:
-        """An embedding reads ids, and no module shows the values inside experts."""
-        return {m.point for m in self.matrices.values() if m.point.is_output or m.role == "other"}
-
-    @property
     def parts(self) -> list[Part]:
         made = (r for r in self.recipes.values() if isinstance(r, MatrixRecipe | VectorRecipe))
         return [part for recipe in made for part in recipe.parts]

@@ -52,14 +52,18 @@ class CopyPlan:
                 if scheme := self._fitting(recipe):
                     self.copied[name] = scheme
         self.schemes = blueprint.schemes(self.rounding) | self.copied
-        to_int4 = [n for n, s in self.schemes.items() if s.bits == 4 and n not in self.copied]
-        self.rounds_to_int4 = bool(to_int4)
+        to_int4 = self.to_int4
         parts = (part for name in to_int4 for part in blueprint.matrices[name].parts)
         if any(source.quantisation(part.name) for part in parts):
             logger.warning(
                 "--weights int4 rounds %d matrices a second time; without it, they become int8.",
                 len(to_int4),
             )
+
+    @property
+    def to_int4(self) -> dict[str, Scheme]:
+        """The matrices that export itself rounds to four bits."""
+        return {n: s for n, s in self.schemes.items() if s.bits == 4 and n not in self.copied}
 
     @property
     def weights(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from edgespec.bundle.manifest import Sizes, Source
 from edgespec.bundle.outline import Outline
 from edgespec.tree import TOP_K
+from edgespec_export.allocation import allocate_blindly
 from edgespec_export.blocks.rope import use_long_table
 from edgespec_export.blueprint import Blueprint
 from edgespec_export.config import parse_config
@@ -63,6 +64,7 @@ def outline_bundle(
     model: str,
     weights: str | None = None,
     *,
+    bits: float | None = None,
     revision: str | None = None,
     adapter: str | None = None,
     long_context: bool = False,
@@ -73,6 +75,8 @@ def outline_bundle(
         known.config.tie_word_embeddings = False
     blueprint = known.family.blueprint(known.config, known.vocab_size)
     schemes = expected_schemes(blueprint, known.source, weights)
+    if bits is not None and weights == "int4":
+        schemes |= allocate_blindly(blueprint, bits)
     weights = weights or main_format(blueprint, schemes)
     graph = blueprint.graph(blueprint.outline(schemes), weights)
     return Outline(known.origin, weights, known.sizes(blueprint), graph)

@@ -1,9 +1,8 @@
 """The steps of an export. The bundle appears only when it is whole and has been checked."""
 
 import dataclasses
+import functools
 import importlib.metadata
-import importlib.resources
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,13 +11,14 @@ from edgespec.bundle.known_answer import record_known_answer
 from edgespec.bundle.manifest import FileRecord, Manifest
 from edgespec.bundle.onnx_graph import read_graph, write_graph
 from edgespec.bundle.reference import run_graph
-from edgespec.bundle.tensors import WeightFile, WeightWriter
+from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import require_memory
 from edgespec.errors import ExportError
 from edgespec.storage.atomic import replacing_folder
 from edgespec.storage.disk import require_disk, sha256_of
 from edgespec.storage.paths import user_path
-from edgespec.tree import MAX_CHUNK_ROWS, TOP_K
+from edgespec.tree import MAX_CHUNK_ROWS
+from edgespec_export.allocation import budget_bytes
 from edgespec_export.copying import CopyPlan
 from edgespec_export.description import describe
 from edgespec_export.lazy_model import widening_bytes
@@ -26,16 +26,12 @@ from edgespec_export.original import OriginalModel, quiet_transformers
 from edgespec_export.quality import check_quality, compare
 from edgespec_export.refusals import Spelling
 from edgespec_export.report import describe_outcomes
-from edgespec_export.smoothing import SmoothQuant
+from edgespec_export.sample_texts import SampleTexts
 from edgespec_export.sources.folding import FoldedSource
 from edgespec_export.survey import check_tensors
-from edgespec_export.tokenizer import SourceTokenizer
-from edgespec_export.weights import WeightExport
-
-Progress = Callable[[str, int, int], None]
+from edgespec_export.weights import Progress, WeightExport
 
 _OTHER_OUTPUT = "choose another --output"
-_CALIBRATION_TOKENS = 2048
 
 
 @quiet_transformers()
@@ -46,8 +42,10 @@ def export_bundle(
     progress: Progress = lambda *_: None,
     drop_unsupported: bool = False,
     add_files: Callable[[Path, Manifest], None] = lambda *_: None,
-    long_context: bool = False,
     *,
+    long_context: bool = False,
+    bits: float | None = None,
+    calibration: str | None = None,
     revision: str | None = None,
     adapter: str | None = None,
     report: Callable[[str], None] = lambda _: None,
@@ -56,6 +54,7 @@ def export_bundle(
 
     `add_files` gets the checked bundle's folder, before its files are listed. `report` gets what
     became of a quantised checkpoint's matrices, which are copied unless `weights` says otherwise.
+    `bits` is a budget for int4, and `calibration` a text.
     """
     output = user_path(output).resolve()
     _check_replaceable(output)
@@ -74,37 +73,32 @@ def export_bundle(
         check_tensors(blueprint, as_stored.shapes, Spelling(family.spellings))
     checkpoint = FoldedSource(as_stored, config)
     plan = CopyPlan(blueprint, checkpoint, weights)
-    weights, schemes = plan.weights, plan.schemes
+    weights = plan.weights
+    size = blueprint.bytes(plan.schemes) if bits is None else budget_bytes(blueprint, bits)
+    if bits is not None and any(scheme.bits == 4 for scheme in plan.copied.values()):
+        raise ExportError(
+            f"{model} has 4-bit weights already, which more bits cannot improve; leave out --bits."
+        )
     require_memory(
         checkpoint.stored_bytes + widening_bytes(checkpoint),
         "The checkpoint's weights",
         "export on a larger machine",
     )
 
-    def text(name: str, most: int) -> list[int]:
-        return _encode_text(name, tokenizer, vocab_size, min(most, blueprint.max_context))
+    texts = SampleTexts(tokenizer.original, vocab_size, blueprint, calibration)
+    original = functools.partial(OriginalModel, family.load_original, config)
+    export = WeightExport(
+        blueprint, checkpoint, plan, lambda: original(checkpoint), texts, progress
+    )
 
     with replacing_folder(output, _OTHER_OUTPUT) as folder:
-        require_disk(folder, blueprint.bytes(schemes) + len(tokenizer.definition), _OTHER_OUTPUT)
+        require_disk(folder, size + len(tokenizer.definition), _OTHER_OUTPUT)
         progress("Running the original in transformers", 0, 0)
-        tokens = text("comparison", MAX_CHUNK_ROWS)
-        original = OriginalModel(family.load_original, config, as_stored)
-        expected = original.logits(tokens)[:, :vocab_size]
-        # At four bits the weights' error is nearly all, and smoothing gains nothing.
-        groups = plan.smooth_groups() if plan.rounding == "int8" else []
-        squares = {}
-        if groups or plan.rounds_to_int4:
-            progress("Calibrating", 0, 0)
-            original = OriginalModel(family.load_original, config, checkpoint)
-            points = blueprint.calibration_points
-            squares = original.input_squares(text("calibration", _CALIBRATION_TOKENS), points)
-        smoothing = SmoothQuant(groups, checkpoint, squares)
-
-        written = _counter(progress, f"Writing {weights} weights", blueprint.parameters)
-        writer = WeightWriter(folder / names.WEIGHTS_FILE)
-        places = WeightExport(checkpoint, squares, smoothing, writer, written).write(
-            blueprint, schemes, plan
-        )
+        tokens = texts.comparison(MAX_CHUNK_ROWS)
+        expected = original(as_stored).logits(tokens)[:, :vocab_size]
+        if bits is not None and plan.to_int4:
+            export.spend(bits)
+        places = export.write(folder / names.WEIGHTS_FILE)
         write_graph(blueprint.graph(places, weights), folder / names.GRAPH_FILE)
         (folder / names.TOKENIZER_FILE).write_text(tokenizer.definition, "utf-8")
         if tokenizer.chat_template is not None:
@@ -113,7 +107,8 @@ def export_bundle(
             (folder / names.TOOL_TEMPLATE_FILE).write_text(tokenizer.tool_template, "utf-8")
 
         progress("Comparing the bundle with the original", 0, 0)
-        graph, stored = read_graph(folder / names.GRAPH_FILE), WeightFile(writer.path)
+        graph = read_graph(folder / names.GRAPH_FILE)
+        stored = WeightFile(folder / names.WEIGHTS_FILE)
         logits = run_graph(graph, stored, tokens)
         quality = compare(expected, logits)
         check_quality(quality, weights)
@@ -170,24 +165,3 @@ def _was_exported(folder: Path) -> bool:
                 if b"edgespec" in file.read(64):
                     return True
     return False
-
-
-def _encode_text(name: str, tokenizer: SourceTokenizer, vocab_size: int, most: int) -> list[int]:
-    text = importlib.resources.files(__package__).joinpath(f"texts/{name}.txt").read_text("utf-8")
-    tokens = [token for token in tokenizer.original.encode(text) if token < vocab_size]
-    # A toy tokenizer may know none of these words.
-    if len(set(tokens)) < TOP_K:
-        tokens = list(itertools.islice(itertools.cycle(range(vocab_size)), most))
-    return tokens[:most]
-
-
-def _counter(progress: Progress, stage: str, total: int) -> Callable[[int], None]:
-    done = 0
-    progress(stage, done, total)
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        progress(stage, done, total)
-
-    return advance

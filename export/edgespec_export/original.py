@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from edgespec.bundle.tensors import Floats
 from edgespec.errors import ExportError, first_line
 from edgespec_export.blueprint import CalibrationPoint
 from edgespec_export.lazy_model import Loader, feed_from
+from edgespec_export.sensitivity import Sensitivity, measure_sensitivity
 from edgespec_export.sources.base import WeightSource
 
 
@@ -35,6 +36,11 @@ class OriginalModel:
             output = self._model(torch.tensor([tokens]), use_cache=False)
         logits: Floats = output.logits[0].numpy()
         return logits
+
+    def sensitivities(
+        self, modules: Collection[str], chunks: Sequence[Sequence[int]]
+    ) -> dict[str, Sensitivity]:
+        return measure_sensitivity(self._model, modules, chunks)
 
     def input_squares(
         self, tokens: Sequence[int], points: Iterable[CalibrationPoint]

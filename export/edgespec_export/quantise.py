@@ -58,27 +58,51 @@ def scheme_for(weights: str, role: Role, inputs: int) -> Scheme:
     return Scheme(4, gate_and_up_group_size(4, inputs)) if role == "gate and up" else INT4
 
 
-def quantise(rows: torch.Tensor, scheme: Scheme, importance: torch.Tensor | None = None) -> Arrays:
-    """`importance` is the mean square of each input. Only int4 uses it."""
-    inputs = rows.shape[1]
-    padding = (0, -inputs % scheme.group_size)
-    padded = torch.nn.functional.pad(rows.float(), padding)
-    if scheme.bits >= 16:
-        return [(padded.half() if scheme.bits == 16 else padded).numpy()]
-    groups = padded.reshape(len(rows), -1, scheme.group_size)
-    if scheme.bits == 8:
-        scales = _to_scale(groups.abs().amax(-1, keepdim=True) / 127)
-        values = (groups / scales).round_().clamp_(-127, 127).to(torch.int8)
-        return [values.flatten(1).numpy(), scales[..., 0].half().numpy()]
+@dataclass(frozen=True)
+class Int4:
+    """Nibbles of [outputs, inputs], and scales and offsets of [outputs, groups]."""
 
-    weights = torch.ones(inputs) if importance is None else importance / importance.mean()
-    weights = torch.nn.functional.pad(weights.nan_to_num(1) + _IMPORTANCE_FLOOR, padding)
-    weights = weights.reshape(-1, scheme.group_size)
-    scales, offsets = _fit_int4(groups, weights / weights.sum(-1, keepdim=True))
-    nibbles = _nibbles(groups, scales, offsets).flatten(1).to(torch.uint8)
-    nibbles[:, inputs:] = 0
-    halves = [part[..., 0].half().numpy() for part in (scales, offsets)]
-    return [pack_nibbles(np.ascontiguousarray(nibbles.numpy())), *halves]
+    nibbles: torch.Tensor
+    scales: torch.Tensor
+    offsets: torch.Tensor
+    group_size: int
+
+    def floats(self) -> torch.Tensor:
+        groups = _groups(self.nibbles, self.group_size)
+        values = groups.mul_(self.scales[..., None]).add_(self.offsets[..., None])
+        return values.flatten(1)[:, : self.nibbles.shape[1]]
+
+    def arrays(self) -> Arrays:
+        padded = np.pad(
+            self.nibbles.numpy(), [(0, 0), (0, -self.nibbles.shape[1] % self.group_size)]
+        )
+        return [pack_nibbles(padded), self.scales.half().numpy(), self.offsets.half().numpy()]
+
+
+def quantise(rows: torch.Tensor, scheme: Scheme) -> Arrays:
+    """To nearest, with 8 bits or more."""
+    groups = _groups(rows, scheme.group_size)
+    if scheme.bits >= 16:
+        return [(groups.half() if scheme.bits == 16 else groups).flatten(1).numpy()]
+    scales = _to_scale(groups.abs().amax(-1, keepdim=True) / 127)
+    values = (groups / scales).round_().clamp_(-127, 127).to(torch.int8)
+    return [values.flatten(1).numpy(), scales[..., 0].half().numpy()]
+
+
+def nearest_int4(
+    rows: torch.Tensor, group_size: int, importance: torch.Tensor | None = None
+) -> Int4:
+    """`importance` is the mean square of each input."""
+    groups, inputs = _groups(rows, group_size), rows.shape[1]
+    weights = torch.ones(inputs) if importance is None else importance
+    scales, offsets = fit_int4(groups, _groups(weights[None], group_size)[0])
+    nibbles = nibbles_of(groups, scales, offsets).flatten(1)[:, :inputs].to(torch.uint8)
+    return Int4(nibbles, scales[..., 0], offsets[..., 0], group_size)
+
+
+def _groups(rows: torch.Tensor, size: int) -> torch.Tensor:
+    padded = torch.nn.functional.pad(rows.float(), (0, -rows.shape[1] % size))
+    return padded.reshape(len(rows), -1, size)
 
 
 def _to_scale(exact: torch.Tensor) -> torch.Tensor:
@@ -87,12 +111,14 @@ def _to_scale(exact: torch.Tensor) -> torch.Tensor:
     return torch.where(exact < 2.0**-14, subnormal, exact.half().float())
 
 
-def _nibbles(groups: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+def nibbles_of(groups: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     return ((groups - offsets) / scales).round_().clamp_(0, 15)
 
 
-def _fit_int4(groups: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def fit_int4(groups: torch.Tensor, importance: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Tries several grids, refits each by weighted least squares, and keeps each group's best."""
+    weights = (importance / importance.mean()).nan_to_num(1) + _IMPORTANCE_FLOOR
+    weights /= weights.sum(-1, keepdim=True)
 
     def mean(x: torch.Tensor) -> torch.Tensor:
         return (x * weights).sum(-1, keepdim=True)
@@ -102,7 +128,7 @@ def _fit_int4(groups: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor
     fits = []
     for levels in _INT4_LEVELS:
         step = ((high - low) / levels).clamp_(min=_SMALLEST_HALF)
-        nibbles = _nibbles(groups, step, (high + low) / 2 - 7.5 * step)
+        nibbles = nibbles_of(groups, step, (high + low) / 2 - 7.5 * step)
         mean_nibble = mean(nibbles)
         centred = nibbles - mean_nibble
         scales = _to_scale(mean(centred * (groups - mean_weight)) / (mean(centred**2) + 1e-12))

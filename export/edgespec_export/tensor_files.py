@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import safetensors.torch
@@ -16,15 +16,42 @@ from edgespec_export.refusals import damaged_file, missing_file
 # Many repositories hold the weights twice, so the second kind is fetched only if need be.
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_MAPPED_BYTES = 1 << 29
 
 
-def read_tensors(folder: Folder, names: Sequence[str] = MODEL_FILES) -> dict[str, torch.Tensor]:
-    """The tensors are mapped, not read, so only those in use take memory."""
-    tensors: dict[str, torch.Tensor] = {}
-    for name in _fetch(folder, names):
-        tensors |= _read_file(folder.path / name)
-    # Old checkpoints store these, and transformers computes them from the config all the same.
-    return {n: t.detach() for n, t in tensors.items() if not n.endswith("rotary_emb.inv_freq")}
+def read_tensors(folder: Folder, names: Sequence[str] = MODEL_FILES) -> Mapping[str, torch.Tensor]:
+    return _MappedTensors([folder.path / name for name in _fetch(folder, names)])
+
+
+class _MappedTensors(Mapping[str, torch.Tensor]):
+    """Pages that were read stay in memory while they are mapped, so files are mapped anew."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._files = {path: _read_file(path) for path in paths}
+        # Old checkpoints store inv_freq, and transformers computes it from the config all the same.
+        self._paths = {
+            name: path
+            for path, tensors in self._files.items()
+            for name in tensors
+            if not name.endswith("rotary_emb.inv_freq")
+        }
+        self._bytes_given = 0
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        path = self._paths[name]
+        if self._bytes_given > _MAPPED_BYTES:
+            self._files = {p: t for p, t in self._files.items() if p.suffix != ".safetensors"}
+            self._bytes_given = 0
+        if path not in self._files:
+            self._files[path] = _read_file(path)
+        self._bytes_given += self._files[path][name].nbytes
+        return self._files[path][name].detach()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
 
 
 def _fetch(folder: Folder, names: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """With fp32 weights, a bundle computes what transformers does."""
 
+import json
 import shutil
 
 import numpy as np
@@ -323,3 +324,30 @@ def test_greedy_text_equals_transformers_on_a_real_model(smol_fp32, prompt, opti
             result = model.generate(prompt, max_tokens=100, **options)
         assert result.text == tokenizer.decode(expected, skip_special_tokens=True)
         assert result.token_ids + [2] * (result.finish_reason == "stop") == expected
+
+
+@pytest.mark.exhaustive
+def test_granite_4_answers_and_calls_tools_as_in_transformers(tmp_path):
+    name = "ibm-granite/granite-4.0-350m"
+    export_bundle(name, tmp_path / "bundle", "fp32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    weather = {"name": "get_weather", "description": "The weather now.", "parameters": city}
+    for prompt, tools in [
+        ("Explain what a servo motor does.", None),
+        ("What is the weather in Oslo?", [{"type": "function", "function": weather}]),
+    ]:
+        messages = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=True, return_tensors="pt"
+        )
+        output = original.generate(**inputs, max_new_tokens=60, do_sample=False)
+        expected = output[0, inputs["input_ids"].shape[1] :].tolist()
+        with edgespec.load(tmp_path / "bundle", tree_size=4) as model:
+            result = model.generate(messages, tools=tools, max_tokens=60)
+        assert result.prompt_tokens == inputs["input_ids"].shape[1]
+        assert result.token_ids == [token for token in expected if token != tokenizer.eos_token_id]
+    assert [(c.name, json.loads(c.arguments)) for c in result.tool_calls] == [
+        ("get_weather", {"city": "Oslo"})
+    ]

@@ -3,12 +3,15 @@ import pytest
 import torch
 
 from edgespec.bundle.tensors import Matrix, WeightFile, WeightWriter
-from edgespec_export.quantise import INT4, INT8, Scheme, quantise, scheme_for
+from edgespec_export.quantise import INT4, INT8, Scheme, nearest_int4, quantise, scheme_for
 
 
 def round_trip(rows, scheme, folder, importance=None):
     writer = WeightWriter(folder / "weights.bin")
-    arrays = quantise(torch.tensor(rows), scheme, importance)
+    if scheme.bits == 4:
+        arrays = nearest_int4(torch.tensor(rows), scheme.group_size, importance).arrays()
+    else:
+        arrays = quantise(torch.tensor(rows), scheme)
     assert sum(array.nbytes for array in arrays) == scheme.bytes_for(*rows.shape)
     tensors = [writer.write("tensor", array) for array in arrays]
     matrix = Matrix(scheme.bits, scheme.group_size, rows.shape[1], *tensors)

@@ -79,6 +79,10 @@ def _byte_level_definition():
     return tokenizer.to_str()
 
 
+def encode(text):
+    return tokenizers.Tokenizer.from_str(_byte_level_definition()).encode(text).ids
+
+
 def save_byte_level_tokenizer(folder, template=CHATML):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer.from_str(_byte_level_definition()),
