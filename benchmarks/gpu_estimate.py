@@ -6,7 +6,7 @@ python -m benchmarks.gpu_estimate
 import math
 from dataclasses import dataclass, replace
 
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.backends.cuda.driver import Gpu
 from edgespec.backends.cuda.kv_cache import kv_cache_bytes
 from edgespec.backends.cuda.layout import TILE_OUTPUTS, Layout
@@ -45,7 +45,7 @@ class Estimate:
 
 
 def estimate(shape: Shape, gpu: Gpu) -> Estimate:
-    step = StepShape.of(gpu, CONTEXT + ATTENTION_SPLIT, _CACHE_BITS)(Tuning.default(gpu, False), 1)
+    step = StepShape.of(gpu, CONTEXT + KV_BLOCK_TOKENS, _CACHE_BITS)(Tuning.default(gpu, False), 1)
     operators = _operators(shape)
     plan = plan_of(Graph(tuple(operators.values()), _CACHE_BITS))
     bytes_read, launches, working = 0, _OTHER_LAUNCHES, {}
@@ -57,7 +57,7 @@ def estimate(shape: Shape, gpu: Gpu) -> Estimate:
             bytes_read += repeats * kv_cache_bytes(op, CONTEXT, _CACHE_BITS)
             sharing, *others = next(each.grid for each in made if each.kernel.startswith("attend"))
             # The step's own row begins another KV block.
-            working[name] = min(sharing, CONTEXT // ATTENTION_SPLIT + 1) * math.prod(others)
+            working[name] = min(sharing, CONTEXT // KV_BLOCK_TOKENS + 1) * math.prod(others)
         elif op.kind is not Embed:
             bytes_read += repeats * op.weight.bytes
             working[name] = math.prod(made[0].grid)

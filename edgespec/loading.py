@@ -2,7 +2,7 @@
 
 import contextlib
 
-from edgespec.backends.base import ATTENTION_SPLIT, Backend
+from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
 from edgespec.device.host import available_memory, require_memory
 from edgespec.load_options import DrafterChoice, LoadOptions, Location, fixed_tree_size
 from edgespec.model import Model
@@ -72,7 +72,7 @@ def open_factory(bundle: Location, options: LoadOptions) -> ModelFactory:
 
 def _prefix_bytes(megabytes: int | str, backend: Backend) -> int:
     if isinstance(megabytes, str):
-        one_context = backend.split_bytes() * -(-backend.context // ATTENTION_SPLIT)
+        one_context = backend.kv_block_bytes() * -(-backend.context // KV_BLOCK_TOKENS)
         return min(one_context, available_memory() // 4)
     require_memory(megabytes * 10**6, "Saved prefixes", "lower prefix_cache_mb")
     return megabytes * 10**6

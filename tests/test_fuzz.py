@@ -194,15 +194,15 @@ def test_wild_calls_to_the_model(rounds, tmp_path):
     a = Arguments(0)
     model = RandomModel(tmp_path, 8).add_attention().add_mlp().finish()
     backend = model.backend(binding.supported_isas()[0], context=140)
-    split = np.zeros(backend.split_bytes(), np.uint8)
+    kv_block = np.zeros(backend.kv_block_bytes(), np.uint8)
     calls = [
         lambda: backend.verify(a.tree()),
         lambda: backend.prefill(a.tokens(), a.number(3)),
         lambda: backend.keep(range(a.number(4) % 600)),
         lambda: backend.rewind(a.number(140)),
         lambda: backend.logits(a.number(4)),
-        lambda: backend.save_split(a.number(2), split),
-        lambda: backend.restore_split(a.number(150), split),
+        lambda: backend.save_kv_block(a.number(2), kv_block),
+        lambda: backend.restore_kv_block(a.number(150), kv_block),
     ]
     call_at_random(calls, a.chance, 50 * rounds)
 

@@ -8,7 +8,7 @@ from benchmarks.gpu_probe.lab import Lab
 from benchmarks.gpu_probe.session import Session
 from edgespec.backends.cuda import compiler, driver
 from edgespec.backends.cuda.device import Device, Launch
-from edgespec.backends.cuda.memory import KERNELS_OF_EVERY_MODEL, Needs
+from edgespec.backends.cuda.memory import KERNELS_OF_EVERY_MODEL, MemoryPlan
 from edgespec.backends.cuda.packing import plan_of
 
 _IN_LOG = {"registers": r"Used (\d+) registers", "spilled_bytes": r"(\d+) bytes spill stores"}
@@ -25,7 +25,7 @@ def take_inventory(session: Session) -> None:
     launches: dict[str, Launch] = {}
     for name in sizes.shapes:
         plan = plan_of(lab.model(name).graph)
-        launches |= Needs.of(plan, gpu, sizes.capacity, lab.tunings_for(plan)).launches
+        launches |= MemoryPlan.of(plan, gpu, sizes.capacity, lab.tunings_for(plan)).launches
     cubins = lab.cubins({*launches, *KERNELS_OF_EVERY_MODEL})
     kernels: dict[str, dict[str, int]] = {kernel: {} for kernel in cubins}
     with contextlib.closing(Device(gpu)) as device, device.current():

@@ -9,8 +9,8 @@ import numpy as np
 
 from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.device import Device, Launch
+from edgespec.backends.cuda.executor import PlanExecutor
 from edgespec.backends.cuda.tuning import Tuning
-from edgespec.backends.cuda.walker import PlanWalker
 from edgespec.bundle.ops import Head, Linear, TreeAttention
 from edgespec.decoding.row_costs import bushy_tree
 from edgespec.selftest.timing import take_turns
@@ -80,9 +80,9 @@ def graph_timer(device: Device, launches: Iterable[Launch]) -> Timer:
 
 def part_timer(backend: GpuBackend, rows: int, kind: str, tuning: Tuning | None = None) -> Timer:
     """Of one kind of operator over all layers, whose weights together are too large for L2."""
-    assert isinstance(backend.walker, PlanWalker)
+    assert isinstance(backend.executor, PlanExecutor)
     tuning = tuning or backend.tuning
-    by_operator = backend.walker.launches(backend.shape(tuning, tuning.graph_for(rows)))
+    by_operator = backend.executor.launches(backend.shape(tuning, tuning.graph_for(rows)))
     pairs = zip(backend.plan.operators, by_operator, strict=True)
     first, *others = (each for op, some in pairs if op.kind is KINDS[kind] for each in some)
     return graph_timer(backend.device, [replace(first, overlaps=False), *others])

@@ -14,14 +14,14 @@ from edgespec.native import binding
 from edgespec.sampling import Rule, Sampling
 from edgespec.tree import MAX_TREE_ROWS, Predictions, Tree
 
-# Attention sums runs of this many positions apart, so checks must cross a multiple of it.
-ATTENTION_SPLIT = 128
+# Attention sums each KV block apart, so checks must cross the end of one.
+KV_BLOCK_TOKENS = 128
 
 
 def cache_slots(context: int) -> int:
     """Whole KV blocks. A tree takes a slot per row, so it may reach past the last position."""
     slots = context + MAX_TREE_ROWS
-    return slots + -slots % ATTENTION_SPLIT
+    return slots + -slots % KV_BLOCK_TOKENS
 
 
 class Backend(ABC):
@@ -128,16 +128,16 @@ class Backend(ABC):
         """Forgets all but the first `length` tokens of the cache."""
 
     @abstractmethod
-    def split_bytes(self) -> int:
-        """Of the keys and values of ATTENTION_SPLIT positions."""
+    def kv_block_bytes(self) -> int:
+        """Of the keys and values of KV_BLOCK_TOKENS positions."""
 
     @abstractmethod
-    def save_split(self, split: int, to: NDArray[np.uint8]) -> None:
-        """Copies a split of the cache, which may be partly filled."""
+    def save_kv_block(self, kv_block: int, to: NDArray[np.uint8]) -> None:
+        """Copies a KV block of the cache, which may be partly filled."""
 
     @abstractmethod
-    def restore_split(self, length: int, saved: NDArray[np.uint8]) -> None:
-        """Puts back the split that holds the last of `length` tokens, and ends the cache there."""
+    def restore_kv_block(self, length: int, saved: NDArray[np.uint8]) -> None:
+        """Puts back the KV block with the last of `length` tokens, and ends the cache there."""
 
     @abstractmethod
     def close(self) -> None:

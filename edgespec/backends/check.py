@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from edgespec.backends.base import ATTENTION_SPLIT, Backend
+from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
 from edgespec.backends.builder import Builder
 from edgespec.bundle.known_answer import known_answer_error
 from edgespec.bundle.manifest import Manifest
@@ -12,8 +12,8 @@ from edgespec.errors import BackendError, OptionError
 from edgespec.sampling import Rule, Sampling
 from edgespec.tree import Tree
 
-# The tree starts just before a split, and its kept path is never in the cache's own order.
-_CONTEXT = ATTENTION_SPLIT - 2
+# The tree starts just before a KV block ends, and its kept path is never in the cache's own order.
+_CONTEXT = KV_BLOCK_TOKENS - 2
 _PARENTS = [-1, 0, 0, 1, 2, 2, 4, 5, 7]
 _SIDE_PATH = [0, 2, 5, 7, 8]
 _SAMPLINGS = (Sampling(), Sampling(2.0, seed=1), Sampling(2.0, top_k=40, top_p=0.9, seed=2))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS
 
 _CHAIN_LOGIT_ROWS = 16
@@ -52,18 +52,18 @@ class Cursor:
             raise ValueError("the cache cannot be rewound to a greater length")
         self.length, self._parents, self._with_logits = length, (), range(0)
 
-    def check_reaches(self, split: int) -> None:
-        if not 0 <= split * ATTENTION_SPLIT < self.length:
-            raise ValueError("the cache does not reach that split")
+    def check_reaches(self, kv_block: int) -> None:
+        if not 0 <= kv_block * KV_BLOCK_TOKENS < self.length:
+            raise ValueError("the cache does not reach that KV block")
 
     def restore(self, length: int) -> int:
-        """Returns the split."""
-        split = (length - 1) // ATTENTION_SPLIT
-        if not 1 <= length <= self._context or split * ATTENTION_SPLIT > self.length:
-            raise ValueError("the cache does not reach that split")
+        """Returns the KV block."""
+        kv_block = (length - 1) // KV_BLOCK_TOKENS
+        if not 1 <= length <= self._context or kv_block * KV_BLOCK_TOKENS > self.length:
+            raise ValueError("the cache does not reach that KV block")
         self.length = length
         self.rewind(length)
-        return split
+        return kv_block
 
     def drop_logits(self) -> None:
         self._with_logits = range(0)

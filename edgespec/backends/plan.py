@@ -1,4 +1,4 @@
-"""The graph walk: gives each value a buffer, and each operator a record for native code."""
+"""Gives each value of a graph a buffer, and each operator a record for native code."""
 
 import ctypes
 import functools

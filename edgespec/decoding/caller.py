@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.tree import common_length
 
 
@@ -26,7 +26,7 @@ class Caller:
         # The cache never has an answer's closing token, nor the last one of an answer that was cut.
         if common == len(known) and any(t in self.borders for t in wanted[common : common + 2]):
             return common
-        whole = common - common % ATTENTION_SPLIT
+        whole = common - common % KV_BLOCK_TOKENS
         return next((n for n in range(common, whole, -1) if wanted[n - 1] in self.borders), whole)
 
 

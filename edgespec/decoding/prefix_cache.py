@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.backends.base import ATTENTION_SPLIT, Backend
+from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
 from edgespec.decoding.caller import Caller
 
 
@@ -32,7 +32,7 @@ class PrefixCache:
 
     def __init__(self, backend: Backend, limit_bytes: int) -> None:
         self._backend = backend
-        size = backend.split_bytes() if limit_bytes else 0
+        size = backend.kv_block_bytes() if limit_bytes else 0
         # Not zeros, whose pages would be taken only when they are written.
         self._memory = np.ones((limit_bytes // size if size else 0, size), np.uint8)
         self.clear()
@@ -60,7 +60,7 @@ class PrefixCache:
         self._backend.rewind(length)
         for block, end in ends.items():
             if end > length:
-                self._backend.restore_split(end, block.memory)
+                self._backend.restore_kv_block(end, block.memory)
                 length = end
         return length
 
@@ -70,24 +70,24 @@ class PrefixCache:
         A match that may not be reused counts for nothing, or evictions would give it away.
         """
         ends, block = {}, self._root
-        for start in range(0, len(tokens), ATTENTION_SPLIT):
+        for start in range(0, len(tokens), KV_BLOCK_TOKENS):
             # With the tokens that show whether a message ends there.
-            piece = tokens[start : start + ATTENTION_SPLIT + 1]
+            piece = tokens[start : start + KV_BLOCK_TOKENS + 1]
             own = [child for child in block.children if child.owner == caller.name]
             lengths = [caller.reusable(child.tokens, piece) for child in own]
             if not any(lengths):
                 break
             block = own[lengths.index(max(lengths))]
             ends[block] = start + max(lengths)
-            if max(lengths) < ATTENTION_SPLIT:
+            if max(lengths) < KV_BLOCK_TOKENS:
                 break
         return ends
 
     def _save(self, tokens: list[int], owner: str | None, spared: list[_Block]) -> None:
         path: list[_Block] = []
         parent = self._root
-        for index, start in enumerate(range(0, len(tokens), ATTENTION_SPLIT)):
-            piece = tokens[start : start + ATTENTION_SPLIT]
+        for index, start in enumerate(range(0, len(tokens), KV_BLOCK_TOKENS)):
+            piece = tokens[start : start + KV_BLOCK_TOKENS]
             # A longer KV block does not stand in: that would show that it starts with this piece.
             block = next(
                 (c for c in parent.children if (c.owner, c.tokens) == (owner, piece)), None
@@ -95,7 +95,7 @@ class PrefixCache:
             if block is None:
                 if not self._make_room({*spared, *path}):
                     break
-                self._backend.save_split(index, self._free[-1])
+                self._backend.save_kv_block(index, self._free[-1])
                 block = _Block(piece, owner, parent, self._free.pop())
                 parent.children.append(block)
             path.append(parent := block)

@@ -82,9 +82,9 @@ _CHECKED_FUNCTIONS = {
     "es_cpu_step": [_POINTER, _POINTER, _POINTER, _INT, _INT, _POINTER, _POINTER],
     "es_cpu_keep": [_POINTER, _POINTER, _INT],
     "es_cpu_rewind": [_POINTER, _INT],
-    "es_cpu_split_bytes": [_POINTER, _POINTER],
-    "es_cpu_save_split": [_POINTER, _INT, _POINTER],
-    "es_cpu_restore_split": [_POINTER, _INT, _POINTER],
+    "es_cpu_kv_block_bytes": [_POINTER, _POINTER],
+    "es_cpu_save_kv_block": [_POINTER, _INT, _POINTER],
+    "es_cpu_restore_kv_block": [_POINTER, _INT, _POINTER],
     "es_cpu_logits": [_POINTER, _INT, _POINTER],
     "es_cpu_experts_read": [_POINTER, _POINTER],
     "es_cpu_seconds": [_POINTER, _POINTER],
@@ -265,18 +265,18 @@ class CpuModel:
     def rewind(self, length: int) -> None:
         self._library.es_cpu_rewind(self._open_handle(), length)
 
-    def split_bytes(self) -> int:
+    def kv_block_bytes(self) -> int:
         count = c_int64()
-        self._library.es_cpu_split_bytes(self._open_handle(), byref(count))
+        self._library.es_cpu_kv_block_bytes(self._open_handle(), byref(count))
         return count.value
 
-    def save_split(self, split: int, to: NDArray[np.uint8]) -> None:
-        address = _address(to, np.uint8, (self.split_bytes(),))
-        self._library.es_cpu_save_split(self._open_handle(), *_ints([split]), address)
+    def save_kv_block(self, kv_block: int, to: NDArray[np.uint8]) -> None:
+        address = _address(to, np.uint8, (self.kv_block_bytes(),))
+        self._library.es_cpu_save_kv_block(self._open_handle(), *_ints([kv_block]), address)
 
-    def restore_split(self, length: int, saved: NDArray[np.uint8]) -> None:
-        address = _address(saved, np.uint8, (self.split_bytes(),))
-        self._library.es_cpu_restore_split(self._open_handle(), *_ints([length]), address)
+    def restore_kv_block(self, length: int, saved: NDArray[np.uint8]) -> None:
+        address = _address(saved, np.uint8, (self.kv_block_bytes(),))
+        self._library.es_cpu_restore_kv_block(self._open_handle(), *_ints([length]), address)
 
     def logits(self, row: int) -> NDArray[np.float32]:
         address = c_void_p()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from edgespec.backends.base import ATTENTION_SPLIT, Backend
+from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
 from edgespec.backends.builder import Builder
 from edgespec.backends.check import chooses_as_the_host
 from edgespec.bundle.tensors import WEIGHT_BITS
@@ -28,7 +28,7 @@ from edgespec.tree import MAX_TREE_ROWS
 # One for each size of kernel.
 _ROWS = (1, 7, 16, 31, MAX_TREE_ROWS, MAX_TREE_ROWS + 6)
 _FEW_TOKENS = 96
-_CONTEXT = 3 * ATTENTION_SPLIT
+_CONTEXT = 3 * KV_BLOCK_TOKENS
 _NEW_TOKENS = 48
 _SMALL_EXPERTS = (ExpertShape(7, 24), ExpertShape(4, 40, top_k=2))
 # What rounding activations to int8 costs a random operator, and the small model.
@@ -63,7 +63,7 @@ def all_checks(builder: Builder, shape: Shape) -> Iterator[Check]:
     for weights, bits in WEIGHT_BITS.items():
         make = functools.partial(small.model, bits=bits)
         limit = builder.tolerance(weights).at(_ROUNDING_OF_MODEL)
-        run = functools.partial(_against_reference, builder, make, ATTENTION_SPLIT - 5, limit)
+        run = functools.partial(_against_reference, builder, make, KV_BLOCK_TOKENS - 5, limit)
         yield Check("Whole model", weights, sizes, run)
     yield Check("Speculation", "int8", sizes, functools.partial(_speculation, builder, small))
 
@@ -125,7 +125,7 @@ def _operators(
         yield "SparseExperts", f"{routing} of {layer.experts} x {layer.width} x {width}", make, 0
     if bits >= 16:
         sizes = f"{shape.heads} heads, {shape.kv_heads} KV heads of {shape.head_dim}"
-        yield "TreeAttention", sizes, attention, 2 * ATTENTION_SPLIT - 5
+        yield "TreeAttention", sizes, attention, 2 * KV_BLOCK_TOKENS - 5
 
 
 def _expert_layers(shape: Shape) -> list[tuple[int, ExpertShape]]:
@@ -165,7 +165,7 @@ def _speculation(builder: Builder, shape: Shape, folder: Path) -> Outcome:
     for layer in _SMALL_EXPERTS:
         model.add_attention(shape.heads, shape.kv_heads, shape.head_dim, True).add_experts(layer)
         model.add_mlp(shape.inner)
-    prompt = model.random.integers(_FEW_TOKENS, size=ATTENTION_SPLIT - _NEW_TOKENS // 2).tolist()
+    prompt = model.random.integers(_FEW_TOKENS, size=KV_BLOCK_TOKENS - _NEW_TOKENS // 2).tolist()
     samplings = {
         "greedy": Sampling(),
         "seeded": Sampling(temperature=0.3, top_k=20, top_p=0.9, repetition_penalty=1.1, seed=1),

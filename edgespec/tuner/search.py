@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from edgespec.backends.cuda import compiler
 from edgespec.backends.cuda.backend import GpuBackend
-from edgespec.backends.cuda.memory import Needs
+from edgespec.backends.cuda.executor import PlanExecutor
+from edgespec.backends.cuda.memory import MemoryPlan
 from edgespec.backends.cuda.operands import StepShape
 from edgespec.backends.cuda.tuning import Tuning
-from edgespec.backends.cuda.walker import PlanWalker
 from edgespec.decoding.row_costs import grow_likely_tree, warm_up
 from edgespec.errors import BackendError
 from edgespec.sampling import GREEDY
@@ -41,8 +41,8 @@ class Search:
         text: Sequence[int],
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        assert isinstance(backend.walker, PlanWalker)
-        self._backend, self._walker, self._clock = backend, backend.walker, clock
+        assert isinstance(backend.executor, PlanExecutor)
+        self._backend, self._executor, self._clock = backend, backend.executor, clock
         self._launch_digests: dict[StepShape, bytes] = {}
         self._past = min(_MOST_PAST, backend.context // 2)
         length = self._past + min(MAX_CHUNK_ROWS, backend.context - self._past)
@@ -100,7 +100,7 @@ class Search:
         shape = self._backend.shape(tuning, tuning.graph_for(rows))
         overlaps = shape.tuning.overlaps and shape.gpu.overlaps_kernels
         if shape not in self._launch_digests:
-            launches = itertools.chain(*self._walker.launches(shape))
+            launches = itertools.chain(*self._executor.launches(shape))
             facts = [(each.kernel, each.grid, bytes(each.arguments)) for each in launches]
             self._launch_digests[shape] = hashlib.sha256(repr(facts).encode()).digest()
         chunk = min(tuning.prefill_rows, len(self._prompt))
@@ -125,7 +125,7 @@ class Search:
     def _load_kernels(self, field: list[Tuning]) -> None:
         backend, device = self._backend, self._backend.device
         is_dense = backend.shape(backend.tuning, 1).dense_experts
-        needed = Needs.of(backend.plan, device.gpu, 1, field, is_dense).launches
+        needed = MemoryPlan.of(backend.plan, device.gpu, 1, field, is_dense).launches
         if not (missing := set(needed) - device.kernels):
             return
         with device.current():

@@ -45,16 +45,16 @@ int es_cpu_rewind(EsCpuModel* model, int32_t length) {
   return guarded([&] { model->rewind(length); });
 }
 
-int es_cpu_split_bytes(const EsCpuModel* model, int64_t* bytes) {
-  return guarded([&] { *bytes = model->split_bytes(); });
+int es_cpu_kv_block_bytes(const EsCpuModel* model, int64_t* bytes) {
+  return guarded([&] { *bytes = model->kv_block_bytes(); });
 }
 
-int es_cpu_save_split(const EsCpuModel* model, int32_t split, void* to) {
-  return guarded([&] { model->save_split(split, to); });
+int es_cpu_save_kv_block(const EsCpuModel* model, int32_t kv_block, void* to) {
+  return guarded([&] { model->save_kv_block(kv_block, to); });
 }
 
-int es_cpu_restore_split(EsCpuModel* model, int32_t length, const void* from) {
-  return guarded([&] { model->restore_split(length, from); });
+int es_cpu_restore_kv_block(EsCpuModel* model, int32_t length, const void* from) {
+  return guarded([&] { model->restore_kv_block(length, from); });
 }
 
 int es_cpu_logits(const EsCpuModel* model, int32_t row, const float** logits) {

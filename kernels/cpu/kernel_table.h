@@ -12,11 +12,11 @@ namespace edgespec {
 
 using Half = uint16_t;
 
-constexpr int kLanes = 16;   // outputs in a panel of weights; keys in a tile
-constexpr int kBlock = 32;   // inputs that are multiplied at a time
-constexpr int kSplit = 128;  // positions whose attention is summed in one run
+constexpr int kLanes = 16;     // outputs in a panel of weights; keys in a tile
+constexpr int kBlock = 32;     // inputs that are multiplied at a time
+constexpr int kKvBlock = 128;  // positions whose attention is summed in one run
 constexpr int kMaxHeadDim = 256;
-constexpr int kQueryBlock = 24;  // queries that share one pass over a split
+constexpr int kQueryBlock = 24;  // queries that share one pass over a KV block
 
 ES_INLINE constexpr int count_of(int size, int unit) { return (size + unit - 1) / unit; }
 ES_INLINE constexpr int round_up(int size, int unit) { return count_of(size, unit) * unit; }
@@ -108,19 +108,19 @@ struct RowPlace {
   uint8_t path[ES_MAX_TREE_ROWS];  // indexed by depth
 };
 
-// One layer's keys and values. One head's part of a split of 128 slots is contiguous:
+// One layer's keys and values. One head's part of a KV block of 128 slots is contiguous:
 //   keys    [8 tiles][head_dim][16 slots], so that a score never crosses lanes
 //   values  [head_dim / 16][128 slots][16]
 //   scales  [2][128] floats: the powers of two that keep keys and values within fp16
 struct KvCache {
   uint8_t* data;
-  size_t split_stride;
+  size_t kv_block_stride;
   int bits, heads, head_dim;
 
   ES_INLINE int padded_dim() const { return round_up(head_dim, kLanes); }
-  ES_INLINE size_t key_bytes() const { return size_t{kSplit} * head_dim * bits / 8; }
-  ES_INLINE size_t value_bytes() const { return size_t{kSplit} * padded_dim() * bits / 8; }
-  ES_INLINE size_t head_bytes() const { return key_bytes() + value_bytes() + 2 * kSplit * 4; }
+  ES_INLINE size_t key_bytes() const { return size_t{kKvBlock} * head_dim * bits / 8; }
+  ES_INLINE size_t value_bytes() const { return size_t{kKvBlock} * padded_dim() * bits / 8; }
+  ES_INLINE size_t head_bytes() const { return key_bytes() + value_bytes() + 2 * kKvBlock * 4; }
 };
 
 struct AttentionJob {
@@ -175,11 +175,11 @@ struct KernelTable {
 
   // Norm and RoPE for one row and KV head. Stores its key and value in slot past + row.
   void (*write_kv)(const AttentionJob& job, int kv_head, int row);
-  void (*attend_split)(const AttentionJob& job, QueryRange range, int split,
-                       PartialAttention* partials);
-  // Folds a split's partials into those of the splits before it.
-  void (*merge_split)(const AttentionJob& job, QueryRange range, int split,
-                      const PartialAttention* partials, PartialAttention* totals);
+  void (*attend_kv_block)(const AttentionJob& job, QueryRange range, int kv_block,
+                          PartialAttention* partials);
+  // Folds a KV block's partials into those of the KV blocks before it.
+  void (*merge_kv_block)(const AttentionJob& job, QueryRange range, int kv_block,
+                         const PartialAttention* partials, PartialAttention* totals);
   void (*finish_attention)(const AttentionJob& job, QueryRange range,
                            const PartialAttention* totals);
   void (*move_kv)(const KvCache& cache, int kv_head, int from_slot, int to_slot);

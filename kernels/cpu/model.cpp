@@ -33,13 +33,13 @@ CpuModel::CpuModel(Plan plan, const KernelTable& kernels, int threads, int conte
       context_(context),
       pool_(threads),
       // A tree takes a slot per row, so it may reach past the last position.
-      cache_memory_(count_of(context + ES_MAX_TREE_ROWS, kSplit) * plan_.cache_split_bytes),
+      cache_memory_(count_of(context + ES_MAX_TREE_ROWS, kKvBlock) * plan_.cache_kv_block_bytes),
       buffers_(plan_.buffers * kChunk * plan_.row_stride * sizeof(float)),
       activations_(kChunk * plan_.activation_row_bytes),
       queries_(kChunk * plan_.row_stride * sizeof(float)),
       rotations_(kChunk * kMaxHeadDim * sizeof(float)),
       partials_(sizeof(PartialAttention) * kQueryBlock * enough_query_blocks() *
-                count_of(context, kSplit)),
+                count_of(context, kKvBlock)),
       logits_(sizeof(float) * ES_MAX_TREE_ROWS * logit_stride()),
       parents_(kChunk),
       places_(kChunk) {
@@ -50,7 +50,7 @@ CpuModel::CpuModel(Plan plan, const KernelTable& kernels, int threads, int conte
     const auto* op = std::get_if<TreeAttention>(&any);
     if (!op) continue;
     caches_.push_back(
-        {next, plan_.cache_split_bytes, plan_.cache_bits, op->kv_heads, op->head_dim});
+        {next, plan_.cache_kv_block_bytes, plan_.cache_bits, op->kv_heads, op->head_dim});
     next += op->kv_heads * caches_.back().head_bytes();
   }
 }
@@ -203,7 +203,7 @@ void CpuModel::attention(const TreeAttention& op, const KvCache& cache) {
     for (int row = 0; row < rows_; ++row) kernels_.write_kv(job, kv_head, row);
   });
 
-  const int queries = rows_ * job.group(), splits = count_of(longest_row_, kSplit);
+  const int queries = rows_ * job.group(), kv_blocks = count_of(longest_row_, kKvBlock);
   const int blocks_per_head = count_of(queries, kQueryBlock);
   const int blocks = cache.heads * blocks_per_head, block_size = std::min(queries, kQueryBlock);
   const auto range_of = [&](int block) {
@@ -212,30 +212,30 @@ void CpuModel::attention(const TreeAttention& op, const KvCache& cache) {
   };
 
   // Both schedules fold the same partials in the same order.
-  if (splits == 1 || blocks >= enough_query_blocks()) {
+  if (kv_blocks == 1 || blocks >= enough_query_blocks()) {
     pool_.parallel(blocks, [&](int block) {
       const QueryRange range = range_of(block);
       PartialAttention totals[kQueryBlock], partials[kQueryBlock];
-      kernels_.attend_split(job, range, 0, totals);
-      for (int split = 1; split < splits; ++split) {
-        kernels_.attend_split(job, range, split, partials);
-        kernels_.merge_split(job, range, split, partials, totals);
+      kernels_.attend_kv_block(job, range, 0, totals);
+      for (int kv_block = 1; kv_block < kv_blocks; ++kv_block) {
+        kernels_.attend_kv_block(job, range, kv_block, partials);
+        kernels_.merge_kv_block(job, range, kv_block, partials, totals);
       }
       kernels_.finish_attention(job, range, totals);
     });
     return;
   }
-  const auto partials_of = [&](int block, int split) {
-    return partials_.as<PartialAttention>() + size_t(block * splits + split) * block_size;
+  const auto partials_of = [&](int block, int kv_block) {
+    return partials_.as<PartialAttention>() + size_t(block * kv_blocks + kv_block) * block_size;
   };
-  pool_.parallel(blocks * splits, [&](int task) {
-    const int block = task / splits, split = task % splits;
-    kernels_.attend_split(job, range_of(block), split, partials_of(block, split));
+  pool_.parallel(blocks * kv_blocks, [&](int task) {
+    const int block = task / kv_blocks, kv_block = task % kv_blocks;
+    kernels_.attend_kv_block(job, range_of(block), kv_block, partials_of(block, kv_block));
   });
   pool_.parallel(blocks, [&](int block) {
     PartialAttention* totals = partials_of(block, 0);
-    for (int split = 1; split < splits; ++split) {
-      kernels_.merge_split(job, range_of(block), split, partials_of(block, split), totals);
+    for (int kv_block = 1; kv_block < kv_blocks; ++kv_block) {
+      kernels_.merge_kv_block(job, range_of(block), kv_block, partials_of(block, kv_block), totals);
     }
     kernels_.finish_attention(job, range_of(block), totals);
   });
@@ -269,16 +269,17 @@ void CpuModel::rewind(int length) {
   rows_ = 0;
 }
 
-void CpuModel::save_split(int split, void* to) const {
-  require(split >= 0 && split < count_of(length_, kSplit), "the cache does not reach that split");
-  std::memcpy(to, cache_memory_.as<uint8_t>() + split * split_bytes(), split_bytes());
+void CpuModel::save_kv_block(int kv_block, void* to) const {
+  require(kv_block >= 0 && kv_block < count_of(length_, kKvBlock),
+          "the cache does not reach that KV block");
+  std::memcpy(to, cache_memory_.as<uint8_t>() + kv_block * kv_block_bytes(), kv_block_bytes());
 }
 
-void CpuModel::restore_split(int length, const void* from) {
-  require(length >= 1 && length <= context_ && (length - 1) / kSplit * kSplit <= length_,
-          "the cache does not reach that split");
-  const int split = (length - 1) / kSplit;
-  std::memcpy(cache_memory_.as<uint8_t>() + split * split_bytes(), from, split_bytes());
+void CpuModel::restore_kv_block(int length, const void* from) {
+  require(length >= 1 && length <= context_ && (length - 1) / kKvBlock * kKvBlock <= length_,
+          "the cache does not reach that KV block");
+  const int kv_block = (length - 1) / kKvBlock;
+  std::memcpy(cache_memory_.as<uint8_t>() + kv_block * kv_block_bytes(), from, kv_block_bytes());
   length_ = length;
   rows_ = 0;
 }

@@ -19,9 +19,9 @@ class CpuModel {
             int32_t* top_ids, float* top_probabilities);
   void keep(const int32_t* path, int count);
   void rewind(int length);
-  size_t split_bytes() const { return plan_.cache_split_bytes; }
-  void save_split(int split, void* to) const;
-  void restore_split(int length, const void* from);
+  size_t kv_block_bytes() const { return plan_.cache_kv_block_bytes; }
+  void save_kv_block(int kv_block, void* to) const;
+  void restore_kv_block(int length, const void* from);
   const float* logits(int row) const;
   int experts_read() const { return experts_ ? experts_->experts_read : 0; }
   void use_threads(int count);
@@ -52,14 +52,14 @@ class CpuModel {
   }
   int logit_stride() const { return stride_for(plan_.vocab_size); }
 
-  // With fewer blocks of queries than this, threads share out the splits of each.
+  // With fewer blocks of queries than this, threads share out the KV blocks of each.
   int enough_query_blocks() const { return 4 * pool_.threads(); }
 
   const Plan plan_;
   const KernelTable& kernels_;
   const int context_;
   ThreadPool pool_;
-  Pages cache_memory_;  // [split][layer][head], so that a short context touches few pages
+  Pages cache_memory_;  // [KV block][layer][head], so that a short context touches few pages
   Pages buffers_, activations_, queries_, rotations_, partials_, logits_;
   std::vector<KvCache> caches_;
   std::optional<ExpertRunner> experts_;

@@ -58,7 +58,7 @@ Operator read_tree_attention(Fields& fields, Plan& plan) {
           "attention does not fit its input");
   op.output = fields.output(op.heads * op.head_dim);
   const KvCache cache{nullptr, 0, plan.cache_bits, op.kv_heads, op.head_dim};
-  plan.cache_split_bytes += op.kv_heads * cache.head_bytes();
+  plan.cache_kv_block_bytes += op.kv_heads * cache.head_bytes();
   return op;
 }
 

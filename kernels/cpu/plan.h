@@ -26,7 +26,7 @@ struct Plan {
   int most_experts = 0;
   int most_projected = 0;  // the outputs of an expert's `up`
   size_t activation_row_bytes = 0;
-  size_t cache_split_bytes = 0;  // all layers' keys and values for one split
+  size_t cache_kv_block_bytes = 0;  // all layers' keys and values for one KV block
 };
 
 }  // namespace edgespec

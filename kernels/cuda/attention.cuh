@@ -1,12 +1,12 @@
 // Attention of a tree's rows over the context and their ancestors, in the manner of
 // FlashAttention-2.
 //
-// A block takes 64 queries of one KV head: the heads of a group, row after row. A warp owns 16 of
-// them as operand A, and keeps a split's scores in registers. The split's keys, and then its
-// values, arrive a slice at a time in two stages of shared memory.
+// A thread block takes 64 queries of one KV head: the heads of a group, row after row. A warp owns
+// 16 of them as operand A, and keeps a KV block's scores in registers. The KV block's keys, and
+// then its values, arrive a slice at a time in two stages of shared memory.
 //
 // A row's sums must have the same terms in the same places wherever a tree put its ancestors. So
-// where a split reaches into the tree, its steps of 16 positions are repeated for each row: the
+// where a KV block reaches into the tree, its steps of 16 positions are repeated for each row: the
 // addresses of `ldmatrix` gather that row's ancestors in order, and all other queries are zero.
 // kMasked marks that general form. The lean one leaves out only what would change no bit.
 #pragma once
@@ -23,7 +23,7 @@ struct AttentionArguments {
   KvCache cache;
   Queries queries;
   Partials partials;
-  int tree_slots;  // that a stage holds beyond a split; a multiple of 16
+  int tree_slots;  // that a stage holds beyond a KV block; a multiple of 16
   int warp_rows;   // the most rows of a tree that a warp's queries belong to
 };
 
@@ -32,7 +32,7 @@ template <int kBits, int kSlices>
 struct AttentionBlock {
   static constexpr bool kFloats = kBits == 32;
   static constexpr int kThreads = kAttentionWarps * kWarp;
-  static constexpr int kSteps = kSplit / 16;
+  static constexpr int kSteps = kKvBlock / 16;
   static constexpr int kSliceTiles = kSliceBytes / kBits;  // of 8 dimensions
 
   // As the tensor cores leave them: queries g and g + 8, at columns 2t and 2t + 1 of each tile.
@@ -55,13 +55,13 @@ struct AttentionBlock {
     first_row = first_tile * kTileQueries / a.queries.group;
     end = placement.past + row_of((first_tile + kAttentionWarps) * kTileQueries - 1) + 1;
     has_queries = tile * kTileQueries < queries;
-    stage_bytes = (kSplit + a.tree_slots) * (kSliceBytes + 8);
+    stage_bytes = (kKvBlock + a.tree_slots) * (kSliceBytes + 8);
   }
 
   ES_DEVICE void run() {
-    const int splits = divide_up(end, kSplit), turn = a.partials.turn_splits(placement);
+    const int kv_blocks = divide_up(end, kKvBlock), turn = a.partials.turn_kv_blocks(placement);
     int first = block_index().x * turn;
-    if (first_row >= placement.rows || first >= splits) return await_previous_kernel();
+    if (first_row >= placement.rows || first >= kv_blocks) return await_previous_kernel();
     prefetch(first);
     await_previous_kernel();
     fetch<true>(first, false, 0);
@@ -71,23 +71,25 @@ struct AttentionBlock {
     }
 
     // In these, every query sees every position, and in its own slot.
-    const int context_splits = (placement.past + 1 + (placement.is_chain ? first_row : 0)) / kSplit;
-    const int lean_splits = a.cache.row_bytes() % kSliceBytes ? 0 : context_splits;
+    const int context_kv_blocks =
+        (placement.past + 1 + (placement.is_chain ? first_row : 0)) / kKvBlock;
+    const int lean_kv_blocks = a.cache.row_bytes() % kSliceBytes ? 0 : context_kv_blocks;
     next_stage();
     ES_NO_UNROLL
-    for (; first < splits; first += grid_size().x * turn) {
-      const int last = smaller(first + turn, splits) - 1;
-      const auto after = [&](int split) {
-        return split < last ? split + 1 : first + grid_size().x * turn;
+    for (; first < kv_blocks; first += grid_size().x * turn) {
+      const int last = smaller(first + turn, kv_blocks) - 1;
+      const auto after = [&](int kv_block) {
+        return kv_block < last ? kv_block + 1 : first + grid_size().x * turn;
       };
       Softmax softmax;
       ES_NO_UNROLL
-      for (int split = first; split <= last; ++split) {
+      for (int kv_block = first; kv_block <= last; ++kv_block) {
         ES_NO_UNROLL
-        for (; split <= smaller(last, lean_splits - 1) && has_unit_scales(kSplit); ++split) {
-          attend_to<false>(split, after(split), softmax);
+        for (; kv_block <= smaller(last, lean_kv_blocks - 1) && has_unit_scales(kKvBlock);
+             ++kv_block) {
+          attend_to<false>(kv_block, after(kv_block), softmax);
         }
-        if (split <= last) attend_to<true>(split, after(split), softmax);
+        if (kv_block <= last) attend_to<true>(kv_block, after(kv_block), softmax);
       }
       leave(softmax, first / turn);
     }
@@ -104,11 +106,11 @@ struct AttentionBlock {
 
   // ---- Shared memory: two stages of a slice and the scales, then each warp's lists of slots ----
 
-  // Where one of this warp's rows finds each position of the split, counted from its first slot.
+  // Where one of this warp's rows finds each position of the KV block, counted from its first slot.
   // The rows of a chain share a list.
   ES_DEVICE u8* slots_of(int row) const {
     const int own = placement.is_chain ? 0 : row - first_own_row();
-    return shared_memory() + 2 * stage_bytes + (warp_index() * a.warp_rows + own) * kSplit;
+    return shared_memory() + 2 * stage_bytes + (warp_index() * a.warp_rows + own) * kKvBlock;
   }
 
   // A position that a row cannot see stays in its own slot.
@@ -124,7 +126,7 @@ struct AttentionBlock {
         const u64 mask = a.step.ancestors(i / 2);
         const int other = i % 2 * kWarp + lane_index();
         const u32 index = root + count_ones(mask & ((u64(1) << other) - 1));
-        if (mask >> other & 1 && index < kSplit) store(slots_of(i / 2) + index, u8(root + other));
+        if (mask >> other & 1 && index < kKvBlock) store(slots_of(i / 2) + index, u8(root + other));
       }
     }
     sync_warp();  // the lists are whole
@@ -135,7 +137,7 @@ struct AttentionBlock {
     return slot * kSliceBytes + (byte ^ (slot & 7) * 16);
   }
 
-  // Of position first + own of the split. `first` is a constant and a multiple of 8.
+  // Of position first + own of the KV block. `first` is a constant and a multiple of 8.
   template <bool kMasked>
   ES_DEVICE const u8* vector_at(const u8* slots, int first, int own, int byte) const {
     if (kMasked) return stage() + place_of(load<u8>(slots + own + first), byte);
@@ -143,11 +145,11 @@ struct AttentionBlock {
   }
 
   ES_DEVICE int scales_at(int slot) const {
-    return (kSplit + a.tree_slots) * kSliceBytes + 8 * slot;
+    return (kKvBlock + a.tree_slots) * kSliceBytes + 8 * slot;
   }
 
-  ES_DEVICE void prefetch(int split) const {
-    const int slot = split * kSplit + thread_index();
+  ES_DEVICE void prefetch(int kv_block) const {
+    const int slot = kv_block * kKvBlock + thread_index();
     if (slot >= end) return;
     for (int index = 0; index < 2 * a.cache.slices(); ++index) {
       prefetch_to_l2(a.cache.slice(head, index % 2, index / 2).at(slot));
@@ -155,22 +157,22 @@ struct AttentionBlock {
   }
 
   ES_DEVICE int slots_from(int start) const {
-    const bool has_tree = !placement.is_chain && placement.past < start + kSplit;
-    return smaller(end - start, kSplit + has_tree * a.tree_slots);
+    const bool has_tree = !placement.is_chain && placement.past < start + kKvBlock;
+    return smaller(end - start, kKvBlock + has_tree * a.tree_slots);
   }
 
   // Into the free stage. A narrow slice brings the next slot's bytes too, which meet zeros in the
   // queries, or end in dimensions that nobody reads.
   template <bool kMasked>
-  ES_DEVICE void fetch(int split, bool of_values, int index) {
-    const int start = split * kSplit, thread = held_in_register(thread_index());
+  ES_DEVICE void fetch(int kv_block, bool of_values, int index) {
+    const int start = kv_block * kKvBlock, thread = held_in_register(thread_index());
     const int own = thread >> 3, byte = (thread & 7) * 16;
-    const int slots = kMasked ? slots_from(start) : kSplit;
+    const int slots = kMasked ? slots_from(start) : kKvBlock;
     const Slice slice = a.cache.slice(head, of_values, index);
     const u8* from = slice.at(start + own) + byte;
     u8* const stage = shared_memory() + (stage_bytes - stage_at);
     ES_UNROLL
-    for (int first = 0; first < kSplit + kMasked * kMaxTreeRows; first += 16) {
+    for (int first = 0; first < kKvBlock + kMasked * kMaxTreeRows; first += 16) {
       copy_async(stage + place_of(own, byte) + first * kSliceBytes, from, first < slots);
       from += 16 * (kMasked ? slice.slot_bytes : kSliceBytes);
     }
@@ -200,12 +202,12 @@ struct AttentionBlock {
     return !lanes_where(differences);
   }
 
-  // ---- One split ------------------------------------------------------------------------------
+  // ---- One KV block ---------------------------------------------------------------------------
 
-  // Starts in the stage of its first keys, and ends in that of the next split's.
+  // Starts in the stage of its first keys, and ends in that of the next KV block's.
   template <bool kMasked>
-  ES_DEVICE void attend_to(int split, int next_split, Softmax& softmax) {
-    const int start = split * kSplit, slices = a.partials.passes * kSlices;
+  ES_DEVICE void attend_to(int kv_block, int next_kv_block, Softmax& softmax) {
+    const int start = kv_block * kKvBlock, slices = a.partials.passes * kSlices;
     if (kMasked && has_queries) list_slots(start);
     Scores scores = {};
     ES_NO_UNROLL
@@ -214,7 +216,7 @@ struct AttentionBlock {
       for (int k = 0; k < kSlices; ++k) {
         if (first + k > 0) next_stage();
         const bool is_last = k + 1 == kSlices && first + kSlices == slices;
-        fetch<kMasked>(split, is_last, is_last ? pass * kSlices : first + k + 1);
+        fetch<kMasked>(kv_block, is_last, is_last ? pass * kSlices : first + k + 1);
         if (has_queries) add_scores<kMasked>(start, first + k, scores);
       }
     }
@@ -232,9 +234,9 @@ struct AttentionBlock {
     for (int k = 0; k < kSlices; ++k) {
       next_stage();
       if (k + 1 < kSlices) {
-        fetch<kMasked>(split, true, pass * kSlices + k + 1);
+        fetch<kMasked>(kv_block, true, pass * kSlices + k + 1);
       } else {
-        fetch<true>(next_split, false, 0);  // after the last split, this copies nothing
+        fetch<true>(next_kv_block, false, 0);  // after the last KV block, this copies nothing
       }
       if (!has_queries) continue;
       Floats4 sums[kSliceTiles] = {};
@@ -318,8 +320,8 @@ struct AttentionBlock {
     ES_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = kMasked ? row_of(query_of(half)) : 0, own = (fresh_lane() & 3) * 2;
-      const int last = kMasked ? placement.position(row) - start - own : kSplit;
-      // Calls visit(score, index) for the positions own + index of the split.
+      const int last = kMasked ? placement.position(row) - start - own : kKvBlock;
+      // Calls visit(score, index) for the positions own + index of the KV block.
       const auto for_own_scores = [&](auto visit) {
         ES_UNROLL
         for (int i = 0; i < 4 * kSteps; ++i)

@@ -35,15 +35,16 @@ void finish_attention(const FinishArguments a) {
   const int row = block_index().y, width = partials.heads * a.head_dim;
   const int column = 2 * (block_index().x * kFinishThreads + thread_index());
   if (row >= placement.rows) return await_previous_kernel();
-  const int turn_splits = partials.turn_splits(placement);
-  const int parts = partials.blocks == 1 ? 1 : placement.position(row) / kSplit / turn_splits + 1;
+  const int turn_kv_blocks = partials.turn_kv_blocks(placement);
+  const int parts =
+      partials.blocks == 1 ? 1 : placement.position(row) / kKvBlock / turn_kv_blocks + 1;
   await_previous_kernel();
 
   if (column < width) {
     const int head = column / a.head_dim, dim = column % a.head_dim;
     const int pass = dim / partials.pass_dims, at = dim % partials.pass_dims;
     // Loads are issued a batch at a time, since each takes a round trip to L2.
-    constexpr int kBatch = 2 * kSegmentSplits;
+    constexpr int kBatch = 2 * kSegmentKvBlocks;
     PairOfSums whole, segment;
     ES_NO_UNROLL
     for (int first = 0; first < parts; first += kBatch) {
@@ -59,7 +60,7 @@ void finish_attention(const FinishArguments a) {
       for (int k = 0; k < kBatch; ++k) {
         if (first + k >= parts) break;
         segment.fold(batch[k]);
-        if (turn_splits > 1 || (k + 1) % kSegmentSplits == 0 || first + k + 1 == parts) {
+        if (turn_kv_blocks > 1 || (k + 1) % kSegmentKvBlocks == 0 || first + k + 1 == parts) {
           whole.fold(segment);
           segment = {};
         }

@@ -1,17 +1,17 @@
 // How attention adds up.
 //
-// The context is cut into splits of 128 positions, counted from zero. Each has a softmax of its
-// own. Four splits are folded in order into a segment, and the segments are folded in order. A
-// block of `attend` may do any first part of that, and `finish_attention` does the rest: so the
-// bits do not depend on how the blocks shared the context.
+// The context is cut into KV blocks of 128 positions, counted from zero. Each has a softmax of its
+// own. Four KV blocks are folded in order into a segment, and the segments are folded in order. A
+// thread block of `attend` may do any first part of that, and `finish_attention` does the rest: so
+// the bits do not depend on how thread blocks shared the context.
 #pragma once
 
 #include "step.cuh"
 
 namespace edgespec {
 
-constexpr int kSplit = 128;
-constexpr int kSegmentSplits = 4;
+constexpr int kKvBlock = 128;
+constexpr int kSegmentKvBlocks = 4;
 // The largest score of no position. Minus infinity would make the fold of two such NaN.
 constexpr float kNoScore = -3e38f;
 
@@ -39,10 +39,10 @@ struct Partials {
   int blocks;  // that share the context; a single one folds it all into one part
   int heads, passes, pass_dims;
 
-  // The splits of a block's turn. Whole segments leave fewer parts, but may not fill the blocks.
-  ES_DEVICE int turn_splits(const Placement& placement) const {
-    const int segments = divide_up(placement.past + placement.rows, kSegmentSplits * kSplit);
-    return segments >= blocks ? kSegmentSplits : 1;
+  // Of one thread block. Whole segments leave fewer parts, but may leave thread blocks idle.
+  ES_DEVICE int turn_kv_blocks(const Placement& placement) const {
+    const int segments = divide_up(placement.past + placement.rows, kSegmentKvBlocks * kKvBlock);
+    return segments >= blocks ? kSegmentKvBlocks : 1;
   }
 
   ES_DEVICE float* at(const StepView& step, int part, int row, int head, int pass) const {

@@ -87,12 +87,12 @@ ES_API int es_cpu_step(EsCpuModel* model, const int32_t* tokens, const int32_t* 
 ES_API int es_cpu_keep(EsCpuModel* model, const int32_t* path, int32_t count);
 ES_API int es_cpu_rewind(EsCpuModel* model, int32_t length);
 
-// The cache is made of splits of 128 positions, which can be copied out and back in. Restoring one
-// needs all before it, and leaves `length` tokens in the cache, of which the last lies in that
-// split.
-ES_API int es_cpu_split_bytes(const EsCpuModel* model, int64_t* bytes);
-ES_API int es_cpu_save_split(const EsCpuModel* model, int32_t split, void* to);
-ES_API int es_cpu_restore_split(EsCpuModel* model, int32_t length, const void* from);
+// The cache is made of KV blocks of 128 positions, which can be copied out and back in. Restoring
+// one needs all before it, and leaves `length` tokens in the cache, of which the last lies in that
+// KV block.
+ES_API int es_cpu_kv_block_bytes(const EsCpuModel* model, int64_t* bytes);
+ES_API int es_cpu_save_kv_block(const EsCpuModel* model, int32_t kv_block, void* to);
+ES_API int es_cpu_restore_kv_block(EsCpuModel* model, int32_t length, const void* from);
 
 // The logits of a row of the last step, valid until the next. Of a chain, only the last
 // ES_CHAIN_LOGIT_ROWS keep theirs.

@@ -6,7 +6,7 @@ import weakref
 import pytest
 
 import edgespec
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.decoding.caller import Caller
 from edgespec.decoding.prefix_cache import PrefixCache
 from edgespec.decoding.speculators import MOST_REMEMBERED_CALLERS
@@ -26,7 +26,7 @@ GUESSES = ["9", "4", "48", "483", "48319"]
         ([1, 2, 3], [1, 2, 3, 4, 5, 6], 0),
         ([1, 2, 3], [1, 2, 3, END], 3),
         ([1, 2, 3], [1, 2, 3, 4, END], 3),
-        ([END] + [1] * 200, [END] + [1] * 199 + [2], ATTENTION_SPLIT),
+        ([END] + [1] * 200, [END] + [1] * 199 + [2], KV_BLOCK_TOKENS),
         ([END] + [1] * 126 + [2], [END] + [1] * 200, 1),
     ],
 )
@@ -57,7 +57,7 @@ def test_guesses_under_one_name_show_nothing_of_a_message(bundle, megabytes, raw
 def test_a_right_guess_evicts_what_a_wrong_one_does(bundle):
     model = edgespec.load(bundle, drafter="none")
     decoder = model._decoder
-    decoder.prefixes = PrefixCache(decoder.backend, 2 * decoder.backend.split_bytes())
+    decoder.prefixes = PrefixCache(decoder.backend, 2 * decoder.backend.kv_block_bytes())
 
     def kept_after(guess):
         model.forget_cache()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import edgespec
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.backends.cuda import arguments
 from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.memory import PREDICTIONS_AT
@@ -89,11 +89,11 @@ def test_attention_reads_the_cache_once_for_64_queries(cuda, emulator, rows, rea
     watch(emulator, backend.memory.caches[0], backend.memory.capacity * (2 * 64 * 2 + 8))
     tree, loaded = random_tree(random, rows), []
     for _ in range(2):
-        backend.append(random_tokens(random, ATTENTION_SPLIT))
+        backend.append(random_tokens(random, KV_BLOCK_TOKENS))
         with emulator.counting() as counts:
             backend.verify(tree)
         loaded.append(counts["watched_bytes"])
-    assert loaded[1] - loaded[0] == reads * backend.split_bytes()
+    assert loaded[1] - loaded[0] == reads * backend.kv_block_bytes()
 
 
 @pytest.mark.parametrize(

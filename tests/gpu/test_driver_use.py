@@ -65,11 +65,11 @@ def test_a_path_is_moved_once_whenever_an_interrupt_comes(
             real(*arguments)
         signal.raise_signal(signal.SIGINT)
 
-    saved = np.empty(backend.split_bytes(), np.uint8)
+    saved = np.empty(backend.kv_block_bytes(), np.uint8)
     with monkeypatch.context() as patch:
         patch.setattr(Device, call, interrupted)
         with pytest.raises(KeyboardInterrupt):
-            backend.save_split(0, saved) if saves else backend.verify(Tree.chain([9]))
+            backend.save_kv_block(0, saved) if saves else backend.verify(Tree.chain([9]))
     plain.append([1, 3, 4])
     following = Tree.chain([5])
     assert all_logits(backend, following).tobytes() == all_logits(plain, following).tobytes()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import edgespec
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.backends.cuda import tuning
 from edgespec.bundle.ops import EXPERT_GROUP_SIZES
 from edgespec.tree import Tree
@@ -59,7 +59,7 @@ def test_sharing_a_context_among_blocks_changes_nothing(cuda, head_dim, tmp_path
         np.random.default_rng(0),
     )
     # The tree reaches from the second segment into the third.
-    context, tree = random_tokens(random, 8 * ATTENTION_SPLIT - 3), random_tree(random, 20)
+    context, tree = random_tokens(random, 8 * KV_BLOCK_TOKENS - 3), random_tree(random, 20)
     results = set()
     for blocks in (1, 2, 4, 9):
         monkeypatch.setattr(tuning, "attention_blocks", lambda *_, blocks=blocks: blocks)
@@ -77,7 +77,7 @@ def test_the_lean_loop_of_attention_gives_the_bits_of_the_general_one(
 ):
     """Plain decoding takes a KV block as context from its last position on; a chunk does not."""
     backend = cuda(RandomModel(tmp_path, bits).add_attention(2, 1, head_dim).finish())
-    tokens = random_tokens(np.random.default_rng(0), 2 * ATTENTION_SPLIT + 4)
+    tokens = random_tokens(np.random.default_rng(0), 2 * KV_BLOCK_TOKENS + 4)
     backend.append(tokens[:-8])
     in_a_chunk = all_logits(backend, Tree.chain(tokens[-8:]))
     assert guarantee.decode_plainly(backend, tokens[-8:]).tobytes() == in_a_chunk.tobytes()
@@ -85,14 +85,14 @@ def test_the_lean_loop_of_attention_gives_the_bits_of_the_general_one(
 
 def test_the_deepest_tree_that_is_no_chain(cuda, tmp_path):
     backend = cuda(RandomModel(tmp_path, 16).add_attention().finish())
-    tokens = random_tokens(np.random.default_rng(0), ATTENTION_SPLIT + 64)
-    backend.append(tokens[: ATTENTION_SPLIT - 1])
+    tokens = random_tokens(np.random.default_rng(0), KV_BLOCK_TOKENS + 64)
+    backend.append(tokens[: KV_BLOCK_TOKENS - 1])
     tree = Tree(tokens[-64:], [-1, 0, 0, *range(2, 63)])
     path, following = tree.path_to(63), Tree.chain([1])
     speculative = all_logits(backend, tree)[path]
     backend.keep(path)
     after = all_logits(backend, following)
-    backend.rewind(ATTENTION_SPLIT - 1)
+    backend.rewind(KV_BLOCK_TOKENS - 1)
     plain = guarantee.decode_plainly(backend, [*(tree.tokens[row] for row in path), 1])
     assert np.vstack([speculative, after]).tobytes() == plain.tobytes()
 

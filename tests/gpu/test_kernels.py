@@ -70,7 +70,7 @@ def test_tree_attention(cuda, bits, heads, kv_heads, head_dim, qk_norm, context,
 
 
 @pytest.mark.parametrize("blocks", [1, 2, 5])
-def test_a_context_of_more_splits_than_blocks(cuda, blocks, tmp_path, monkeypatch):
+def test_a_context_of_more_kv_blocks_than_thread_blocks(cuda, blocks, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "attention_blocks", lambda *_: blocks)
     model = RandomModel(tmp_path, 16).add_attention(2, 1, 64).finish()
     assert_matches_reference(model, cuda(model, 1400), 1300, rows=(1, 9))

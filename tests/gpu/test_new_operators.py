@@ -4,7 +4,7 @@ import pytest
 
 from edgespec.backends.cuda.build import CudaBuilder
 from edgespec.backends.cuda.linear_launches import linear_launch
-from edgespec.backends.cuda.memory import Needs
+from edgespec.backends.cuda.memory import MemoryPlan
 from edgespec.backends.cuda.operators import GPU_OPERATORS, GpuOperator
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import Tuning
@@ -39,7 +39,7 @@ def test_its_cache_gets_memory_and_a_tensorrt_input(tmp_path, monkeypatch):
     entry = GpuOperator(lambda here: iter(()), cache_bytes=lambda op, *_: 4 * op.taps * 45)
     monkeypatch.setitem(GPU_OPERATORS, Blend, entry)
     plan = plan_of(with_blend(tmp_path, monkeypatch).graph)
-    needs = Needs.of(plan, ORIN, 8, [Tuning.default(ORIN, has_experts=False)])
+    needs = MemoryPlan.of(plan, ORIN, 8, [Tuning.default(ORIN, has_experts=False)])
     assert needs.cache_bytes[1:] == [540]
     node, gain = engine_graph(plan).graph.node[-2], f"weights_at_{plan.operators[-2].gain.offset}"
     assert node.op_type == "Blend"

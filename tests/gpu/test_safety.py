@@ -8,7 +8,7 @@ import re
 import numpy as np
 import pytest
 
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.backends.cuda import arguments, compiler, tuning
 from edgespec.errors import BackendError
 from edgespec.sampling import GREEDY, Rule, Sampling
@@ -71,7 +71,7 @@ def products(open_model, folder):
 def attention(open_model, folder):
     backend = open_model(RandomModel(folder, 8).add_attention(3, 1).finish())
     random = np.random.default_rng(0)
-    backend.append(random_tokens(random, ATTENTION_SPLIT + 2))
+    backend.append(random_tokens(random, KV_BLOCK_TOKENS + 2))
     yield all_logits(backend, random_tree(random, 25))
 
 

@@ -14,7 +14,7 @@ from edgespec.backends.check import CHECK_CONTEXT
 from edgespec.backends.cuda import compiler, driver, tuning_file
 from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.build import CudaBuilder
-from edgespec.backends.cuda.memory import Needs
+from edgespec.backends.cuda.memory import MemoryPlan
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import StepTuning, Tuning
 from edgespec.backends.select import choose_builder
@@ -94,7 +94,7 @@ def test_the_tuner_has_memory_for_every_candidate(make, tmp_path):
     start, *_ = reserved = builder.tunings_for(plan)
     every = list(candidates.contests(4, splits=True))
     entrants = [e for best in every[0].entrants(start) for c in every for e in c.entrants(best)]
-    has, needs = (Needs.of(plan, builder.gpu, 4096, some) for some in (reserved, entrants))
+    has, needs = (MemoryPlan.of(plan, builder.gpu, 4096, some) for some in (reserved, entrants))
     assert has.scratch_bytes >= needs.scratch_bytes
 
 

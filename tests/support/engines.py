@@ -35,14 +35,14 @@ def use_tensorrt_rtx(monkeypatch, folder):
 
 def interpret_engines(monkeypatch):
     """TensorRT loads no engine without a GPU, so an interpreter runs the engine's graph."""
-    open_walker, trt = TensorRtBuilder._open_walker, import_tensorrt()
+    open_executor, trt = TensorRtBuilder._open_executor, import_tensorrt()
 
-    def open_interpreted(self, device, plan, needs, memory, files):
+    def open_interpreted(self, device, plan, sizes, memory, files):
         graph = onnx.load_model_from_string(files.read(GRAPH_FILE)).graph
         monkeypatch.setattr(trt, "Runtime", runtime_of(graph))
-        return open_walker(self, device, plan, needs, memory, files)
+        return open_executor(self, device, plan, sizes, memory, files)
 
-    monkeypatch.setattr(TensorRtBuilder, "_open_walker", open_interpreted)
+    monkeypatch.setattr(TensorRtBuilder, "_open_executor", open_interpreted)
     monkeypatch.setattr(build, "build_engine", _build_once)
 
 

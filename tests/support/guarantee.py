@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.tree import Tree
 from tests.support.graphs import RandomModel, all_logits, random_tokens, random_tree
 
@@ -25,12 +25,12 @@ def decode_plainly(backend, tokens):
 
 def assert_trees_equal_plain_decoding(plain, speculative, seed):
     random = np.random.default_rng(seed)
-    history = random_tokens(random, 2 * ATTENTION_SPLIT - 40)
+    history = random_tokens(random, 2 * KV_BLOCK_TOKENS - 40)
     plain.append(history)
     speculative.append(history)
     length, sizes = len(history), [64, 1, 2, 7, 8, 9, 33, 4]
     # Trees lie before, across and behind a KV block, and each builds on a side path of the last.
-    while length < 2 * ATTENTION_SPLIT + 20:
+    while length < 2 * KV_BLOCK_TOKENS + 20:
         sizes.append(sizes.pop(0))
         tree = random_tree(random, sizes[-1])
         logits = all_logits(speculative, tree)
@@ -69,22 +69,22 @@ def assert_token_7_spoils_only_its_descendants(backend):
 def assert_saved_kv_blocks_come_back_exactly(backend):
     """The last KV block is partly filled, and ends in a side path that has only just been kept."""
     random = np.random.default_rng(0)
-    backend.append(random_tokens(random, ATTENTION_SPLIT + 20))
+    backend.append(random_tokens(random, KV_BLOCK_TOKENS + 20))
     backend.verify(Tree([1, 2, 3, 4], [-1, 0, 0, 2]))
     backend.keep([0, 2, 3])
-    saved = np.empty((2, backend.split_bytes()), np.uint8)
+    saved = np.empty((2, backend.kv_block_bytes()), np.uint8)
     for block in (1, 0):
-        backend.save_split(block, saved[block])
+        backend.save_kv_block(block, saved[block])
     expected = all_logits(backend, Tree.chain([5, 6]))
 
     backend.rewind(0)
     with pytest.raises(ValueError, match="does not reach"):
-        backend.restore_split(ATTENTION_SPLIT + 23, saved[1])
+        backend.restore_kv_block(KV_BLOCK_TOKENS + 23, saved[1])
     with pytest.raises(ValueError, match="does not reach"):
-        backend.save_split(0, saved[0])
-    backend.append(random_tokens(random, ATTENTION_SPLIT + 10))
+        backend.save_kv_block(0, saved[0])
+    backend.append(random_tokens(random, KV_BLOCK_TOKENS + 10))
     backend.verify(Tree([1, 2, 3], [-1, 0, 0]))
     backend.keep([0, 2])
-    backend.restore_split(ATTENTION_SPLIT, saved[0])
-    backend.restore_split(ATTENTION_SPLIT + 23, saved[1])
+    backend.restore_kv_block(KV_BLOCK_TOKENS, saved[0])
+    backend.restore_kv_block(KV_BLOCK_TOKENS + 23, saved[1])
     assert all_logits(backend, Tree.chain([5, 6])).tobytes() == expected.tobytes()

@@ -15,7 +15,7 @@ from edgespec.backends.cuda import compiler
 from edgespec.backends.cuda.bindings import bindings_major
 from edgespec.backends.cuda.build import CudaBuilder
 from edgespec.backends.cuda.driver import Gpu
-from edgespec.backends.cuda.memory import KERNELS_OF_EVERY_MODEL, Needs
+from edgespec.backends.cuda.memory import KERNELS_OF_EVERY_MODEL, MemoryPlan
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import OPTIONAL_STEP_ROWS, STAGES, STEP_ROWS, StepTuning, Tuning
 from edgespec.selftest.random_model import ExpertShape
@@ -50,7 +50,7 @@ def launches(of_gpu, tuned=False):
     sizes = (*STEP_ROWS, *OPTIONAL_STEP_ROWS)
     others = [replace(default, steps=dict.fromkeys(sizes, StepTuning(*each))) for each in choices]
     needs = [
-        Needs.of(plan, of_gpu, 200, [default, *others], dense)
+        MemoryPlan.of(plan, of_gpu, 200, [default, *others], dense)
         for plan in _plans()
         for dense in (False, True)
     ]

@@ -38,7 +38,7 @@ CLASSES = {
 
 def _nodes():
     folder = Path(edgespec.backends.tensorrt.__file__).parent
-    for name in ("builder_process", "library", "plugins", "walker"):
+    for name in ("builder_process", "library", "plugins", "executor"):
         yield from ast.walk(ast.parse((folder / f"{name}.py").read_text()))
 
 

@@ -55,14 +55,14 @@ class CpuBackend(Backend):
     def rewind(self, length: int) -> None:
         self._model.rewind(length)
 
-    def split_bytes(self) -> int:
-        return self._model.split_bytes()
+    def kv_block_bytes(self) -> int:
+        return self._model.kv_block_bytes()
 
-    def save_split(self, split: int, to: NDArray[np.uint8]) -> None:
-        self._model.save_split(split, to)
+    def save_kv_block(self, kv_block: int, to: NDArray[np.uint8]) -> None:
+        self._model.save_kv_block(kv_block, to)
 
-    def restore_split(self, length: int, saved: NDArray[np.uint8]) -> None:
-        self._model.restore_split(length, saved)
+    def restore_kv_block(self, length: int, saved: NDArray[np.uint8]) -> None:
+        self._model.restore_kv_block(length, saved)
 
     def close(self) -> None:
         self._model.close()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.backends.cuda import arguments, tuning
 from edgespec.backends.cuda.device import Launch
 from edgespec.backends.cuda.kv_cache import kv_cache
@@ -12,7 +12,7 @@ from edgespec.tree import MAX_TREE_ROWS
 
 _SLICE_BYTES = 128
 _TILE_QUERIES, _WARPS = 16, 4
-_SEGMENT_SPLITS = 4
+_SEGMENT_KV_BLOCKS = 4
 
 
 def attention_launches(here: Launcher) -> Iterator[Launch]:
@@ -46,11 +46,13 @@ def attention_launches(here: Launcher) -> Iterator[Launch]:
 
     pass_slices = 2 - slices % 2
     passes, pass_dims = slices // pass_slices, pass_slices * _SLICE_BYTES // cache.element_bytes
-    runs, splits = divide_up(tiles, _WARPS), shape.capacity // ATTENTION_SPLIT
-    blocks = tuning.attention_blocks(runs * op.kv_heads * passes, splits, shape.gpu, shape.tuning)
-    # Blocks leave single splits only while there are fewer segments than blocks.
-    single_splits = min(_SEGMENT_SPLITS * (blocks - 1), splits)
-    parts = max(single_splits, divide_up(splits, _SEGMENT_SPLITS)) if blocks > 1 else 1
+    runs, kv_blocks = divide_up(tiles, _WARPS), shape.capacity // KV_BLOCK_TOKENS
+    blocks = tuning.attention_blocks(
+        runs * op.kv_heads * passes, kv_blocks, shape.gpu, shape.tuning
+    )
+    # Thread blocks leave single KV blocks only while they outnumber the segments.
+    single_kv_blocks = min(_SEGMENT_KV_BLOCKS * (blocks - 1), kv_blocks)
+    parts = max(single_kv_blocks, divide_up(kv_blocks, _SEGMENT_KV_BLOCKS)) if blocks > 1 else 1
     floats = parts * shape.rows * op.heads * passes * (pass_dims + 8)
     partials = arguments.Partials(
         scratch.take(floats * FLOAT_BYTES), blocks, op.heads, passes, pass_dims
@@ -58,12 +60,12 @@ def attention_launches(here: Launcher) -> Iterator[Launch]:
     may_branch = 1 < shape.rows <= MAX_TREE_ROWS
     tree_slots = 16 * divide_up(shape.rows, 16) if may_branch else 0
     warp_rows = divide_up(_TILE_QUERIES - 1, group) + 1 if may_branch else 1
-    stage_bytes = (ATTENTION_SPLIT + tree_slots) * (_SLICE_BYTES + 8)
+    stage_bytes = (KV_BLOCK_TOKENS + tree_slots) * (_SLICE_BYTES + 8)
     yield here.launch(
         f"attend<{shape.cache_bits}, {pass_slices}>",
         (blocks, runs, op.kv_heads * passes),
         32 * _WARPS,
-        2 * stage_bytes + _WARPS * warp_rows * ATTENTION_SPLIT,
+        2 * stage_bytes + _WARPS * warp_rows * KV_BLOCK_TOKENS,
         arguments.AttentionArguments(here.step, cache, queries, partials, tree_slots, warp_rows),
     )
 

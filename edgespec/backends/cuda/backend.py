@@ -11,11 +11,11 @@ from edgespec.backends.base import Backend
 from edgespec.backends.cuda import arguments, bandwidth, kv_cache
 from edgespec.backends.cuda.chooser import Chooser
 from edgespec.backends.cuda.device import Device
+from edgespec.backends.cuda.executor import Executor
 from edgespec.backends.cuda.layout import FLOAT_BYTES, Layout
 from edgespec.backends.cuda.memory import PREDICTIONS_AT, RESULT_BYTES, ModelMemory
 from edgespec.backends.cuda.operands import EXPERTS_READ_AT, StepShape
 from edgespec.backends.cuda.tuning import Tuning
-from edgespec.backends.cuda.walker import Walker
 from edgespec.backends.cursor import Cursor
 from edgespec.backends.plan import Plan
 from edgespec.sampling import Rule
@@ -34,16 +34,16 @@ class GpuBackend(Backend):
         device: Device,
         plan: Plan,
         memory: ModelMemory,
-        walker: Walker,
+        executor: Executor,
         context: int,
         dense_experts: bool,
         tuning: Tuning,
     ) -> None:
         """Needs the device to be current."""
-        self.name, self.isa, self.context = walker.name, device.gpu.architecture, context
+        self.name, self.isa, self.context = executor.name, device.gpu.architecture, context
         self.gpu_name, self.experts = device.gpu.name, plan.experts
         self.vocab_size = plan.operators[-1].output.width
-        self.device, self.plan, self.memory, self.walker = device, plan, memory, walker
+        self.device, self.plan, self.memory, self.executor = device, plan, memory, executor
         self.shape = StepShape.of(device.gpu, memory.capacity, plan.cache_bits, dense_experts)
         self._has_planes = Layout.of(plan.operators[-1].weight).has_planes
         self._cursor = Cursor(context, self.vocab_size)
@@ -113,17 +113,17 @@ class GpuBackend(Backend):
     def rewind(self, length: int) -> None:
         self._cursor.rewind(length)
 
-    def split_bytes(self) -> int:
-        return kv_cache.packed_split_bytes(self.plan)
+    def kv_block_bytes(self) -> int:
+        return kv_cache.packed_kv_block_bytes(self.plan)
 
-    def save_split(self, split: int, to: NDArray[np.uint8]) -> None:
+    def save_kv_block(self, kv_block: int, to: NDArray[np.uint8]) -> None:
         with self.device.current():
-            self._cursor.check_reaches(split)
-            self._copy_split(split, to, restores=False)
+            self._cursor.check_reaches(kv_block)
+            self._copy_kv_block(kv_block, to, restores=False)
 
-    def restore_split(self, length: int, saved: NDArray[np.uint8]) -> None:
+    def restore_kv_block(self, length: int, saved: NDArray[np.uint8]) -> None:
         with self.device.current():
-            self._copy_split(self._cursor.restore(length), saved, restores=True)
+            self._copy_kv_block(self._cursor.restore(length), saved, restores=True)
 
     def close(self) -> None:
         self.device.close()
@@ -142,7 +142,7 @@ class GpuBackend(Backend):
         def enqueue() -> None:
             device.upload(memory.step, self._step_bytes[: arguments.Step.tokens.offset + 4 * rows])
             device.launch(self._keep)
-            self.walker.enqueue(shape)
+            self.executor.enqueue(shape)
             for launch in self._chooser.launches(rows, shape.tuning.overlaps):
                 device.launch(launch)
             if self.experts:
@@ -151,7 +151,7 @@ class GpuBackend(Backend):
             device.download(self._result_bytes[:size], memory.path)
 
         if shape not in self._graphs:
-            if self.walker.needs_warm_up:
+            if self.executor.needs_warm_up:
                 enqueue()
                 device.wait()
             self._graphs[shape] = device.capture(enqueue)
@@ -197,19 +197,19 @@ class GpuBackend(Backend):
                 results[:, :TOP_K].copy(), results[:, TOP_K:].view(np.float32).copy()
             )
 
-    def _copy_split(self, split: int, host: NDArray[np.uint8], *, restores: bool) -> None:
+    def _copy_kv_block(self, kv_block: int, host: NDArray[np.uint8], *, restores: bool) -> None:
         device, memory = self.device, self.memory
-        if host.nbytes != self.split_bytes() or not host.flags.c_contiguous:
-            raise ValueError("expected a contiguous array of a split's size")
+        if host.nbytes != self.kv_block_bytes() or not host.flags.c_contiguous:
+            raise ValueError("expected a contiguous array of a KV block's size")
         if self._in_flight:
             self._finish_step()
         # The last path is still waiting for a step to move it.
         self._in_flight = True
         device.replay(self._keep_alone)
         if restores:
-            device.upload(memory.packed_split, host)
-        table, packed = memory.cache_table, memory.packed_split
-        device.launch(kv_cache.copy_split_launch(table, packed, self.plan, split, restores))
+            device.upload(memory.packed_kv_block, host)
+        table, packed = memory.cache_table, memory.packed_kv_block
+        device.launch(kv_cache.copy_kv_block_launch(table, packed, self.plan, kv_block, restores))
         if not restores:
             device.download(host, packed)
         self._finish_step()

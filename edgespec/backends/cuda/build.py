@@ -13,12 +13,12 @@ from edgespec.backends.cuda.allocation import DROP_CACHES
 from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.bindings import CUDA_12_REMEDY
 from edgespec.backends.cuda.device import Device
-from edgespec.backends.cuda.memory import ModelMemory, Needs, kernels_of
+from edgespec.backends.cuda.executor import Executor, PlanExecutor
+from edgespec.backends.cuda.memory import MemoryPlan, ModelMemory, kernels_of
 from edgespec.backends.cuda.operators import GPU_OPERATORS
 from edgespec.backends.cuda.packing import GpuPacker, plan_of
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.cuda.tuning_file import Tuned
-from edgespec.backends.cuda.walker import PlanWalker, Walker
 from edgespec.backends.plan import PACKED_FILE, Plan, make_plan
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.ops import Operator
@@ -88,14 +88,14 @@ class CudaBuilder(Builder):
 
     def require_memory(self, graph: Graph, weight_bytes: int, context: int) -> None:
         plan = plan_of(graph)
-        needs = Needs.of(plan, self.gpu, context, self.tunings_for(plan), self.dense_experts)
+        sizes = MemoryPlan.of(plan, self.gpu, context, self.tunings_for(plan), self.dense_experts)
         with contextlib.closing(self._device()) as device, device.current():
-            _require_memory(device, weight_bytes + needs.total_bytes, context)
+            _require_memory(device, weight_bytes + sizes.total_bytes, context)
 
     def write(self, graph: Graph, folder: Path) -> None:
         plan = plan_of(graph)
         plan.write(folder)
-        self._write_walker(plan, folder)
+        self._write_executor(plan, folder)
         kernels = kernels_of(plan, self.gpu, [Tuning.default(self.gpu, bool(plan.experts))])
         cubins = compiler.compile_kernels(kernels, self.gpu.architecture)
         (folder / _KERNELS_FILE).write_text(compiler.cubins_to_json(cubins))
@@ -111,19 +111,19 @@ class CudaBuilder(Builder):
     def open(self, files: BuildFiles, context: int) -> GpuBackend:
         plan, cubins = Plan.read(files), compiler.cubins_from_json(files.read(_KERNELS_FILE))
         tunings, cubins = self.tunings_for(plan), cubins | (self.tuned.cubins if self.tuned else {})
-        needs, device = (
-            Needs.of(plan, self.gpu, context, tunings, self.dense_experts),
+        sizes, device = (
+            MemoryPlan.of(plan, self.gpu, context, tunings, self.dense_experts),
             self._device(),
         )
         try:
             with device.current():
-                _require_memory(device, files.size(PACKED_FILE) + needs.total_bytes, context)
+                _require_memory(device, files.size(PACKED_FILE) + sizes.total_bytes, context)
                 for kernel, cubin in cubins.items():
                     device.load_kernel(kernel, cubin.symbol, cubin.image)
-                memory = ModelMemory(device, plan, needs, files)
-                walker = self._open_walker(device, plan, needs, memory, files)
+                memory = ModelMemory(device, plan, sizes, files)
+                executor = self._open_executor(device, plan, sizes, memory, files)
                 backend = GpuBackend(
-                    device, plan, memory, walker, context, self.dense_experts, tunings[0]
+                    device, plan, memory, executor, context, self.dense_experts, tunings[0]
                 )
         except BaseException:
             device.close()
@@ -134,20 +134,20 @@ class CudaBuilder(Builder):
     def _device(self) -> Device:
         return Device(self.gpu)
 
-    def _write_walker(self, plan: Plan, folder: Path) -> None:
-        """The plan is all that PlanWalker needs."""
+    def _write_executor(self, plan: Plan, folder: Path) -> None:
+        """The plan is all that PlanExecutor needs."""
 
-    def _open_walker(
-        self, device: Device, plan: Plan, needs: Needs, memory: ModelMemory, files: BuildFiles
-    ) -> Walker:
-        return PlanWalker(device, plan, needs, memory)
+    def _open_executor(
+        self, device: Device, plan: Plan, sizes: MemoryPlan, memory: ModelMemory, files: BuildFiles
+    ) -> Executor:
+        return PlanExecutor(device, plan, sizes, memory)
 
 
 def gpu_footprint(plan: Plan, packed_bytes: int, gpu: driver.Gpu, context: int) -> Footprint:
     """What `open` asks for, without tuning. It needs no driver."""
-    needs = Needs.of(plan, gpu, context, [Tuning.default(gpu, bool(plan.experts))])
-    kv_cache = sum(needs.cache_bytes)
-    return Footprint(packed_bytes, kv_cache, needs.total_bytes - kv_cache + _WORKING_BYTES)
+    sizes = MemoryPlan.of(plan, gpu, context, [Tuning.default(gpu, bool(plan.experts))])
+    kv_cache = sum(sizes.cache_bytes)
+    return Footprint(packed_bytes, kv_cache, sizes.total_bytes - kv_cache + _WORKING_BYTES)
 
 
 def _require_memory(device: Device, size: int, context: int) -> None:

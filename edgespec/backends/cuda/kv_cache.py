@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.backends.cuda import arguments
 from edgespec.backends.cuda.device import Launch
 from edgespec.backends.plan import Plan
@@ -37,21 +37,23 @@ def keep_launch(step: int, caches: int, attentions: list[Record]) -> Launch:
     return Launch("keep_path", grid, 160, 0, arguments.KeepArguments(step, caches), overlaps=False)
 
 
-def copy_split_launch(caches: int, packed: int, plan: Plan, split: int, restores: bool) -> Launch:
-    first_slot = split * ATTENTION_SPLIT
+def copy_kv_block_launch(
+    caches: int, packed: int, plan: Plan, kv_block: int, restores: bool
+) -> Launch:
+    first_slot = kv_block * KV_BLOCK_TOKENS
     record = arguments.CopySlotsArguments(
-        caches, packed, _head_split_bytes(plan), first_slot, ATTENTION_SPLIT, restores
+        caches, packed, _head_kv_block_bytes(plan), first_slot, KV_BLOCK_TOKENS, restores
     )
     return Launch("copy_slots", _heads_and_layers(plan.attentions), 256, 0, record, overlaps=False)
 
 
-def packed_split_bytes(plan: Plan) -> int:
-    return math.prod(_heads_and_layers(plan.attentions)) * _head_split_bytes(plan)
+def packed_kv_block_bytes(plan: Plan) -> int:
+    return math.prod(_heads_and_layers(plan.attentions)) * _head_kv_block_bytes(plan)
 
 
-def _head_split_bytes(plan: Plan) -> int:
+def _head_kv_block_bytes(plan: Plan) -> int:
     sizes = (
-        kv_cache_bytes(op, ATTENTION_SPLIT, plan.cache_bits) // op.kv_heads
+        kv_cache_bytes(op, KV_BLOCK_TOKENS, plan.cache_bits) // op.kv_heads
         for op in plan.attentions
     )
     return int(max(sizes, default=0))

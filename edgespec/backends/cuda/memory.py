@@ -29,8 +29,8 @@ KERNELS_OF_EVERY_MODEL = {"keep_path", "copy_slots", "survey", "accept", "read_m
 
 
 @dataclass(frozen=True)
-class Needs:
-    """What a plan needs at one context, besides its weights."""
+class MemoryPlan:
+    """The sizes that a plan needs at one context, besides its weights."""
 
     capacity: int
     #: For each kernel of the operators, its launch with the most shared memory.
@@ -41,12 +41,12 @@ class Needs:
     buffer_bytes: dict[int, int]
     record_bytes: list[int]
     logit_bytes: int
-    split_bytes: int
+    kv_block_bytes: int
 
     @staticmethod
     def of(
         plan: Plan, gpu: Gpu, context: int, tunings: Iterable[Tuning], dense_experts: bool = False
-    ) -> "Needs":
+    ) -> "MemoryPlan":
         """Enough for any of the `tunings`."""
         capacity = cache_slots(context)
         operators = plan.operators
@@ -62,7 +62,7 @@ class Needs:
             size = FLOAT_BYTES * MAX_CHUNK_ROWS * value.width
             buffers[value.buffer] = max(buffers.get(value.buffer, 0), size)
         vocab_size, bits = operators[-1].output.width, plan.cache_bits
-        return Needs(
+        return MemoryPlan(
             capacity,
             {each.kernel: each for each in sorted(launches, key=lambda each: each.shared_bytes)},
             max(chooser_scratch_bytes(vocab_size), *(some.scratch_bytes for some in every)),
@@ -70,38 +70,38 @@ class Needs:
             buffers,
             [handover.buffer_bytes(links, turn) for turn in (0, 1)],
             FLOAT_BYTES * MAX_TREE_ROWS * vocab_size,
-            kv_cache.packed_split_bytes(plan),
+            kv_cache.packed_kv_block_bytes(plan),
         )
 
     @property
     def total_bytes(self) -> int:
-        fixed = self.scratch_bytes + self.logit_bytes + self.split_bytes + sum(self.record_bytes)
+        fixed = self.scratch_bytes + self.logit_bytes + self.kv_block_bytes + sum(self.record_bytes)
         return fixed + sum(self.cache_bytes) + sum(self.buffer_bytes.values())
 
 
 def kernels_of(plan: Plan, gpu: Gpu, tunings: list[Tuning]) -> set[str]:
     """For any context, with or without `--dense-experts`."""
     modes = (False, True) if plan.experts else (False,)
-    every = (Needs.of(plan, gpu, 1, tunings, dense).launches for dense in modes)
+    every = (MemoryPlan.of(plan, gpu, 1, tunings, dense).launches for dense in modes)
     return KERNELS_OF_EVERY_MODEL.union(*every)
 
 
 class ModelMemory:
     """Addresses of what both GPU backends use."""
 
-    def __init__(self, device: Device, plan: Plan, needs: Needs, files: BuildFiles) -> None:
-        self.weight_bytes, self.capacity = files.size(PACKED_FILE), needs.capacity
+    def __init__(self, device: Device, plan: Plan, sizes: MemoryPlan, files: BuildFiles) -> None:
+        self.weight_bytes, self.capacity = files.size(PACKED_FILE), sizes.capacity
         self.weights = _upload_weights(device, files)
         self.step = device.allocate(ctypes.sizeof(arguments.Step))
-        self.scratch = device.allocate(needs.scratch_bytes)
-        self.logits = device.allocate(needs.logit_bytes)
-        self.packed_split = device.allocate(max(needs.split_bytes, 1))
+        self.scratch = device.allocate(sizes.scratch_bytes)
+        self.logits = device.allocate(sizes.logit_bytes)
+        self.packed_kv_block = device.allocate(max(sizes.kv_block_bytes, 1))
         self.path = device.allocate(RESULT_BYTES)
         self.predictions = self.path + PREDICTIONS_AT
-        even, odd = map(device.allocate, needs.record_bytes)
+        even, odd = map(device.allocate, sizes.record_bytes)
         self.links = links_of(plan, self.weights, (even, odd))
-        self.caches = [device.allocate(size) for size in needs.cache_bytes]
-        table = np.frombuffer(kv_cache.cache_table(plan, self.caches, needs.capacity), np.uint8)
+        self.caches = [device.allocate(size) for size in sizes.cache_bytes]
+        table = np.frombuffer(kv_cache.cache_table(plan, self.caches, sizes.capacity), np.uint8)
         self.cache_table = device.allocate(table.size)
         device.upload(self.cache_table, table)
         device.wait()

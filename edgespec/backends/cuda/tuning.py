@@ -1,4 +1,4 @@
-"""How work is cut into blocks. Only splits can change a result, and they ignore the rows.
+"""How work is cut into thread blocks. Only a split along K moves bits, and it ignores the rows.
 
 The defaults are reasoned, not measured. `edgespec tune` measures the alternatives.
 """
@@ -145,6 +145,6 @@ def prefetched_chunks(layout: Layout, blocks: int, gpu: Gpu, step: StepTuning) -
     return int(gpu.l2_bytes * step.prefetch_share) // (blocks * BLOCK_TILES * layout.record_bytes)
 
 
-def attention_blocks(tiles: int, splits: int, gpu: Gpu, step: StepTuning) -> int:
-    """How many blocks share the context of one run of queries."""
-    return min(max(step.attention_blocks * gpu.multiprocessors // tiles, 1), splits)
+def attention_blocks(tiles: int, kv_blocks: int, gpu: Gpu, step: StepTuning) -> int:
+    """How many thread blocks share the context of one run of queries."""
+    return min(max(step.attention_blocks * gpu.multiprocessors // tiles, 1), kv_blocks)

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.backends.base import ATTENTION_SPLIT, Backend
+from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.cursor import Cursor
 from edgespec.backends.onnxruntime.layout import PASS_ROWS
@@ -35,7 +35,7 @@ class OnnxRuntimeBackend(Backend):
         # A tree takes a slot per row, so it may reach past the last position.
         slots = context + MAX_TREE_ROWS
         self._sessions: Sessions | None = Sessions(
-            provider, files, threads, slots=slots + -slots % ATTENTION_SPLIT
+            provider, files, threads, slots=slots + -slots % KV_BLOCK_TOKENS
         )
         self.isa, self.threads, self.context = provider.name, threads, context
         self.vocab_size = self._sessions.vocab_size
@@ -67,15 +67,15 @@ class OnnxRuntimeBackend(Backend):
         self._open_sessions()
         self._cursor.rewind(length)
 
-    def split_bytes(self) -> int:
-        return self._open_sessions().split_bytes
+    def kv_block_bytes(self) -> int:
+        return self._open_sessions().kv_block_bytes
 
-    def save_split(self, split: int, to: NDArray[np.uint8]) -> None:
-        self._cursor.check_reaches(split)
-        self._open_sessions().save_split(split, to)
+    def save_kv_block(self, kv_block: int, to: NDArray[np.uint8]) -> None:
+        self._cursor.check_reaches(kv_block)
+        self._open_sessions().save_kv_block(kv_block, to)
 
-    def restore_split(self, length: int, saved: NDArray[np.uint8]) -> None:
-        self._open_sessions().restore_split(self._cursor.restore(length), saved)
+    def restore_kv_block(self, length: int, saved: NDArray[np.uint8]) -> None:
+        self._open_sessions().restore_kv_block(self._cursor.restore(length), saved)
 
     def close(self) -> None:
         self._sessions = None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.onnxruntime.layout import (
     CACHE,
@@ -39,12 +39,12 @@ class Sessions:
         self.vocab_size: int = next(v.shape[1] for v in session.get_outputs() if v.name == "logits")
         self._provider = provider
         parts = [
-            (ROWS + v.name, _CACHE_TYPES[v.type], (ATTENTION_SPLIT, *v.shape[1:]))
+            (ROWS + v.name, _CACHE_TYPES[v.type], (KV_BLOCK_TOKENS, *v.shape[1:]))
             for v in session.get_inputs()
             if v.name in caches
         ]
-        self._split, self._parts = np.dtype(parts), [name for name, *_ in parts]
-        self.split_bytes = self._split.itemsize
+        self._kv_block, self._parts = np.dtype(parts), [name for name, *_ in parts]
+        self.kv_block_bytes = self._kv_block.itemsize
         self._pass = _BoundSession(session, provider.device, caches, RESULTS)
         # The library itself copies only whole tensors to and from a device.
         self._copiers: dict[str, _BoundSession] = {}
@@ -80,14 +80,14 @@ class Sessions:
     def move(self, sources: NDArray[np.int64], slots: NDArray[np.int64]) -> None:
         self._copy(MOVE_FILE, {"sources": sources, "slots": slots[:, None]})
 
-    def save_split(self, split: int, to: NDArray[np.uint8]) -> None:
-        copied = self._copy(READ_FILE, {"sources": _slots_of(split)})
+    def save_kv_block(self, kv_block: int, to: NDArray[np.uint8]) -> None:
+        copied = self._copy(READ_FILE, {"sources": _slots_of(kv_block)})
         for name, rows in zip(self._parts, copied, strict=True):
-            to.view(self._split)[name][0] = rows
+            to.view(self._kv_block)[name][0] = rows
 
-    def restore_split(self, split: int, saved: NDArray[np.uint8]) -> None:
-        rows = {name: saved.view(self._split)[name][0] for name in self._parts}
-        self._copy(WRITE_FILE, rows | {"slots": _slots_of(split)[:, None]})
+    def restore_kv_block(self, kv_block: int, saved: NDArray[np.uint8]) -> None:
+        rows = {name: saved.view(self._kv_block)[name][0] for name in self._parts}
+        self._copy(WRITE_FILE, rows | {"slots": _slots_of(kv_block)[:, None]})
 
     def _copy(self, kind: str, inputs: Inputs) -> list[NDArray[Any]]:
         """A graph without attention has nothing to copy."""
@@ -96,8 +96,8 @@ class Sessions:
             return [value.numpy() for value in results]
 
 
-def _slots_of(split: int) -> NDArray[np.int64]:
-    return np.arange(ATTENTION_SPLIT, dtype=np.int64) + split * ATTENTION_SPLIT
+def _slots_of(kv_block: int) -> NDArray[np.int64]:
+    return np.arange(KV_BLOCK_TOKENS, dtype=np.int64) + kv_block * KV_BLOCK_TOKENS
 
 
 class _BoundSession:

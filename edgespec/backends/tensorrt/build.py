@@ -12,8 +12,8 @@ from edgespec.backends.build_files import BuildFiles, DamagedBuildError
 from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.build import CudaBuilder
 from edgespec.backends.cuda.device import Device
-from edgespec.backends.cuda.memory import ModelMemory, Needs
-from edgespec.backends.cuda.walker import Walker
+from edgespec.backends.cuda.executor import Executor
+from edgespec.backends.cuda.memory import MemoryPlan, ModelMemory
 from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import builder_process
 from edgespec.backends.tensorrt.builder_process import FAILURE, PROGRESS
@@ -57,20 +57,20 @@ class TensorRtBuilder(CudaBuilder):
                 f"{OTHER_BACKEND}, and report a bug."
             ) from error
 
-    def _write_walker(self, plan: Plan, folder: Path) -> None:
+    def _write_executor(self, plan: Plan, folder: Path) -> None:
         # Importing onnx is slow, and a cached build does without it.
         from edgespec.backends.tensorrt.engine_graph import engine_graph
 
         (folder / GRAPH_FILE).write_bytes(engine_graph(plan).SerializeToString())
         build_engine(folder / GRAPH_FILE, folder / ENGINE_FILE)
 
-    def _open_walker(
-        self, device: Device, plan: Plan, needs: Needs, memory: ModelMemory, files: BuildFiles
-    ) -> Walker:
+    def _open_executor(
+        self, device: Device, plan: Plan, sizes: MemoryPlan, memory: ModelMemory, files: BuildFiles
+    ) -> Executor:
         # Importing the plugins needs TensorRT.
-        from edgespec.backends.tensorrt.walker import EngineWalker
+        from edgespec.backends.tensorrt.executor import EngineExecutor
 
-        return EngineWalker(device, plan, memory, files.read(ENGINE_FILE))
+        return EngineExecutor(device, plan, memory, files.read(ENGINE_FILE))
 
 
 def build_engine(graph: Path, engine: Path) -> None:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from edgespec.backends.base import ATTENTION_SPLIT
+from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.backends.tensorrt import tensors
 from edgespec.backends.tensorrt.library import create, import_tensorrt, take_error, tensorrt_logger
 from edgespec.tree import MAX_CHUNK_ROWS
@@ -37,7 +37,7 @@ def _build(graph: Path) -> bytes:
         if tensor.name == tensors.ROWS:
             profile.set_shape(tensor.name, (1,), (1,), (MAX_CHUNK_ROWS,))
         elif tuple(tensor.shape) == (-1,):
-            least = (ATTENTION_SPLIT,)
+            least = (KV_BLOCK_TOKENS,)
             profile.set_shape(tensor.name, least, least, (tensors.MOST_CAPACITY,))
     config = builder.create_builder_config()
     config.add_optimization_profile(profile)

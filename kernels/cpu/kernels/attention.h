@@ -2,7 +2,8 @@
 //
 // A score is one lane's sum over the head's dimensions, so it is the same in any slot. Scores are
 // then gathered into the order of positions, and all that follows runs in that order: the softmax
-// of each split of 128 positions, the sum of values one position at a time, the fold of the splits.
+// of each KV block of 128 positions, the sum of values one position at a time, the fold of the KV
+// blocks.
 #pragma once
 
 #include "kv_cache.h"
@@ -74,29 +75,32 @@ __attribute__((noinline)) void accumulate(int queries, const float* factors, int
   }
 }
 
-// One split, for as many queries as fit in registers.
+// One KV block, for as many queries as fit in registers.
 template <class T>
-class SplitAttention {
+class KvBlockAttention {
  public:
-  SplitAttention(const AttentionJob& job, QueryRange range, int split)
-      : job_(job), range_(range), start_(split * kSplit), first_(job.cache, range.kv_head, start_) {
+  KvBlockAttention(const AttentionJob& job, QueryRange range, int kv_block)
+      : job_(job),
+        range_(range),
+        start_(kv_block * kKvBlock),
+        first_(job.cache, range.kv_head, start_) {
     for (int q = 0; q < range.count; ++q) {
       const RowPlace& place = job.places[(range.first + q) / job.group()];
       paths_[q] = place.path;
-      lengths_[q] = larger(0, smaller(place.length - start_, kSplit));
-      in_place_[q] = larger(0, smaller(place.in_place - start_, kSplit));
+      lengths_[q] = larger(0, smaller(place.length - start_, kKvBlock));
+      in_place_[q] = larger(0, smaller(place.in_place - start_, kKvBlock));
     }
   }
 
   void run(PartialAttention* partials) {
-    int longest = 0, shared = kSplit;
+    int longest = 0, shared = kKvBlock;
     bool scattered = false;
     for (int q = 0; q < range_.count; ++q) {
       longest = larger(longest, in_place_[q]);
       shared = smaller(shared, in_place_[q]);
       scattered |= in_place_[q] < lengths_[q];
     }
-    score(start_, start_ + longest, weights_[0], kSplit);
+    score(start_, start_ + longest, weights_[0], kKvBlock);
     if (scattered) gather_scattered_scores();
     for (int q = 0; q < range_.count; ++q) exponentiate(q, partials[q]);
     sum_values(shared, partials);
@@ -109,14 +113,14 @@ class SplitAttention {
     return job_.past + paths_[q][start_ + index - job_.past];
   }
 
-  // The scores of the slots [begin, end), in whole tiles. The split's values are fetched meanwhile.
+  // The scores of the slots [begin, end), in whole tiles. Their values are fetched meanwhile.
   void score(int begin, int end, float* scores, int stride) const {
     const int dim = job_.cache.head_dim;
     const float* queries = query_of(job_, range_.kv_head, range_.first);
     while (begin < end) {
-      const int tiles = count_of(smaller(end - begin, kSplit - begin % kSplit), kLanes);
+      const int tiles = count_of(smaller(end - begin, kKvBlock - begin % kKvBlock), kLanes);
       const Slot<T> first(job_.cache, range_.kv_head, begin);
-      prefetch<2 * kSplit * sizeof(float)>(first.key_scale, 0);
+      prefetch<2 * kKvBlock * sizeof(float)>(first.key_scale, 0);
       accumulate<T>(range_.count, queries, dim,
                     {first.key, dim * kLanes, tiles, job_.cache.key_bytes()}, 0, dim, scores,
                     stride);
@@ -169,12 +173,12 @@ class SplitAttention {
     }
   }
 
-  // From this split's values to the keys that this thread will probably read next: those of the
-  // next split or, after the last, the next head's first.
+  // From this KV block's values to the keys that this thread will probably read next: those of the
+  // next KV block or, after the last, the next head's first.
   ES_INLINE size_t bytes_to_next_keys() const {
     const KvCache& cache = job_.cache;
-    if (start_ + kSplit < job_.past + job_.rows) return cache.split_stride - cache.key_bytes();
-    return cache.head_bytes() - cache.key_bytes() - start_ / kSplit * cache.split_stride;
+    if (start_ + kKvBlock < job_.past + job_.rows) return cache.kv_block_stride - cache.key_bytes();
+    return cache.head_bytes() - cache.key_bytes() - start_ / kKvBlock * cache.kv_block_stride;
   }
 
   // All queries go through the first `shared` positions together; each then continues alone. The
@@ -183,7 +187,7 @@ class SplitAttention {
     const KvCache& cache = job_.cache;
     const Columns<T> slices{first_.value, first_.kSliceStride, cache.padded_dim() / kLanes,
                             bytes_to_next_keys()};
-    accumulate<T>(range_.count, weights_[0], kSplit, slices, 0, shared, partials[0].values,
+    accumulate<T>(range_.count, weights_[0], kKvBlock, slices, 0, shared, partials[0].values,
                   sizeof(PartialAttention) / sizeof(float));
     for (int q = 0; q < range_.count; ++q) {
       float* sums = partials[q].values;
@@ -207,26 +211,26 @@ class SplitAttention {
   int lengths_[kTileQueries], in_place_[kTileQueries];  // counted from start_
   const uint8_t* paths_[kTileQueries];
   const T* scattered_values_[kTileQueries][ES_MAX_TREE_ROWS];
-  alignas(64) float weights_[kTileQueries][kSplit];
+  alignas(64) float weights_[kTileQueries][kKvBlock];
 };
 
-void attend_split(const AttentionJob& job, QueryRange range, int split,
-                  PartialAttention* partials) {
+void attend_kv_block(const AttentionJob& job, QueryRange range, int kv_block,
+                     PartialAttention* partials) {
   for (int done = 0; done < range.count; done += kTileQueries) {
     const QueryRange tile{range.kv_head, range.first + done,
                           smaller(kTileQueries, range.count - done)};
     if (job.cache.bits == 16) {
-      SplitAttention<Half>(job, tile, split).run(partials + done);
+      KvBlockAttention<Half>(job, tile, kv_block).run(partials + done);
     } else {
-      SplitAttention<float>(job, tile, split).run(partials + done);
+      KvBlockAttention<float>(job, tile, kv_block).run(partials + done);
     }
   }
 }
 
-void merge_split(const AttentionJob& job, QueryRange range, int split,
-                 const PartialAttention* partials, PartialAttention* totals) {
+void merge_kv_block(const AttentionJob& job, QueryRange range, int kv_block,
+                    const PartialAttention* partials, PartialAttention* totals) {
   for (int q = 0; q < range.count; ++q) {
-    if (job.places[(range.first + q) / job.group()].length <= split * kSplit) continue;
+    if (job.places[(range.first + q) / job.group()].length <= kv_block * kKvBlock) continue;
     const PartialAttention& partial = partials[q];
     PartialAttention& total = totals[q];
     // One of the two factors is exp(0).

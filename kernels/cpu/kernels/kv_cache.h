@@ -9,15 +9,17 @@ namespace {
 // The addresses of one slot of one head. T is Half or float.
 template <class T>
 struct Slot {
-  static constexpr int kSliceStride = kSplit * kLanes;
+  static constexpr int kSliceStride = kKvBlock * kLanes;
 
   ES_INLINE Slot(const KvCache& cache, int head, int slot) {
-    uint8_t* split = cache.data + slot / kSplit * cache.split_stride + head * cache.head_bytes();
-    const int index = slot % kSplit, lane = index % kLanes;
-    key = reinterpret_cast<T*>(split) + (index - lane) * cache.head_dim + lane;
-    value = reinterpret_cast<T*>(split + cache.key_bytes()) + index * kLanes;
-    key_scale = reinterpret_cast<float*>(split + cache.key_bytes() + cache.value_bytes()) + index;
-    value_scale = key_scale + kSplit;
+    uint8_t* kv_block =
+        cache.data + slot / kKvBlock * cache.kv_block_stride + head * cache.head_bytes();
+    const int index = slot % kKvBlock, lane = index % kLanes;
+    key = reinterpret_cast<T*>(kv_block) + (index - lane) * cache.head_dim + lane;
+    value = reinterpret_cast<T*>(kv_block + cache.key_bytes()) + index * kLanes;
+    key_scale =
+        reinterpret_cast<float*>(kv_block + cache.key_bytes() + cache.value_bytes()) + index;
+    value_scale = key_scale + kKvBlock;
   }
 
   T* key;    // element d is at d * kLanes

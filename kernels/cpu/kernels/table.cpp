@@ -8,9 +8,9 @@
 namespace edgespec::ES_ISA {
 
 extern const KernelTable kKernels;
-const KernelTable kKernels = {ES_ISA_NAME,  embed,          prepare_row,      multiply, route,
-                              gather_rows,  prefetch_panel, activate,         add_rows, write_kv,
-                              attend_split, merge_split,    finish_attention, move_kv,  top_k,
+const KernelTable kKernels = {ES_ISA_NAME,     embed,          prepare_row,      multiply, route,
+                              gather_rows,     prefetch_panel, activate,         add_rows, write_kv,
+                              attend_kv_block, merge_kv_block, finish_attention, move_kv,  top_k,
                               stream};
 
 }  // namespace edgespec::ES_ISA

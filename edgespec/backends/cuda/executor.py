@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 from edgespec.backends.cuda.device import Device, Launch
-from edgespec.backends.cuda.memory import ModelMemory, Needs
+from edgespec.backends.cuda.memory import MemoryPlan, ModelMemory
 from edgespec.backends.cuda.operands import StepShape
 from edgespec.backends.cuda.operators import OperatorLaunches
 from edgespec.backends.plan import Plan
@@ -11,7 +11,7 @@ from edgespec.backends.record import Record
 from edgespec.bundle.ops.fields import Role, has_output
 
 
-class Walker(ABC):
+class Executor(ABC):
     name: str
     #: Whether `enqueue` must run once before it can be captured.
     needs_warm_up = False
@@ -20,12 +20,12 @@ class Walker(ABC):
     def enqueue(self, shape: StepShape) -> None: ...
 
 
-class PlanWalker(Walker):
+class PlanExecutor(Executor):
     name = "cuda"
 
-    def __init__(self, device: Device, plan: Plan, needs: Needs, memory: ModelMemory) -> None:
+    def __init__(self, device: Device, plan: Plan, sizes: MemoryPlan, memory: ModelMemory) -> None:
         self._device = device
-        buffers = {number: device.allocate(size) for number, size in needs.buffer_bytes.items()}
+        buffers = {number: device.allocate(size) for number, size in sizes.buffer_bytes.items()}
         caches = iter(memory.caches)
         shared = {name: getattr(memory, name) for name in ("step", "scratch", "predictions")}
 

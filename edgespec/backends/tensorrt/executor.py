@@ -3,16 +3,16 @@
 from typing import Any
 
 from edgespec.backends.cuda.device import Device
+from edgespec.backends.cuda.executor import Executor
 from edgespec.backends.cuda.memory import ModelMemory
 from edgespec.backends.cuda.operands import StepShape
-from edgespec.backends.cuda.walker import Walker
 from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import plugins, tensors
 from edgespec.backends.tensorrt.library import OTHER_BACKEND, create, import_tensorrt, take_error
 from edgespec.errors import BackendError
 
 
-class EngineWalker(Walker):
+class EngineExecutor(Executor):
     """Has a context for each CUDA graph, as NVIDIA advises. They share their activations."""
 
     name = "tensorrt"
