@@ -211,8 +211,12 @@ class ScaledMatrix(PackedMatrix):
         self.label = f"int{bits}" if self._weight.dtype == torch.int8 else "FP8"
         scales = module.take("weight_scale")
         self._scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
-        self._block_rows = module.group_size(self.shape[0], self._scales.shape[0], rows)
+        self._block_rows = module.group_size(self.shape[0], len(self._scales), [1, *rows])
         self.group_size = module.group_size(self.shape[1], self._scales.shape[1], inputs)
+        if self._block_rows not in (1, self.shape[0], *rows) or (
+            self.group_size not in (self.shape[1], *inputs)
+        ):
+            raise module.misfit(f"weight_scale is {list(scales.shape)}")
         self._zeros = torch.zeros(()).expand(self._scales.shape)
         if "weight_zero_point" in module:
             zeros = module.take("weight_zero_point", (self._weight.dtype,), tuple(scales.shape))
@@ -225,7 +229,8 @@ class ScaledMatrix(PackedMatrix):
             for per_block in (self._scales, self._zeros)
         )
         if self._weight.dtype != torch.int8:
-            return self._weight.float() * scales.repeat_interleave(self.group_size, 1)[:, :inputs]
+            groups = torch.arange(inputs) // self.group_size
+            return self._weight.float().sub_(zeros[:, groups]).mul_(scales[:, groups])
         middle = 1 << self._bits - 1
         values = self._weight.view(torch.uint8) + middle
         if self.input_map.order is not None:
