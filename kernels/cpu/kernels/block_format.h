@@ -45,6 +45,16 @@ struct BlockFormat {
   static ES_INLINE void end_group(const BlockWeights&, const Block*, TileSums<Rows>&) {}
 };
 
+struct Int8Sizes : BlockFormat {
+  using Block = QuantisedBlock;
+  static constexpr int kHeaderBytes = 32, kQuarterBytes = 128;
+};
+
+struct Int4Sizes {
+  using Block = QuantisedBlock;
+  static constexpr int kHeaderBytes = 64, kQuarterBytes = 64;
+};
+
 template <class Weight>
 struct FloatFormat : BlockFormat {
   using Block = FloatBlock;

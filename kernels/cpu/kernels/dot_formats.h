@@ -6,10 +6,7 @@
 namespace edgespec {
 namespace {
 
-struct Int8Format : BlockFormat {
-  using Block = QuantisedBlock;
-  static constexpr int kHeaderBytes = 32, kQuarterBytes = 128;
-
+struct Int8Format : Int8Sizes {
   template <int Rows>
   static ES_INLINE void add_block(const BlockWeights& weights, const Block* x,
                                   TileSums<Rows>& tile) {
@@ -33,10 +30,7 @@ struct Int8Format : BlockFormat {
   }
 };
 
-struct Int4Format {
-  using Block = QuantisedBlock;
-  static constexpr int kHeaderBytes = 64, kQuarterBytes = 64;
-
+struct Int4Format : Int4Sizes {
   template <int Rows>
   static ES_INLINE void add_block(const BlockWeights& weights, const Block* x,
                                   TileSums<Rows>& tile) {

@@ -29,10 +29,7 @@ ES_INLINE Lanes row_of(const IntReg (*sums)[kParts], int r) {
   return to_floats(own);
 }
 
-struct Int8Format : BlockFormat {
-  using Block = QuantisedBlock;
-  static constexpr int kHeaderBytes = 32, kQuarterBytes = 128;
-
+struct Int8Format : Int8Sizes {
   template <int Rows>
   static ES_INLINE void add_block(const BlockWeights& weights, const Block* x,
                                   TileSums<Rows>& tile) {
@@ -47,10 +44,7 @@ struct Int8Format : BlockFormat {
   }
 };
 
-struct Int4Format {
-  using Block = QuantisedBlock;
-  static constexpr int kHeaderBytes = 64, kQuarterBytes = 64;
-
+struct Int4Format : Int4Sizes {
   template <int Rows>
   static ES_INLINE void add_block(const BlockWeights& weights, const Block* x,
                                   TileSums<Rows>& tile) {
