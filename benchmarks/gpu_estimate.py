@@ -15,8 +15,8 @@ from edgespec.backends.cuda.operators import OperatorLaunches, links_of
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.bundle.graph import Graph
-from edgespec.bundle.ops import Embed, Head, Linear, Operator, TreeAttention, gate_and_up_group_size
-from edgespec.bundle.tensors import Matrix, Tensor
+from edgespec.bundle.ops import Embed, Head, Linear, Operator, TreeAttention
+from edgespec.bundle.tensors import Matrix, Tensor, gate_and_up_group_size
 from edgespec.device.board import JETSONS
 from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, Shape
 

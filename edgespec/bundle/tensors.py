@@ -12,6 +12,13 @@ Floats = NDArray[np.float32]
 
 WEIGHT_BITS = {"int8": 8, "int4": 4, "fp16": 16, "fp32": 32}
 GROUP_SIZES = (32, 64, 128)
+#: By bits: what export gives most of the matrices that it quantises itself.
+USUAL_GROUP_SIZES = {4: 64, 8: 32, 16: 32, 32: 32}
+
+
+def gate_and_up_group_size(bits: int, inputs: int) -> int:
+    """What export gives a dense MLP. These are half of all weights, and wide ones lose little."""
+    return 128 if bits == 4 and inputs >= 2048 and inputs % 128 == 0 else USUAL_GROUP_SIZES[bits]
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,17 @@ from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.builder import Builder
 from edgespec.bundle import reference
 from edgespec.bundle.graph import Graph, check_graph
-from edgespec.bundle.ops import (
-    EXPERT_GROUP_SIZES,
-    Embed,
-    Head,
-    Linear,
-    Operator,
-    SparseExperts,
-    TreeAttention,
+from edgespec.bundle.ops import Embed, Head, Linear, Operator, SparseExperts, TreeAttention
+from edgespec.bundle.ops.forward import Product, product, rms_norm
+from edgespec.bundle.tensors import (
+    USUAL_GROUP_SIZES,
+    Floats,
+    Matrix,
+    Tensor,
+    WeightFile,
+    WeightWriter,
     gate_and_up_group_size,
 )
-from edgespec.bundle.ops.forward import Product, product, rms_norm
-from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile, WeightWriter
 from edgespec.selftest.random_routing import shift_router
 from edgespec.tree import Tree
 
@@ -122,7 +121,7 @@ class RandomModel:
         """One that `expands` the residual stream has a norm and a bias."""
         inputs = self.operators[-1].output_width
         group_size = max(self.group_size, gate_and_up_group_size(self.bits, inputs))
-        is_coarse = swiglu and group_size > EXPERT_GROUP_SIZES[self.bits]
+        is_coarse = swiglu and group_size > USUAL_GROUP_SIZES[self.bits]
         matrix = self.matrix(outputs, inputs, spread, group_size=group_size if is_coarse else None)
         norm, bias = (self.vector(inputs), self.vector(outputs, 0)) if expands else (None, None)
         source, output = self.newest, f"x{len(self.operators)}"

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from edgespec.bundle.ops import EXPERT_GROUP_SIZES, Linear, SparseExperts, TreeAttention
+from edgespec.bundle.ops import Linear, SparseExperts, TreeAttention
+from edgespec.bundle.tensors import USUAL_GROUP_SIZES
 from edgespec.selftest.random_model import ExpertShape, RandomModel
 
 # As `edgespec export` writes them, but for `gate_and_up_group_size`.
-GROUP_SIZES = EXPERT_GROUP_SIZES
+GROUP_SIZES = USUAL_GROUP_SIZES
 # Later layers repeat the weights of the first ones, once those are many times the device's cache.
 _LEAST_DISTINCT_LAYERS, _CACHE_MULTIPLE = 4, 4
 

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from edgespec.bundle.ops import gate_and_up_group_size
-from edgespec.bundle.tensors import Matrix, Tensor, pack_nibbles
+from edgespec.bundle.tensors import Matrix, Tensor, gate_and_up_group_size, pack_nibbles
 
 # Levels across a group's range. More than 15 clips its extremes, for finer steps between them.
 _INT4_LEVELS = (14.6, 15.0, 15.4, 15.8, 16.3)

@@ -10,7 +10,7 @@ from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.backends.cuda import arguments
 from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.memory import PREDICTIONS_AT
-from edgespec.bundle.ops import EXPERT_GROUP_SIZES
+from edgespec.bundle.tensors import USUAL_GROUP_SIZES
 from edgespec.sampling import GREEDY
 from edgespec.selftest.random_model import ExpertShape
 from edgespec.tree import MAX_CHUNK_ROWS, Tree
@@ -118,7 +118,7 @@ def test_sparse_prefill_computes_little_more_than_the_chosen_experts(
 
     def start(name):
         (tmp_path / name).mkdir()
-        sizes = bits, EXPERT_GROUP_SIZES[bits], hidden, len(tokens)
+        sizes = bits, USUAL_GROUP_SIZES[bits], hidden, len(tokens)
         return RandomModel(tmp_path / name, *sizes).add_shared_direction()
 
     model = start("with").add_experts(shape)

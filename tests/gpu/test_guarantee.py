@@ -6,7 +6,7 @@ import pytest
 import edgespec
 from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.backends.cuda import tuning
-from edgespec.bundle.ops import EXPERT_GROUP_SIZES
+from edgespec.bundle.tensors import USUAL_GROUP_SIZES
 from edgespec.tree import Tree
 from tests.support import guarantee
 from tests.support.graphs import RandomModel, all_logits, random_tokens, random_tree
@@ -27,7 +27,7 @@ def test_random_trees_equal_plain_decoding(cuda, bits, tmp_path):
 def test_rows_are_the_same_among_any_number_of_others(cuda, bits, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "count_splits", lambda layout, _: min(2, layout.chunks))
     backend = cuda(
-        RandomModel(tmp_path, bits, EXPERT_GROUP_SIZES[bits], hidden=1100).add_attention().finish()
+        RandomModel(tmp_path, bits, USUAL_GROUP_SIZES[bits], hidden=1100).add_attention().finish()
     )
     random = np.random.default_rng(0)
     backend.append(random_tokens(random, 9))

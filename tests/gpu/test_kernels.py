@@ -5,8 +5,7 @@ import pytest
 
 from edgespec.backends.cuda import tuning
 from edgespec.bundle import reference
-from edgespec.bundle.ops import EXPERT_GROUP_SIZES
-from edgespec.bundle.tensors import Matrix
+from edgespec.bundle.tensors import USUAL_GROUP_SIZES, Matrix
 from edgespec.selftest.compare import compare
 from edgespec.tree import Tree
 from tests.support.graphs import FORMATS, VOCAB_SIZE, RandomModel, all_logits, relative_error
@@ -45,7 +44,7 @@ def test_two_group_sizes_in_one_model(cuda, tmp_path):
 @pytest.mark.parametrize("splits", [1, 2, 9])
 def test_long_rows_in_any_number_of_splits(cuda, bits, splits, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "count_splits", lambda layout, _: min(splits, layout.chunks))
-    model = RandomModel(tmp_path, bits, EXPERT_GROUP_SIZES[bits], hidden=1416).add_mlp(20)
+    model = RandomModel(tmp_path, bits, USUAL_GROUP_SIZES[bits], hidden=1416).add_mlp(20)
     model.finish(head=model.table)
     assert_matches_reference(model, cuda(model), rows=(1, 7, 16, 33))
 
@@ -79,7 +78,7 @@ def test_a_context_of_more_kv_blocks_than_thread_blocks(cuda, blocks, tmp_path, 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_outputs_whose_scales_span_the_range_of_fp16(cuda, bits, tmp_path):
     """Each logit alone must be as good as in a matrix of outputs like itself."""
-    model = RandomModel(tmp_path, bits, EXPERT_GROUP_SIZES[bits], hidden=256)
+    model = RandomModel(tmp_path, bits, USUAL_GROUP_SIZES[bits], hidden=256)
     head, sizes = model.matrix(VOCAB_SIZE, 256, spread=1), np.geomspace(2e-4, 2e4, VOCAB_SIZE)
     groups = [model.weights.read(t) for t in head.tensors[1:]]
     groups = [model.tensor(np.float16(some * sizes[:, None])) for some in groups]

@@ -9,8 +9,9 @@ import numpy as np
 import edgespec
 from edgespec.bundle import reference
 from edgespec.bundle.graph import Graph
-from edgespec.bundle.ops import EXPERT_GROUP_SIZES, Embed, Head, Linear, SparseExperts
+from edgespec.bundle.ops import Embed, Head, Linear, SparseExperts
 from edgespec.bundle.ops.sparse_experts import route
+from edgespec.bundle.tensors import USUAL_GROUP_SIZES
 from edgespec.selftest.random_model import ExpertShape
 from edgespec.tree import Tree
 from tests.support.graphs import RandomModel, all_logits, random_tokens, random_tree
@@ -29,14 +30,14 @@ KINDS = {
 
 def one_layer(folder, bits, kind, share=0.2, hidden=45):
     shape, changes = KINDS[kind]
-    model = RandomModel(folder, bits, EXPERT_GROUP_SIZES[bits], hidden).add_shared_direction()
+    model = RandomModel(folder, bits, USUAL_GROUP_SIZES[bits], hidden).add_shared_direction()
     model.add_experts(shape, share)
     model.operators[-1] = dataclasses.replace(model.operators[-1], **changes)
     return model.finish()
 
 
 def with_attention(folder, bits):
-    model = RandomModel(folder, bits, EXPERT_GROUP_SIZES[bits]).add_shared_direction()
+    model = RandomModel(folder, bits, USUAL_GROUP_SIZES[bits]).add_shared_direction()
     model.add_attention(2, 1).add_experts(KINDS["deco"][0])
     return model.add_experts(ExpertShape(5, 20, top_k=2)).finish()
 

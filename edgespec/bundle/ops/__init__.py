@@ -4,12 +4,7 @@ from edgespec.bundle.ops.base import Operator
 from edgespec.bundle.ops.embed import Embed
 from edgespec.bundle.ops.head import Head
 from edgespec.bundle.ops.linear import Linear
-from edgespec.bundle.ops.sparse_experts import (
-    EXPERT_GROUP_SIZES,
-    MAX_EXPERTS,
-    SparseExperts,
-    gate_and_up_group_size,
-)
+from edgespec.bundle.ops.sparse_experts import MAX_EXPERTS, SparseExperts
 from edgespec.bundle.ops.tree_attention import MAX_HEAD_DIM, TreeAttention
 
 #: By the name that nodes, records and TensorRT's plugins give each.
@@ -18,7 +13,6 @@ OPERATORS: dict[str, type[Operator]] = {
 }
 
 __all__ = [
-    "EXPERT_GROUP_SIZES",
     "MAX_EXPERTS",
     "MAX_HEAD_DIM",
     "OPERATORS",
@@ -28,5 +22,4 @@ __all__ = [
     "Operator",
     "SparseExperts",
     "TreeAttention",
-    "gate_and_up_group_size",
 ]

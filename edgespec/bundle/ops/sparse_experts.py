@@ -11,13 +11,6 @@ from edgespec.bundle.ops.forward import ForwardPass, product, rms_norm, silu
 from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile
 
 MAX_EXPERTS = 512
-#: What export gives experts, by bits.
-EXPERT_GROUP_SIZES = {4: 64, 8: 32, 16: 32, 32: 32}
-
-
-def gate_and_up_group_size(bits: int, inputs: int) -> int:
-    """What export gives a dense MLP. These are half of all weights, and wide ones lose little."""
-    return 128 if bits == 4 and inputs >= 2048 and inputs % 128 == 0 else EXPERT_GROUP_SIZES[bits]
 
 
 @dataclass(frozen=True)
