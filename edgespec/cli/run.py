@@ -55,6 +55,10 @@ def run(
     context: ContextFlag = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    reasoning_effort: Annotated[
+        str | None,
+        typer.Option(metavar="LEVEL", help="`none` turns a model's thinking off, and `high` on."),
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one JSON object instead of streaming.")
     ] = False,
@@ -113,6 +117,7 @@ def run(
         presence_penalty=presence_penalty,
         frequency_penalty=frequency_penalty,
         schema=read_schema(schema) if schema else None,
+        reasoning_effort=reasoning_effort,
         seed=seed,
         stop=stop,
         cactus_delta=cactus_delta,

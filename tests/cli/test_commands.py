@@ -12,6 +12,8 @@ import edgespec as api
 from edgespec.cli.run import decode_input
 from edgespec.device.records import read_records, records_path
 from edgespec.storage.paths import cache_home
+from edgespec_export import export_bundle
+from tests.support import checkpoints
 from tests.support.commands import EDGESPEC, STEERED, assert_one_sentence, edgespec
 from tests.support.targets import REPOSITORY
 
@@ -202,3 +204,18 @@ def test_a_bundle_can_be_moved(command, bundle, tmp_path):
     here, there = (command("run", path, "Hi", "--max-tokens=9") for path in (bundle, moved))
     assert here.stdout == there.stdout
     assert "Building" not in there.stderr
+
+
+def test_thinking_is_switched_by_a_flag(command, tmp_path):
+    template = checkpoints.CHATML + "{% if enable_thinking is false %}<think></think>{% endif %}"
+    folder = checkpoints.save(tmp_path / "model")
+    checkpoints.save_byte_level_tokenizer(folder, template)
+    export_bundle(str(folder), tmp_path / "bundle", "fp32")
+
+    def prompt_tokens(level):
+        flags = ["--reasoning-effort", level, "--max-tokens", 1, "--json"]
+        return json.loads(command("run", tmp_path / "bundle", "Hi", *flags).stdout)["prompt_tokens"]
+
+    assert prompt_tokens("none") - prompt_tokens("high") == len(
+        checkpoints.encode("<think></think>")
+    )
