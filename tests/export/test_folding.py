@@ -22,7 +22,7 @@ LINEAR = re.compile(r".*\.(\w+_proj|w\d|\w+_linear)\.weight")
 
 
 def exported_with(family, tmp_path, extras, settings):
-    """int8 in groups of 32. `extras` gives a matrix's groups and factors, and their tensors."""
+    """In int8. `extras` gives a matrix's groups and factors, and their tensors."""
     model = checkpoints.random_model(family, **SIZES | MODELS[family])
     folder = checkpoints.save(tmp_path / "floats", model)
     floats = safetensors.torch.load((folder / "model.safetensors").read_bytes())
@@ -30,8 +30,8 @@ def exported_with(family, tmp_path, extras, settings):
     for name in filter(LINEAR.fullmatch, sorted(floats)):
         rows, inputs = floats[name].shape
         values = torch.randint(-128, 128, (rows, inputs), dtype=torch.int8)
-        scales = (0.001 + 0.002 * torch.rand(rows, inputs // 32)).half()
         groups, factors, parts = extras(name, inputs)
+        scales = (0.001 + 0.002 * torch.rand(rows, int(groups.max()) + 1)).half()
         floats[name] = values * scales.float()[:, groups] * factors
         parts |= {"weight": values, "weight_scale": scales}
         tensors |= {name.removesuffix("weight") + part: t.clone() for part, t in parts.items()}
@@ -52,7 +52,7 @@ def test_downs_order_goes_into_gate_and_up(family, tmp_path):
         groups = (torch.randperm(inputs) if is_down else torch.arange(inputs)) // 32
         return groups, 1, {"weight_g_idx": groups.int()}
 
-    groups = {"all": {"weights": {"num_bits": 8}}}
+    groups = {"all": {"weights": {"num_bits": 8, "group_size": 32}}}
     settings = {"quant_method": "compressed-tensors", "format": "int-quantized"}
     results = exported_with(family, tmp_path, extras, settings | {"config_groups": groups})
     assert {results[kind] for kind in results.keys() - {"embedding", "head"}} == {"exact"}
@@ -68,7 +68,7 @@ def test_scales_go_into_norms_values_and_up(family, agree, tmp_path):
         factors = shared[:inputs] if agree else 0.5 + torch.rand(inputs)
         if agree and "o_proj" in name:
             factors = shared[:32].reshape(2, 1, 16).expand(2, 2, 16).flatten()
-        return torch.arange(inputs) // 32, factors, {"pre_quant_scale": factors}
+        return torch.zeros(inputs, dtype=torch.long), factors, {"pre_quant_scale": factors}
 
     settings = {"quant_method": "modelopt", "quant_algo": "W8A16"}
     results = exported_with(family, tmp_path, extras, settings)
