@@ -60,7 +60,9 @@ ES_INLINE IntReg dot_narrow(IntReg sums, IntReg weights, const Four& x) {
   const IntReg all = in_every_lane(x.word());
   const ShortReg even_x = (ShortReg)((UnsignedShortReg)all << 8) >> 8, odd_x = (ShortReg)all >> 8;
   const ShortReg even = (ShortReg)weights & 0xff, odd = (ShortReg)((UnsignedShortReg)weights >> 8);
-  return (IntReg)((ShortReg)sums + even * even_x + odd * odd_x);
+  // Unsigned, because the integers of a row that is not finite obey no bound, and may wrap.
+  return (IntReg)((UnsignedShortReg)sums + (UnsignedShortReg)(even * even_x) +
+                  (UnsignedShortReg)(odd * odd_x));
 }
 
 ES_INLINE IntReg widen(IntReg sums) {
