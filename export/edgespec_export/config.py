@@ -72,7 +72,10 @@ _NOT_ARITHMETIC = re.compile(
     r"|pretraining_tp|init_method"
 )
 # Read by us whether or not the family's own config has them.
-_IMPLEMENTED = {"rope_theta", "rope_scaling", "head_dim", "sliding_window", "layer_types"}
+_IMPLEMENTED = {
+    *("rope_theta", "rope_scaling", "original_max_position_embeddings"),
+    *("head_dim", "sliding_window", "layer_types"),
+}
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -127,6 +130,9 @@ def parse_config(given: Mapping[str, Any]) -> tuple[Family, Any]:
     layer_types = getattr(config, "layer_types", None)
     if isinstance(layer_types, list) and "sliding_attention" not in layer_types:
         config.sliding_window = None
+    # Mixtral leaves it null, which transformers' YaRN and LongRoPE cannot take.
+    if getattr(config, "head_dim", 0) is None:
+        config.head_dim = config.hidden_size // config.num_attention_heads
     config.update(attributes)
     return family, config
 

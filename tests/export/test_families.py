@@ -13,6 +13,7 @@ from edgespec.bundle.reader import Bundle
 from edgespec.bundle.reference import run_graph
 from edgespec_export import export_bundle
 from edgespec_export.builder import Builder
+from edgespec_export.config import read_config
 from tests.conftest import SMOL
 from tests.support import checkpoints
 from tests.support.marks import exhaustive_only
@@ -111,6 +112,27 @@ def test_yarn_extends_the_context(tmp_path):
     assert export_bundle(str(folder), tmp_path / "bundle", "fp32").sizes.max_context == 4 * 256
 
 
+@pytest.mark.parametrize(
+    ("family", "rope", "nulls"),
+    [("mixtral", YARN, {}), ("llama", LLAMA3, {"partial_rotary_factor": None})],
+)
+def test_scaled_rope_with_null_fields(family, rope, nulls, tmp_path):
+    rope = rope | {"rope_theta": 1e4}
+    model = checkpoints.random_model(family, head_dim=12, rope_parameters=dict(rope))
+    folder = checkpoints.save(tmp_path / "model", model)
+    checkpoints.edit_json(folder / "config.json", head_dim=None, rope_parameters=rope | nulls)
+    assert_exports_as(folder, model, tmp_path)
+
+
+def test_a_trained_length_at_the_top_level(checkpoint, tmp_path, caplog):
+    """As in Phi checkpoints that were converted to Llama's layout."""
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    checkpoints.edit_json(folder / "config.json", **longrope(6, trained=64))
+    family, config = read_config(folder)
+    assert family.blueprint(config, config.vocab_size).max_context == 64
+    assert not [record for record in caplog.records if record.name.startswith("edgespec")]
+
+
 def test_a_bundle_has_one_of_longropes_tables(checkpoint, tmp_path):
     model = checkpoints.random_model("phi3", **PHI_4_MINI | longrope(6, trained=64))
     folder = checkpoints.save(tmp_path / "model", model)
@@ -151,6 +173,10 @@ def test_smoothing_keeps_the_function_of_fused_matrices(variant, tmp_path, monke
         ("phi-3.5", longrope(5, trained=320), "short_factor"),
         ("qwen3-yarn", {"rope_parameters": YARN | {"factor": -1}}, "factor"),
         ("qwen3-yarn", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4"),
+        ("qwen3-yarn", {"rope_parameters": YARN | {"attention_factor": 1e300}}, "attention_factor"),
+        ("qwen3-yarn", {"rope_parameters": YARN | {"partial_rotary_factor": 0}}, "partial_rotary"),
+        ("qwen3-yarn", {"original_max_position_embeddings": 0}, "original_max_position"),
+        ("phi-3", {"rope_parameters": {"partial_rotary_factor": 0}}, "partial_rotary_factor"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
     ],
 )

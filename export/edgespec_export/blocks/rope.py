@@ -1,6 +1,5 @@
 """Rotary position embeddings. Every variant becomes a table of frequencies and an order of rows."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,8 @@ from edgespec_export.refusals import refusal
 
 _FIELD = "rope_scaling (rope_parameters)"
 _TRAINED = "original_max_position_embeddings"
+# Its square still fits float32.
+_LARGEST = 1e19
 _NEEDED = {
     "default": (),
     "linear": ("factor",),
@@ -66,10 +67,14 @@ class Rope:
 
 def rope(model: Builder, may_be_partial: bool = False) -> Rope:
     config, dim = model.config, heads_of(model).dim
+    # A trained length at the config's top level wins. It must be in place before it is checked.
+    config.standardize_rope_params()
+    if config.rope_parameters.get("partial_rotary_factor", 1) is None:
+        del config.rope_parameters["partial_rotary_factor"]
     parameters = dict(config.rope_parameters)
-    share = parameters.pop("partial_rotary_factor", None) or 1
+    share = parameters.pop("partial_rotary_factor", 1)
     if share != 1 and not (
-        may_be_partial and 0 < share < 1 and int(dim * share) in range(2, dim, 2)
+        may_be_partial and _is_size(share) and int(dim * share) in range(2, dim, 2)
     ):
         raise refusal("partial_rotary_factor", share)
     turned = int(dim * share)
@@ -128,4 +133,4 @@ def _check(parameters: Mapping[str, Any], pairs: int) -> str:
 
 
 def _is_size(value: object) -> bool:
-    return isinstance(value, int | float) and 0 < value < math.inf
+    return isinstance(value, int | float) and value is not True and 0 < value < _LARGEST
