@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from edgespec.bundle.tensors import GROUP_SIZES
+from edgespec.errors import ExportError
 from edgespec_export.blueprint import Blueprint, MatrixRecipe
 from edgespec_export.float_weights import FloatWeights
 from edgespec_export.quantise import INT8, Scheme, nearest_int4
@@ -22,6 +23,13 @@ def budget_bytes(blueprint: Blueprint, bits: float) -> int:
     """The size of int4 at 4 bits, that of int8 at 8, and in proportion between them."""
     least, most = (blueprint.bytes(blueprint.schemes(weights)) for weights in ("int4", "int8"))
     return int(least + (most - least) * (bits - 4) / 4)
+
+
+def check_improvable(model: str, copied: Mapping[str, Scheme]) -> None:
+    if any(scheme.bits == 4 for scheme in copied.values()):
+        raise ExportError(
+            f"{model} has 4-bit weights already, which more bits cannot improve; leave out --bits."
+        )
 
 
 def expected_losses(

@@ -6,7 +6,7 @@ from typing import Any
 from edgespec.bundle.manifest import Sizes, Source
 from edgespec.bundle.outline import Outline
 from edgespec.tree import TOP_K
-from edgespec_export.allocation import allocate_blindly
+from edgespec_export.allocation import allocate_blindly, check_improvable
 from edgespec_export.blocks.rope import use_long_table
 from edgespec_export.blueprint import Blueprint
 from edgespec_export.config import parse_config
@@ -76,6 +76,7 @@ def outline_bundle(
     blueprint = known.family.blueprint(known.config, known.vocab_size)
     schemes = expected_schemes(blueprint, known.source, weights)
     if bits is not None and weights == "int4":
+        check_improvable(model, expected_schemes(blueprint, known.source, None))
         schemes |= allocate_blindly(blueprint, bits)
     weights = weights or main_format(blueprint, schemes)
     graph = blueprint.graph(blueprint.outline(schemes), weights)

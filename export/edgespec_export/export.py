@@ -18,7 +18,7 @@ from edgespec.storage.atomic import replacing_folder
 from edgespec.storage.disk import require_disk, sha256_of
 from edgespec.storage.paths import user_path
 from edgespec.tree import MAX_CHUNK_ROWS
-from edgespec_export.allocation import budget_bytes
+from edgespec_export.allocation import budget_bytes, check_improvable
 from edgespec_export.copying import CopyPlan
 from edgespec_export.description import describe
 from edgespec_export.lazy_model import widening_bytes
@@ -75,9 +75,12 @@ def export_bundle(
     plan = CopyPlan(blueprint, checkpoint, weights)
     weights = plan.weights
     size = blueprint.bytes(plan.schemes) if bits is None else budget_bytes(blueprint, bits)
-    if bits is not None and any(scheme.bits == 4 for scheme in plan.copied.values()):
+    if bits is not None:
+        check_improvable(model, plan.copied)
+    if calibration is not None and not (plan.to_int4 or plan.smooth_groups()):
         raise ExportError(
-            f"{model} has 4-bit weights already, which more bits cannot improve; leave out --bits."
+            f"{model} is quantised already, so no text would change its weights; "
+            "leave out --calibration."
         )
     require_memory(
         checkpoint.stored_bytes + widening_bytes(checkpoint),

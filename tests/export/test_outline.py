@@ -7,6 +7,7 @@ from edgespec_export import outline_bundle
 from tests.export.test_gguf import MODELS, tiny
 from tests.export.test_lora import VARIANTS, train
 from tests.support import checkpoints, ggufs, quantisers
+from tests.support.commands import assert_one_sentence
 from tests.support.ggufs import Kind
 from tests.support.imports import export, read_vector, save_checkpoint
 from tests.support.marks import exhaustive_only
@@ -53,6 +54,14 @@ def test_a_gguf_file_of_several_types(weights, tmp_path):
         return Kind.Q5_0 if "attn_v" in name or "0.ffn_down" in name else Kind.Q4_1
 
     assert_foretold(ggufs.write(tmp_path / "m.gguf", tiny(), kind), tmp_path, weights)
+
+
+def test_flags_that_cannot_change_copied_weights_are_refused(command, tmp_path):
+    path = ggufs.write(tmp_path / "m.gguf", tiny(), lambda _: Kind.Q4_0)
+    exporting = ["export", path, "-o", tmp_path / "bundle", "--prior-seconds", 0]
+    for arguments in (["info", path], exporting):
+        assert_one_sentence(command(*arguments, "--bits", 6), "leave out --bits")
+    assert_one_sentence(command(*exporting, "--calibration", __file__), "leave out --calibration")
 
 
 @pytest.mark.parametrize("name", sample(VARIANTS, "tied-head", "tied-saved-embedding", "kept-tied"))
