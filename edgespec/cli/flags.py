@@ -60,8 +60,8 @@ DrafterFlag = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help=f"What guesses ahead: {', '.join(DRAFTERS)}. The text is the same. "
-        f"Default: {DEFAULT_DRAFTER}.",
+        help=f"What guesses ahead: {', '.join(DRAFTERS)}. The text is the same, except on "
+        f"onnxruntime. Default: {DEFAULT_DRAFTER}.",
     ),
 ]
 MaxCelsiusFlag = Annotated[

@@ -116,6 +116,10 @@ def test_mistakes_get_one_sentence(command, bundle, arguments, words):
     assert_one_sentence(command("run", bundle, *arguments), *words)
 
 
+def test_help_says_where_a_drafter_can_change_the_text(command):
+    assert "the same, except on onnxruntime" in " ".join(command("run", "--help").stdout.split())
+
+
 def test_wrong_paths_and_settings_get_one_sentence(command, bundle, checkpoint, tmp_path):
     assert_one_sentence(command("run", tmp_path / "none", "Hi"), "does not exist")
     assert_one_sentence(command("run", bundle / "manifest.json", "Hi"), "not a folder")
