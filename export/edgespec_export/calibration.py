@@ -129,6 +129,11 @@ class Calibration:
         return pieces
 
 
+def calibration_bytes(matrix: MatrixRecipe, tokens: int) -> int:
+    """Six copies of its inputs, the Hessian and its factor, and the matrix with its errors."""
+    return 4 * matrix.inputs * (6 * tokens + 2 * matrix.inputs + 2 * matrix.outputs)
+
+
 def _with_errors(
     samples: Samples,
     exact_inputs: list[Floats],

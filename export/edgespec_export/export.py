@@ -19,9 +19,9 @@ from edgespec.storage.disk import require_disk, sha256_of
 from edgespec.storage.paths import user_path
 from edgespec.tree import MAX_CHUNK_ROWS
 from edgespec_export.allocation import budget_bytes, check_improvable
+from edgespec_export.blocks.rope import mention_long_table
 from edgespec_export.copying import CopyPlan
 from edgespec_export.description import describe
-from edgespec_export.lazy_model import widening_bytes
 from edgespec_export.original import OriginalModel, quiet_transformers
 from edgespec_export.quality import check_quality, compare
 from edgespec_export.refusals import Spelling
@@ -82,17 +82,15 @@ def export_bundle(
             f"{model} is quantised already, so no text would change its weights; "
             "leave out --calibration."
         )
-    require_memory(
-        checkpoint.stored_bytes + widening_bytes(checkpoint),
-        "The checkpoint's weights",
-        "export on a larger machine",
-    )
 
     texts = SampleTexts(tokenizer.original, vocab_size, blueprint, calibration)
     original = functools.partial(OriginalModel, family.load_original, config)
     export = WeightExport(
         blueprint, checkpoint, plan, lambda: original(checkpoint), texts, progress
     )
+    require_memory(export.memory_bytes(), "The export's buffers", "export on a larger machine")
+    if not long_context:
+        mention_long_table(config)
 
     with replacing_folder(output, _OTHER_OUTPUT) as folder:
         require_disk(folder, size + len(tokenizer.definition), _OTHER_OUTPUT)

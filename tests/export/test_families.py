@@ -133,7 +133,7 @@ def test_a_trained_length_at_the_top_level(checkpoint, tmp_path, caplog):
     assert not [record for record in caplog.records if record.name.startswith("edgespec")]
 
 
-def test_a_bundle_has_one_of_longropes_tables(checkpoint, tmp_path):
+def test_a_bundle_has_one_of_longropes_tables(checkpoint, tmp_path, caplog):
     model = checkpoints.random_model("phi3", **PHI_4_MINI | longrope(6, trained=64))
     folder = checkpoints.save(tmp_path / "model", model)
     # As it is published.
@@ -146,6 +146,7 @@ def test_a_bundle_has_one_of_longropes_tables(checkpoint, tmp_path):
         assert manifest.sizes.max_context == limit
         error = logits_of(tmp_path / "bundle", tokens) - original_logits(model, tokens)
         assert np.abs(error).max() < 1e-3
+    assert caplog.text.count("of 64 tokens; for up to 700, export with --long-context") == 1
     with pytest.raises(edgespec.ExportError, match="LongRoPE, which this model does not use"):
         export_bundle(str(checkpoint), tmp_path / "bundle", long_context=True)
 

@@ -142,6 +142,12 @@ def test_a_misread_model_fails_the_comparison(folder, monkeypatch):
     assert_refused(folder, "disagrees with transformers", "fp32")
 
 
+def test_the_memory_check_counts_calibration(folder, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 1_500_000)
+    assert_refused(folder, "is available", "int4", ResourceError)
+    export_bundle(str(folder), folder.parent / "bundle", "int8")
+
+
 def test_too_little_memory_or_disk(folder, monkeypatch):
     usage = shutil.disk_usage(folder)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)

@@ -1,5 +1,6 @@
 """Rotary position embeddings. Every variant becomes a table of frequencies and an order of rows."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from edgespec_export.blocks.heads import heads_of
 from edgespec_export.builder import Builder
 from edgespec_export.parts import Part
 from edgespec_export.refusals import refusal
+
+logger = logging.getLogger("edgespec.export")
 
 _FIELD = "rope_scaling (rope_parameters)"
 _TRAINED = "original_max_position_embeddings"
@@ -111,6 +114,16 @@ def use_long_table(config: Any) -> None:
             "use; leave it out, since the bundle allows the model's whole context anyway."
         )
     parameters["short_factor"] = parameters.get("long_factor")
+
+
+def mention_long_table(config: Any) -> None:
+    parameters = config.rope_parameters
+    if parameters.get("short_factor") != parameters.get("long_factor"):
+        logger.warning(
+            "The bundle allows a context of %d tokens; for up to %d, export with --long-context.",
+            parameters[_TRAINED],
+            config.max_position_embeddings,
+        )
 
 
 def _check(parameters: Mapping[str, Any], pairs: int) -> str:
