@@ -1,6 +1,7 @@
 """AWQ, GPTQ, compressed-tensors and ModelOpt, against what their own libraries compute."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -53,6 +54,8 @@ def test_the_libraries_themselves(tmp_path):
     def install(folder):
         pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--upgrade", "--target"]
         subprocess.run([*pip, folder.with_suffix(".partial"), *quantisers.LIBRARIES], check=True)
+        # One of them installs its own tests, which would hide ours.
+        shutil.rmtree(folder.with_suffix(".partial") / "tests")
         folder.with_suffix(".partial").rename(folder)
 
     libraries = sharing.made_once(REPOSITORY / "build" / "quantisers", install)

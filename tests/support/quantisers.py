@@ -5,6 +5,7 @@
 It needs LIBRARIES on the path. tests/export/vectors holds what it wrote with them.
 """
 
+import contextlib
 import functools
 import importlib
 import importlib.machinery
@@ -204,7 +205,8 @@ VARIANTS = {
 def main(folder, *names):
     """One file each, with config.json as its metadata."""
     for name in names or VARIANTS:
-        model, tensors, settings, logits = VARIANTS[name]()
+        with contextlib.redirect_stdout(sys.stderr):
+            model, tensors, settings, logits = VARIANTS[name]()
         config = model.config.to_diff_dict() | {"quantization_config": settings}
         stored = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
         path = Path(folder, f"{name}.safetensors")
