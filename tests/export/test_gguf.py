@@ -16,7 +16,9 @@ import edgespec
 from edgespec import export_cache
 from edgespec.opening import open_bundle, open_tokenizer
 from edgespec_export.finding import find_model
+from edgespec_export.hub import Folder
 from edgespec_export.sources.gguf import blocks
+from edgespec_export.sources.gguf.model import model_files
 from tests.conftest import SMOL
 from tests.export.test_families import VARIANTS
 from tests.support import checkpoints, ggufs
@@ -205,6 +207,15 @@ def test_rules_that_split_words(name, words, write):
     assert [text[a:b] for _, (a, b) in backend.pre_tokenizer.pre_tokenize_str(text)] == words
 
 
+@pytest.mark.parametrize("role", ["padding", "unknown"])
+def test_an_ordinary_piece_stays_text_whatever_its_role(role, write):
+    original = tokenizers.Tokenizer.from_str(checkpoints._byte_level_definition())
+    path = write(fields={f"tokenizer.ggml.{role}_token_id": original.token_to_id("e")})
+    rebuilt = tokenizers.Tokenizer.from_str(tokenizer_of(path).definition)
+    assert rebuilt.encode(TEXT).ids == original.encode(TEXT).ids
+    assert rebuilt.decode(original.encode(TEXT).ids) == TEXT
+
+
 def test_sentencepiece_gives_the_librarys_ids(write, tmp_path):
     own, fields = ggufs.sentencepiece_vocabulary()
     tokenizer = open_tokenizer(export(write(fields=fields), tmp_path).bundle)
@@ -288,6 +299,13 @@ def test_a_damaged_header_gives_an_error_or_a_model(write, tmp_path, pytestconfi
         (tmp_path / "damaged.gguf").write_bytes(data)
         with contextlib.suppress(edgespec.EdgespecError):
             export(tmp_path / "damaged.gguf", tmp_path)
+
+
+def test_calibration_data_is_no_model_but_one_made_with_it_is(tmp_path):
+    models = ["m-Q4_K_M-imatrix.gguf", "m-imatrix-iq4_nl.gguf"]
+    for name in (*models, "m-imatrix.gguf", "seq2seq.imatrix.gguf", "mmproj-Q8_0.gguf"):
+        (tmp_path / name).touch()
+    assert model_files(Folder(tmp_path)) == models
 
 
 def test_other_paths_are_explained(write, tmp_path):

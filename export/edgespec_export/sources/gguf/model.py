@@ -24,6 +24,8 @@ from edgespec_export.tokenizer import SourceTokenizer, describe_tokenizer
 
 # Three times the header of a model with 200,000 tokens. Only a model's first file has a vocabulary.
 _HEADER_BYTES, _LATER_HEADER_BYTES = 24 << 20, 1 << 20
+# An image encoder, or calibration data. A model made with the latter also has a type in its name.
+_NO_MODEL = re.compile(r"mmproj|^(?!.*(?<![a-z])i?q\d).*imatrix", re.IGNORECASE)
 
 
 class GgufModel(ModelSource):
@@ -82,9 +84,9 @@ class GgufModel(ModelSource):
 
 
 def model_files(folder: Folder) -> list[str]:
-    """The first file of each model. The others are an image encoder, or calibration data."""
+    """The first file of each model."""
     names = (name for name in folder.file_names() if name.endswith(".gguf"))
-    return [n for n in names if split_names(n)[0] == n and not re.search("mmproj|imatrix", n)]
+    return [n for n in names if split_names(n)[0] == n and not _NO_MODEL.search(n)]
 
 
 def choose_file(repository: Folder, name: HubName) -> str:

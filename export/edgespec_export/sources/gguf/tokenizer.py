@@ -89,6 +89,10 @@ class Vocabulary:
         """`original` is a tokenizer.json that may be this model's, and then knows more."""
         backend = (original and self._if_the_same(original)) or self._rebuild()
         ids = {name: self._id(key) for name, key in _SPECIAL_KEYS.items()}
+        # A file may pad with an ordinary piece such as "!". Made special, it would never show.
+        for name in ("pad", "unk"):
+            if (index := ids[name]) is not None and self._types[index] == TokenType.NORMAL:
+                ids[name] = None
         special = {f"{n}_token": backend.id_to_token(i) for n, i in ids.items() if i is not None}
         keys = {
             "default": "tokenizer.chat_template",
