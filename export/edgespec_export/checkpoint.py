@@ -16,7 +16,7 @@ from edgespec_export.sources.floats import FloatSource
 from edgespec_export.sources.gptq import Gptq
 from edgespec_export.sources.modelopt import ModelOpt
 from edgespec_export.sources.packed import Format, PackedSource, require_one_of
-from edgespec_export.tensor_files import read_tensors
+from edgespec_export.tensor_files import MODEL_FILES, read_tensors
 from edgespec_export.tokenizer import SourceTokenizer, read_tokenizer
 
 _FORMATS: dict[str, Callable[[Mapping[str, Any]], Format]] = {
@@ -54,8 +54,10 @@ class Checkpoint(ModelSource):
         return read_generation(self._folder.path, drop_unsupported)
 
     def open_weights(self, config: Any) -> WeightSource:
-        tensors = read_tensors(self._folder)
-        return PackedSource(tensors, self._format) if self._format else FloatSource(tensors)
+        if not self._format:
+            return FloatSource(read_tensors(self._folder))
+        names = MODEL_FILES + self._format.file_names
+        return PackedSource(read_tensors(self._folder, names), self._format)
 
     def _read_format(self) -> Format | None:
         path = self._folder.path / CONFIG

@@ -81,6 +81,12 @@ def test_gptq_v2_stores_the_zero_itself(tmp_path):
     assert export(folder, tmp_path, "fp32").error(logits) < 1e-4
 
 
+def test_autogptq_gives_the_weights_a_name_of_its_own(tmp_path):
+    folder, logits = edited("gptq", tmp_path)
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-64g.safetensors")
+    assert export(folder, tmp_path, "fp32").error(logits) < 1e-4
+
+
 def test_an_ambiguous_zero_is_mentioned_once(tmp_path, caplog):
     def change(tensors):
         for name in (DOWN, "model.layers.0.mlp.up_proj"):
@@ -204,7 +210,7 @@ def test_any_damaged_tensor_is_named_or_harmless(name, tmp_path):
             if damage:
                 changed[part] = damage(tensors[part]).clone()
             # Without these, the checkpoint is a valid one of another model.
-            elif part.endswith(("g_idx", "zero_point", "pre_quant_scale")):
+            elif part.endswith(("g_idx", "pre_quant_scale")):
                 continue
             folder = save_checkpoint(tmp_path / "model", config, changed)
             try:

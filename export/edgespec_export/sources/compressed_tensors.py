@@ -38,11 +38,14 @@ class CompressedTensors(packed.Format):
             sizes = (packed.stated_group_size(scheme.get("group_size")) for scheme in schemes)
             self.stated_group_size = min(sizes)
         self.has_act_order = any(s.get("actorder") in (True, "group", "dynamic") for s in schemes)
+        self._needs_zeros = {scheme.get("symmetric") for scheme in schemes} == {False}
         blocks = [scheme["block_structure"] for scheme in schemes if scheme.get("block_structure")]
         self._block_rows = [rows for rows, _ in blocks]
         self._group_sizes = [s.get("group_size") for s in schemes] + [size for _, size in blocks]
 
     def read(self, module: packed.Module) -> packed.PackedMatrix | None:
+        if self._needs_zeros and "weight_scale" in module and "weight_zero_point" not in module:
+            raise module.misfit("it is asymmetric, but has no weight_zero_point")
         if "weight_global_scale" in module:
             factor = 1 / module.take("weight_global_scale").float()
             return packed.Fp4Matrix(module, "weight_packed", factor)

@@ -26,6 +26,8 @@ class Gptq(packed.Format):
         packed.require_unset(settings, "is_marlin_format", "rotation", "adapter")
         self._group_size = settings.get("group_size")
         self.stated_group_size = packed.stated_group_size(self._group_size)
+        stem = f"gptq_model-{self.bits}bit-{self._group_size}g"
+        self.file_names = (f"{stem}.safetensors", f"{stem}.bin")
         is_grouped = self._group_size != -1 and not settings.get("static_groups")
         self.has_act_order = is_grouped and bool(settings.get("desc_act"))
         self._is_symmetric = settings.get("sym") is True and not settings.get("dynamic")

@@ -103,6 +103,8 @@ class Format(ABC):
     #: None if they are floats.
     stated_group_size: int | None = None
     has_act_order = False
+    #: What its tool may call the weights, besides transformers' names.
+    file_names: tuple[str, ...] = ()
 
     def is_likely_copied(self, name: str) -> bool:
         """Of a matrix in a layer. Only the order of an MLP's last one can be folded away."""
