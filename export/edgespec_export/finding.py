@@ -62,10 +62,15 @@ def _find(model: str, revision: str | None, is_base: bool) -> ModelSource:
 def _with_its_base(model: str, folder: Folder, is_base: bool) -> ModelSource:
     settings = read_adapter_config(folder)
     name = settings.base_model_name_or_path or ""
+    command = f"`edgespec export BASE --adapter {model}`"
     if is_base or not name or not (hub_name(name) or user_path(name).exists()):
         problem = "an adapter, and no base" if is_base else f"an adapter for {name!r}, not found"
-        raise ExportError(f"{model} is {problem}; run `edgespec export BASE --adapter {model}`.")
-    base = _find(name, settings.revision if hub_name(name) else None, is_base=True)
+        raise ExportError(f"{model} is {problem}; run {command}.")
+    try:
+        base = _find(name, settings.revision if hub_name(name) else None, is_base=True)
+    except ExportError as error:
+        hint = f"the adapter names the base {name}, and {command} takes another"
+        raise ExportError(f"{str(error).removesuffix('.')} ({hint}).") from error
     return AdaptedModel(base, folder, folder.name, folder.revision)
 
 

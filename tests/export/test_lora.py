@@ -159,6 +159,15 @@ def test_no_tensor_is_ignored(name, pattern, adapter, tmp_path):
     assert_refused(adapter, tmp_path, pattern)
 
 
+def test_a_refused_base_is_named_with_the_way_to_another(adapter, tmp_path):
+    base = checkpoints.save(tmp_path / "bnb", checkpoints.random_model())
+    checkpoints.edit_json(
+        base / "config.json", quantization_config={"quant_method": "bitsandbytes"}
+    )
+    checkpoints.edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))
+    assert_refused(adapter, tmp_path, "bitsandbytes.*the base .*bnb, .*export BASE --adapter")
+
+
 def test_the_wrong_base_or_adapter_is_explained(checkpoint, adapter, tmp_path):
     other = checkpoints.save(tmp_path / "other", checkpoints.random_model(intermediate_size=64))
     assert_refused(other, tmp_path, "trained on", adapter=str(adapter))
