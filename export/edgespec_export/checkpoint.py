@@ -72,6 +72,8 @@ class Checkpoint(ModelSource):
         try:
             settings = settings | settings.get("quantization", {})
             method = settings.get("quant_method") or settings.get("producer", {}).get("name")
+            algorithm = str(settings.get("quant_algo"))
+            self.rescales_inputs = method == "awq" or "_AWQ" in algorithm or "_SQ" in algorithm
             return _FORMATS[require_one_of("quant_method", method, _FORMATS)](settings)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             reason = f"its quantisation settings are malformed: {first_line(error)}"

@@ -25,6 +25,12 @@ def find_model(model: str, revision: str | None = None, adapter: str | None = No
             f"{adapter} has no {ADAPTER_CONFIG}; give the folder or the Hub id of a PEFT adapter."
         )
     base = _find(model, revision, is_base=True)
+    trained_on = read_adapter_config(folder).base_model_name_or_path or "an unnamed model"
+    if base.rescales_inputs and Path(trained_on).name != Path(base.name).name:
+        raise ExportError(
+            f"{adapter} was trained on {trained_on}, and does not fit the rescaled channels of "
+            f"{model}; give that model instead, or correct base_model_name_or_path if it is this."
+        )
     return AdaptedModel(base, folder, f"{base.name}+{folder.name}", base.revision)
 
 

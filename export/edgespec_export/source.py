@@ -19,6 +19,8 @@ class ModelSource(ABC):
     fields: dict[str, Any]
     #: Whether its embedding and its head differ, whatever `fields` say.
     unties_tables = False
+    #: As AWQ and SmoothQuant do, so that its matrices are no longer the float model's.
+    rescales_inputs = False
 
     @abstractmethod
     def nibble_group_size(self, name: str) -> int | None:

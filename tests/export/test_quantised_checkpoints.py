@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from edgespec import ExportError
+from edgespec_export import export_bundle
 from tests.support import checkpoints, quantisers, sharing, versions
 from tests.support.imports import VECTORS, assert_refused, export, read_vector, save_checkpoint
 from tests.support.marks import exhaustive_only
@@ -85,6 +86,23 @@ def test_autogptq_gives_the_weights_a_name_of_its_own(tmp_path):
     folder, logits = edited("gptq", tmp_path)
     (folder / "model.safetensors").rename(folder / "gptq_model-4bit-64g.safetensors")
     assert export(folder, tmp_path, "fp32").error(logits) < 1e-4
+
+
+def test_act_order_without_its_order_is_refused(tmp_path):
+    def forget(tensors):
+        del tensors["model.layers.0.mlp.down_proj.g_idx"]
+
+    folder, _ = edited("gptq", tmp_path, forget, desc_act=True)
+    with pytest.raises(ExportError, match="no g_idx"):
+        export(folder, tmp_path, "fp32")
+
+
+def test_an_adapter_for_the_float_model_is_not_merged_into_awq(tmp_path):
+    folder, _ = edited("awq", tmp_path)
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "base_model_name_or_path": "a/float"}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(ExportError, match="trained on a/float, and does not fit"):
+        export_bundle(str(folder), tmp_path / "bundle", adapter=str(tmp_path))
 
 
 def test_an_ambiguous_zero_is_mentioned_once(tmp_path, caplog):

@@ -30,12 +30,15 @@ class Gptq(packed.Format):
         self.file_names = (f"{stem}.safetensors", f"{stem}.bin")
         is_grouped = self._group_size != -1 and not settings.get("static_groups")
         self.has_act_order = is_grouped and bool(settings.get("desc_act"))
+        self._needs_order = self.has_act_order and not settings.get("dynamic")
         self._is_symmetric = settings.get("sym") is True and not settings.get("dynamic")
         self._has_warned = False
 
     def read(self, module: packed.Module) -> packed.PackedMatrix | None:
         if "qweight" not in module:
             return None
+        if self._needs_order and "g_idx" not in module:
+            raise module.misfit("desc_act is set, but it has no g_idx")
         matrix = _Matrix(module, self._group_size, stores_one_less=self._version == "gptq")
         zeros = matrix.zeros()
         if self._is_symmetric and bool((zeros != 1 << matrix.bits - 1).all()):
