@@ -13,6 +13,7 @@ from edgespec.backends.select import choose_builder
 from edgespec.bundle.manifest import PRIOR_FILE, TOKENIZER_FILE, Manifest
 from edgespec.bundle.outline import Outline
 from edgespec.bundle.reader import Bundle
+from edgespec.bundle.target import taps_of
 from edgespec.device.host import default_threads, release_free_memory
 from edgespec.drafters.prior import Prior
 from edgespec.errors import OptionError, first_line
@@ -38,7 +39,8 @@ class LoadedModel:
     read_prior: Callable[[], Prior | None] = lambda: None
 
 
-def open_model(bundle: Location, options: LoadOptions) -> LoadedModel:
+def open_model(bundle: Location, options: LoadOptions, taps: tuple[int, ...] = ()) -> LoadedModel:
+    """With `taps`, its steps can leave the streams that enter those layers in the hidden states."""
     builder = choose_builder(options.backend, resolve_threads(options.threads))
     builder.dense_experts = options.dense_experts
     opened = open_bundle(bundle, options.cache)
@@ -47,6 +49,8 @@ def open_model(bundle: Location, options: LoadOptions) -> LoadedModel:
     tokenizer = open_tokenizer(opened)
     for_tools = opened.read_tool_template()
     encoder = PromptEncoder(tokenizer, template, manifest.special_tokens, context, for_tools)
+    if taps:
+        builder = builder.with_taps(taps_of(manifest, taps))
     release_free_memory()
     engine = open_backend(builder, opened, context=context)
     read_prior = functools.partial(open_prior, opened)

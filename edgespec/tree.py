@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 MAX_TREE_ROWS = 64
 MAX_CHUNK_ROWS = 512
 TOP_K = 8
+#: Of the buffer of hidden states: for a chunk and a tree of the target's, and for a head's own.
+STATE_ROWS = 768
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,19 @@ class Predictions:
 
     def rows(self, start: int, stop: int) -> Predictions:
         return Predictions(self.ids[start:stop], self.probabilities[start:stop])
+
+
+@dataclass(frozen=True)
+class StateRows:
+    """Where a step meets the buffer of hidden states, which all programs on a device share."""
+
+    #: For each row of the step, the one that `Input` reads, or -1. Empty is -1 for all.
+    sources: Sequence[int] = ()
+    #: `Tap` writes row r of the step to row `destination + r`. None writes nothing.
+    destination: int | None = None
+
+
+NO_STATES = StateRows()
 
 
 def common_length(a: list[int], b: list[int]) -> int:

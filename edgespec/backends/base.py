@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from edgespec.errors import BackendError
 from edgespec.native import binding
 from edgespec.sampling import Rule, Sampling
-from edgespec.tree import MAX_TREE_ROWS, Predictions, Tree
+from edgespec.tree import MAX_TREE_ROWS, NO_STATES, Predictions, StateRows, Tree
 
 # Attention sums each KV block apart, so checks must cross the end of one.
 KV_BLOCK_TOKENS = 128
@@ -28,6 +28,7 @@ class Backend(ABC):
     """A model and its KV cache. A step computes rows after the cache; only `keep` adds to it.
 
     A row's result depends on its token, its position and its ancestors, and on nothing else.
+    A draft head's program is one too. If it has no Head, it must be asked for no logits.
     """
 
     name: str
@@ -56,18 +57,31 @@ class Backend(ABC):
         return self.gpu_name or f"{self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
 
     def prefill(
-        self, tokens: Sequence[int], first_logit_row: int, rule: Rule | None = None
+        self,
+        tokens: Sequence[int],
+        first_logit_row: int,
+        rule: Rule | None = None,
+        states: StateRows = NO_STATES,
     ) -> Predictions:
         """Runs a chain of up to 512 rows. Predicts for the rows from `first_logit_row` on.
 
         A `rule` is for the token after the last row.
         """
-        self._last_step = first_logit_row, self._run(tokens, None, first_logit_row)
+        self._last_step = first_logit_row, self._run(tokens, None, first_logit_row, states)
         return self._last_step[1]
 
-    def verify(self, tree: Tree, rule: Rule | None = None) -> Predictions:
+    def verify(
+        self,
+        tree: Tree,
+        rule: Rule | None = None,
+        states: StateRows = NO_STATES,
+        first_logit_row: int = 0,
+    ) -> Predictions:
         """Runs a tree of up to 64 rows. Plain decoding is a tree of one."""
-        self._last_step = 0, self._run(tree.tokens, tree.parents, 0)
+        self._last_step = (
+            first_logit_row,
+            self._run(tree.tokens, tree.parents, first_logit_row, states),
+        )
         return self._last_step[1]
 
     def chosen(self, row: int) -> int | None:
@@ -107,7 +121,11 @@ class Backend(ABC):
 
     @abstractmethod
     def _run(
-        self, tokens: Sequence[int], parents: Sequence[int] | None, first_logit_row: int
+        self,
+        tokens: Sequence[int],
+        parents: Sequence[int] | None,
+        first_logit_row: int,
+        states: StateRows,
     ) -> Predictions:
         """Without `parents`, the rows are a chain."""
 
@@ -138,6 +156,13 @@ class Backend(ABC):
     @abstractmethod
     def restore_kv_block(self, length: int, saved: NDArray[np.uint8]) -> None:
         """Puts back the KV block with the last of `length` tokens, and ends the cache there."""
+
+    def read_states(self, start: int, count: int) -> NDArray[np.float32]:
+        """Rows of the buffer of hidden states, which starts as zeros."""
+        raise NotImplementedError
+
+    def write_states(self, start: int, rows: NDArray[np.float32]) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """What the build cache and the self-test ask of each backend."""
 
+import copy
 import functools
 import hashlib
 import logging
@@ -11,7 +12,7 @@ from typing import TypeVar
 
 from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles
-from edgespec.bundle.graph import Graph
+from edgespec.bundle.graph import NO_TAPS, Graph, Taps
 from edgespec.bundle.ops import Operator
 from edgespec.bundle.tensors import WeightFile
 from edgespec.errors import BackendError, ResourceError
@@ -45,6 +46,17 @@ class Footprint:
     working: int
 
 
+@dataclass(frozen=True)
+class Sharing:
+    """What a program takes from others that are open. It must be closed before them."""
+
+    #: Lends its threads or its stream, its hidden states and its weights.
+    target: Backend
+    #: Its attention operators use the first so many caches of each of these, in order. It then has
+    #: none of its own: it runs at their length, which they must share, and never keeps a row.
+    caches: tuple[tuple[Backend, int], ...] = ()
+
+
 class Builder(ABC):
     """Making one raises BackendError if its backend cannot run on this machine."""
 
@@ -68,6 +80,22 @@ class Builder(ABC):
     cache_bytes = 0
     #: Those of `Operator.options` that its kernels have, each as `Operator.field`.
     options: Collection[str] = ()
+    taps: Taps = NO_TAPS
+    sharing: Sharing | None = None
+
+    def with_taps(self, taps: Taps) -> "Builder":
+        """For a target. Its packed weights are the same with any."""
+        twin = copy.copy(self)
+        twin.taps, twin.fallback = taps, self.fallback and self.fallback.with_taps(taps)
+        return twin
+
+    def with_sharing(self, sharing: Sharing) -> "Builder":
+        """For a program beside a target that this builder, or its fallback, has opened."""
+        if self.fallback and sharing.target.name == self.fallback.name:
+            return self.fallback.with_sharing(sharing)
+        twin = copy.copy(self)
+        twin.sharing, twin.fallback = sharing, self.fallback and self.fallback.with_sharing(sharing)
+        return twin
 
     def beside(self, builds: Path) -> "Builder":
         """With the settings that are stored beside a bundle's builds."""

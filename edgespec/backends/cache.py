@@ -10,16 +10,20 @@ import json
 import logging
 import shutil
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles, DamagedBuildError
 from edgespec.backends.builder import Builder, code_digest, with_fallback
-from edgespec.backends.check import CHECK_CONTEXT, check_build
+from edgespec.backends.check import CHECK_CONTEXT, check_build, check_program
 from edgespec.bundle.graph import Graph
+from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.manifest import WEIGHTS_FILE
 from edgespec.bundle.origin import note_use
 from edgespec.bundle.reader import Bundle
+from edgespec.bundle.tensors import WeightFile
 from edgespec.device.board import power_mode
 from edgespec.device.system_files import system_root
 from edgespec.errors import BackendError, InterruptedBuildError
@@ -45,9 +49,31 @@ def open_backend(
     builder: Builder, bundle: Bundle, *, context: int, rebuild: bool = False
 ) -> Backend:
     """Builds first, unless a sound build is cached. If that fails, takes the builder's fallback."""
+
+    def check(trial: Backend, one: Builder, _: Graph) -> None:
+        check_build(trial, one, bundle.manifest)
+
+    source = _Source(bundle, "", bundle.read_graph, bundle.weights, check, CHECK_CONTEXT)
     with using_cache(bundle.cache):
         note_use(bundle)
-        return with_fallback(builder, lambda one: _Cache(one, bundle).open(context, rebuild))
+        return with_fallback(builder, lambda one: _Cache(one, source).open(context, rebuild))
+
+
+def open_program(builder: Builder, bundle: Bundle, head: HeadBundle, name: str) -> Backend:
+    """One of a draft head's, whose builds lie with its target's. The caches must be empty."""
+    assert builder.sharing
+    context = builder.sharing.target.context
+    weights = WeightFile(head.path / WEIGHTS_FILE, lender=bundle.weights.path)
+    source = _Source(
+        bundle,
+        f"-head-{head.id}-{name}",
+        lambda: head.graph(name, bundle.read_graph()),
+        weights,
+        lambda trial, _, graph: check_program(trial, graph, weights),
+        context,
+    )
+    with using_cache(bundle.cache):
+        return with_fallback(builder, lambda one: _Cache(one, source).open(context, False))
 
 
 def is_usable(folder: Path) -> bool:
@@ -60,12 +86,26 @@ def is_usable(folder: Path) -> bool:
         return False
 
 
+@dataclass(frozen=True)
+class _Source:
+    """What a build is made from."""
+
+    bundle: Bundle
+    #: Of the names of its folders.
+    suffix: str
+    read_graph: Callable[[], Graph]
+    weights: WeightFile
+    check: Callable[[Backend, Builder, Graph], None]
+    check_context: int
+
+
 class _Cache:
-    def __init__(self, builder: Builder, bundle: Bundle) -> None:
-        builds = builds_folder(bundle.id, bundle.cache)
-        self._builder, self._bundle = builder.beside(builds), bundle
-        self._build, self._weights = builds / builder.target, builds / builder.weights_target
-        self._failure = builds / f"{builder.target}-failure.json"
+    def __init__(self, builder: Builder, source: _Source) -> None:
+        builds = builds_folder(source.bundle.id, source.bundle.cache)
+        self._builder, self._source = builder.beside(builds), source
+        self._build = builds / f"{builder.target}{source.suffix}"
+        self._weights = builds / f"{builder.weights_target}{source.suffix}"
+        self._failure = builds / f"{self._build.name}-failure.json"
         self._is_stale = False
 
     def open(self, context: int, rebuild: bool) -> Backend:
@@ -79,7 +119,7 @@ class _Cache:
             except DamagedBuildError as error:
                 raise BackendError(
                     f"The new {builder.name} build is unusable ({error}); check the disk that "
-                    f"holds {self._bundle.cache}, or choose another --backend."
+                    f"holds {self._source.bundle.cache}, or choose another --backend."
                 ) from error
         conditions = builder.dense_experts, power_mode(system_root()), builder.tuning_label
         label = hashlib.sha256(repr(conditions).encode()).hexdigest()[:8]
@@ -87,7 +127,7 @@ class _Cache:
         return backend
 
     def _open(self, files: BuildFiles, context: int) -> Backend:
-        self._builder.forget_pages(self._bundle.weights)
+        self._builder.forget_pages(self._source.weights)
         return self._builder.open(files, context)
 
     def _open_if_sound(self, context: int) -> Backend | None:
@@ -126,19 +166,19 @@ class _Cache:
 
     def _make(self, context: int, repack: bool) -> BuildFiles:
         """The build enters the cache only once it has passed its check."""
-        builder, manifest = self._builder, self._bundle.manifest
-        start, graph = time.perf_counter(), self._bundle.read_graph()
+        builder, source = self._builder, self._source
+        start, graph = time.perf_counter(), source.read_graph()
         builder.require_operators(graph)
         builder.require_tools()
-        builder.require_memory(graph, manifest.files[WEIGHTS_FILE].bytes, context)
+        builder.require_memory(graph, source.weights.path.stat().st_size, context)
         self._remove_builds_of_other_code()
         try:
             with replacing_folder(self._build, _REMEDY) as staging:
                 logger.info("Building for %s, once.", builder.target)
                 builder.write(graph, staging)
                 own, weights = BuildFiles.of(staging), self._packed_weights(graph, repack)
-                with contextlib.closing(self._open(own | weights, CHECK_CONTEXT)) as trial:
-                    check_build(trial, builder, manifest)
+                with contextlib.closing(self._open(own | weights, source.check_context)) as trial:
+                    source.check(trial, builder, graph)
                 description = {"checksums": own.by_name, "weights": weights.by_name}
                 (staging / _DESCRIPTION_FILE).write_text(
                     json.dumps({"key": builder.key} | description)
@@ -169,8 +209,8 @@ class _Cache:
                 files.check()
                 return files
         with replacing_folder(self._weights, _REMEDY) as staging:
-            require_disk(staging, self._bundle.manifest.files[WEIGHTS_FILE].bytes, _REMEDY)
-            self._builder.pack(graph, self._bundle.weights, staging)
+            require_disk(staging, self._source.weights.path.stat().st_size, _REMEDY)
+            self._builder.pack(graph, self._source.weights, staging)
             checksums = BuildFiles.of(staging).by_name
             (staging / _DESCRIPTION_FILE).write_text(
                 json.dumps({"key": key, "checksums": checksums})

@@ -6,17 +6,23 @@ import numpy as np
 
 from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
 from edgespec.backends.builder import Builder
+from edgespec.bundle.graph import Graph
 from edgespec.bundle.known_answer import known_answer_error
 from edgespec.bundle.manifest import Manifest
+from edgespec.bundle.reference import run_graph
+from edgespec.bundle.tensors import WeightFile
 from edgespec.errors import BackendError, OptionError
 from edgespec.sampling import Rule, Sampling
-from edgespec.tree import Tree
+from edgespec.tree import StateRows, Tree
 
 # The tree starts just before a KV block ends, and its kept path is never in the cache's own order.
 _CONTEXT = KV_BLOCK_TOKENS - 2
 _PARENTS = [-1, 0, 0, 1, 2, 2, 4, 5, 7]
 _SIDE_PATH = [0, 2, 5, 7, 8]
 _SAMPLINGS = (Sampling(), Sampling(2.0, seed=1), Sampling(2.0, top_k=40, top_p=0.9, seed=2))
+
+# A wrong head costs only speed, so this limit is for nonsense, which gives 1.
+_PROGRAM_TOLERANCE = 0.4
 
 CHECK_CONTEXT = _CONTEXT + len(_SIDE_PATH) + 1
 
@@ -46,6 +52,23 @@ def check_build(backend: Backend, builder: Builder, manifest: Manifest) -> None:
     backend.rewind(0)
     if not chooses_as_the_host(backend, known.prompt[0]):
         raise _refusal(backend, "chooses other tokens than its logits give")
+
+
+def check_program(program: Backend, graph: Graph, weights: WeightFile) -> None:
+    """A draft head's logits against NumPy's, on random states. It leaves those rows zero."""
+    if not graph.vocab_size:
+        return
+    tree = Tree.chain([1, 2, 3, 4][: program.context])
+    shape = program.read_states(0, len(tree)).shape
+    states = np.random.default_rng(0).standard_normal(shape, np.float32)
+    rows = StateRows(range(len(tree)))
+    program.write_states(0, states)
+    program.verify(tree, states=rows)
+    logits = np.stack([program.logits(row) for row in rows.sources])
+    program.write_states(0, np.zeros_like(states))
+    expected = run_graph(graph, weights, tree.tokens, states=states, state_rows=rows)
+    if not (logits - expected).std() <= _PROGRAM_TOLERANCE * expected.std():
+        raise _refusal(program, "of the draft head does not compute what NumPy does")
 
 
 def chooses_as_the_host(backend: Backend, token: int) -> bool:

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.record import Record
-from edgespec.bundle.graph import Graph
-from edgespec.bundle.ops import Operator, SparseExperts, TreeAttention
+from edgespec.bundle.graph import Graph, Taps
+from edgespec.bundle.ops import Embed, Head, Operator, SparseExperts, Tap, TreeAttention
 from edgespec.bundle.ops.fields import Role, has_output
-from edgespec.bundle.tensors import Matrix, Tensor, WeightFile
+from edgespec.bundle.tensors import BORROWED, Matrix, Tensor, WeightFile, is_borrowed
 from edgespec.native.binding import ABSENT, MatrixRecord, OperatorRecord, ValueRecord, VectorRecord
 
 PACKED_FILE = "packed.bin"
@@ -48,6 +48,23 @@ class Plan:
         """Over all layers."""
         return sum(op.experts for op in self.operators if op.kind is SparseExperts)
 
+    @property
+    def vocab_size(self) -> int:
+        """Of its logits. 0 if it has none."""
+        return self.operators[-1].output.width if self.operators[-1].kind is Head else 0
+
+    @property
+    def embedded_ids(self) -> int:
+        """Token ids lie below this. Without an Embed, they are not read."""
+        return min((op.weight.outputs for op in self.operators if op.kind is Embed), default=2**31)
+
+    def with_taps(self, taps: Taps) -> "Plan":
+        records = list(self.operators)
+        for at, reader, column in taps.places([op.kind for op in records]):
+            value = {"input": self.operators[reader].input}
+            records.insert(at, Record.of(Tap("", column, taps.scale), ABSENT, value))
+        return Plan(b"".join(map(bytes, records)), self.cache_bits)
+
     def write(self, folder: Path) -> None:
         (folder / _PLAN_FILE).write_bytes(bytes([self.cache_bits]) + self.records)
 
@@ -68,14 +85,17 @@ class Packer(ABC):
         self._places: dict[Hashable, tuple[int, int]] = {}
 
     def pack(self, op: Operator) -> dict[str, Any]:
-        """Its vectors and matrices, by field.
+        """Its vectors and matrices, by field, unless they are borrowed.
 
         The matrices of its stacks take turns, so that all parts of an expert lie together.
         """
+        vectors, matrices = (
+            {name: weight for name, weight in op.given(role).items() if not is_borrowed(weight)}
+            for role in (Role.VECTOR, Role.MATRIX)
+        )
         places: dict[str, Any] = {
-            name: self._vector(op, name, vector) for name, vector in op.given(Role.VECTOR).items()
+            name: self._vector(op, name, vector) for name, vector in vectors.items()
         }
-        matrices = op.given(Role.MATRIX)
         counts = dict.fromkeys(matrices, 1) | op.stacks
         for index in range(max(counts.values(), default=0)):
             for name in (name for name in matrices if index < counts[name]):
@@ -105,12 +125,16 @@ class Packer(ABC):
         return self._places[key]
 
 
-def make_plan(graph: Graph, packer: Packer) -> Plan:
+def make_plan(graph: Graph, packer: Packer, target: Plan | None = None) -> Plan:
+    """`target` has the weights that the graph borrows."""
+    lending = [op for op in target.operators if op.kind is not Tap] if target else []
     last_reader = {name: i for i, op in enumerate(graph.operators) for name in op.reads}
     live: dict[str, ValueRecord] = {}
     records = []
     for index, op in enumerate(graph.operators):
         places = {field: live[name] for field, name in op.given(Role.VALUE).items()}
+        if index in graph.lenders:
+            places |= _borrowed_places(lending[graph.lenders[index]])
         buffer = ABSENT
         if has_output(type(op)):
             # Chosen before the inputs are released, so that no operator works in place.
@@ -119,3 +143,10 @@ def make_plan(graph: Graph, packer: Packer) -> Plan:
         live = {name: value for name, value in live.items() if last_reader.get(name, 0) > index}
         records.append(bytes(Record.of(op, buffer, places | packer.pack(op))))
     return Plan(b"".join(records), graph.cache_bits)
+
+
+def _borrowed_places(lender: Record) -> dict[str, Any]:
+    places = Record(bytes(lender)).weights
+    for place in places.values():
+        place.offset += BORROWED
+    return places

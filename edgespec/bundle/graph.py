@@ -1,37 +1,101 @@
 """A model as a list of operators."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 
-from edgespec.bundle.ops import Embed, Head, Operator
-from edgespec.bundle.tensors import Matrix, Tensor
+from edgespec.bundle.ops import Embed, Head, Operator, Tap
+from edgespec.bundle.tensors import Matrix, Tensor, is_borrowed
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Operators in the order of execution, from an Embed to a Head."""
+    """Operators in the order of execution. A model's go from an Embed to a Head.
+
+    A draft head's program may lack either: one without a Head only fills a cache.
+    """
 
     operators: tuple[Operator, ...]
     cache_bits: int
+    #: For each operator that has borrowed weights, the index of the target's that lends them.
+    lenders: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def vocab_size(self) -> int:
-        return self.operators[-1].output_width
+        """Of its logits. 0 if it has none."""
+        return self.operators[-1].output_width if isinstance(self.operators[-1], Head) else 0
 
     @property
     def weights(self) -> set[Matrix | Tensor]:
-        values = (getattr(op, field.name) for op in self.operators for field in fields(op))
+        values = (getattr(op, each.name) for op in self.operators for each in fields(op))
         return {value for value in values if isinstance(value, Matrix | Tensor)}
 
     @property
     def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.weights)
+        """Without those that it borrows."""
+        return sum(weight.nbytes for weight in self.weights if not is_borrowed(weight))
+
+    @property
+    def layer_starts(self) -> list[int]:
+        return layer_starts([type(op) for op in self.operators])
+
+    def stream(self, layer: int) -> str:
+        """The residual stream as it enters a layer or, after the last, the Head."""
+        return self.operators[self.layer_starts[layer]].reads[0]
+
+    def with_taps(self, taps: "Taps") -> "Graph":
+        operators = list(self.operators)
+        for at, reader, column in taps.places([type(op) for op in operators]):
+            operators.insert(at, Tap(self.operators[reader].reads[0], column, taps.scale))
+        return replace(self, operators=tuple(operators))
+
+
+@dataclass(frozen=True)
+class Taps:
+    """The residual streams that a model leaves in the buffer of hidden states, side by side."""
+
+    #: Each is the stream entering that layer. The count of layers stands for the last's output.
+    layers: tuple[int, ...] = ()
+    hidden_size: int = 0
+    #: Undoes what export did to the stream.
+    scale: float = 1.0
+    #: The buffer's columns after them, in which a head keeps states of its own.
+    spare_width: int = 0
+
+    @property
+    def width(self) -> int:
+        return len(self.layers) * self.hidden_size + self.spare_width
+
+    def places(self, kinds: Sequence[type[Operator]]) -> list[tuple[int, int, int]]:
+        """Where to insert each Tap, which operator has its value as `input`, and its column.
+
+        The last comes first, so that inserting moves no other place. A Tap follows that operator
+        where it can, since a GPU hands a value straight to the next matrix multiplication.
+        """
+        starts = layer_starts(kinds)
+        readers = [(starts[layer], i * self.hidden_size) for i, layer in enumerate(self.layers)]
+        places = [(min(at + 1, len(kinds) - 1), at, column) for at, column in readers]
+        return sorted(places, reverse=True)
+
+
+NO_TAPS = Taps()
+
+
+def layer_starts(kinds: Sequence[type[Operator]]) -> list[int]:
+    """The index of each layer's first operator, which precedes its cache's; then of the Head."""
+    return [*(at - 1 for at, kind in enumerate(kinds) if kind.cache_name), len(kinds) - 1]
 
 
 def check_graph(graph: Graph) -> None:
-    """Raises ValueError unless all shapes fit together."""
+    """Raises ValueError unless it is a whole model, and all shapes fit together."""
     kinds = [type(op) for op in graph.operators]
-    if kinds[:1] != [Embed] or kinds[-1] is not Head or kinds.count(Head) != 1:
+    if kinds[:1] != [Embed] or kinds[-1] is not Head:
         raise ValueError("it must start with Embed and end with Head")
+    check_shapes(graph)
+
+
+def check_shapes(graph: Graph) -> None:
+    if not graph.operators or any(isinstance(op, Head) for op in graph.operators[:-1]):
+        raise ValueError("it must have operators, and a Head only as the last")
     widths: dict[str, int] = {}
     for index, op in enumerate(graph.operators):
         if not op.fits(widths):

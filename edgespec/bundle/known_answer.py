@@ -45,6 +45,11 @@ def record_known_answer(
     )
 
 
+def spread_logits(known: KnownAnswer) -> list[list[float]]:
+    """Those of the ids that are the same in every export of a model."""
+    return [row[-_SPREAD_IDS:] for row in known.logits]
+
+
 def _route_near_ties_the_other_way(
     op: SparseExperts, weights: WeightFile, logits: Floats
 ) -> tuple[NDArray[np.bool_], Floats]:

@@ -11,6 +11,7 @@ from edgespec.typed_json import as_type, parse_json
 
 FORMAT = "edgespec-bundle"
 FORMAT_VERSION = 2
+HEAD_FORMAT = "edgespec-head"
 #: There are reference logits for this many of the prompt's last rows.
 KNOWN_ROWS = 8
 
@@ -27,6 +28,10 @@ BUNDLE_FILES = REQUIRED_FILES | {MANIFEST_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FIL
 
 class NewerFormatError(ValueError):
     """Its argument is the manifest's format version."""
+
+
+class OtherFormatError(ValueError):
+    """A bundle's manifest in place of a draft head's, or the other way round."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,21 @@ class Quality:
 
 
 @dataclass(frozen=True)
+class Scales:
+    """The factors that export has moved into the weights, and that a draft head must not see."""
+
+    #: The model's residual stream over the graph's.
+    stream: float
+    #: The graph's embedding table over the checkpoint's.
+    embedding: float
+    #: The model's logits over those of its final norm and its head alone.
+    logits: float
+
+
+UNSCALED = Scales(1.0, 1.0, 1.0)
+
+
+@dataclass(frozen=True)
 class Manifest:
     exported_by: str
     source: Source
@@ -104,29 +124,21 @@ class Manifest:
     known_answer: KnownAnswer
     files: dict[str, FileRecord]
     answer: AnswerDefaults | None = None
+    #: None for a family without factors, and in a bundle that is older than this key.
+    scales: Scales | None = None
 
     def to_json(self) -> str:
         # Without the files that it added, earlier releases can open the bundle.
         version = 2 if self.files.keys() & {TOOL_TEMPLATE_FILE, PRIOR_FILE} else 1
         fields = {"format": FORMAT, "format_version": version, **dataclasses.asdict(self)}
-        return (
-            json.dumps(fields | {"checksum": checksum_of(fields)}, indent=1, allow_nan=False) + "\n"
-        )
+        if self.scales is None:
+            del fields["scales"]
+        return checksummed_json(fields)
 
     @staticmethod
     def from_json(text: bytes) -> "Manifest":
         """Raises ValueError, with the key at fault."""
-        fields = parse_json(text)
-        if not isinstance(fields, dict):
-            raise ValueError("it is not a JSON object")
-        version = as_type(int, fields.get("format_version"), "format_version")
-        if version > FORMAT_VERSION:
-            raise NewerFormatError(version)
-        if fields.get("format") != FORMAT or version < 1:
-            raise ValueError("it is not the manifest of an edgespec bundle")
-        if fields.get("checksum") != checksum_of(fields):
-            raise ValueError("its checksum does not match")
-        manifest: Manifest = as_type(Manifest, fields)
+        manifest: Manifest = as_type(Manifest, checked_fields(text, FORMAT, FORMAT_VERSION))
         manifest._check()
         return manifest
 
@@ -138,6 +150,7 @@ class Manifest:
             "weights": self.weights in WEIGHT_BITS,
             "sizes": min(dataclasses.astuple(self.sizes)) > 0,
             "files": REQUIRED_FILES <= self.files.keys() <= BUNDLE_FILES,
+            "scales": min(dataclasses.astuple(self.scales or UNSCALED)) > 0,
             "answer": not self.answer
             or (
                 (self.answer.max_tokens is None or self.answer.max_tokens > 0)
@@ -154,6 +167,26 @@ class Manifest:
         for key, holds in conditions.items():
             if not holds:
                 raise ValueError(f"'{key}' has an impossible value")
+
+
+def checksummed_json(fields: dict[str, Any]) -> str:
+    return json.dumps(fields | {"checksum": checksum_of(fields)}, indent=1, allow_nan=False) + "\n"
+
+
+def checked_fields(text: bytes, format_: str, newest: int) -> dict[str, Any]:
+    fields = parse_json(text)
+    if not isinstance(fields, dict):
+        raise ValueError("it is not a JSON object")
+    if fields.get("format") == (HEAD_FORMAT if format_ == FORMAT else FORMAT):
+        raise OtherFormatError
+    version = as_type(int, fields.get("format_version"), "format_version")
+    if version > newest:
+        raise NewerFormatError(version)
+    if fields.get("format") != format_ or version < 1:
+        raise ValueError(f"it is not the manifest of an {format_.replace('-', ' ')}")
+    if fields.get("checksum") != checksum_of(fields):
+        raise ValueError("its checksum does not match")
+    return fields
 
 
 def checksum_of(fields: dict[str, Any]) -> str:

@@ -1,8 +1,10 @@
-"""Opening a bundle, and checking that it is whole."""
+"""Opening a bundle or a draft head, and checking that it is whole."""
 
 import hashlib
 import shutil
+from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.manifest import (
@@ -13,16 +15,16 @@ from edgespec.bundle.manifest import (
     TOKENIZER_FILE,
     TOOL_TEMPLATE_FILE,
     WEIGHTS_FILE,
+    FileRecord,
     Manifest,
     NewerFormatError,
+    OtherFormatError,
 )
 from edgespec.bundle.tensors import WeightFile
 from edgespec.errors import BundleError, first_line
 from edgespec.storage.atomic import read_cached_json, write_cached_json
 from edgespec.storage.disk import sha256_of
 from edgespec.storage.paths import cache_home
-
-_REMEDY = "copy the bundle again, or export it again"
 
 
 def bundle_id(manifest: bytes) -> str:
@@ -34,8 +36,25 @@ def stamp_path(cache: Path, bundle_id: str) -> Path:
     return cache / "verified" / f"{bundle_id}.json"
 
 
-class Bundle:
-    """A bundle whose files match its manifest."""
+class _Listing(Protocol):
+    @property
+    def files(self) -> dict[str, FileRecord]: ...
+
+
+Listing = TypeVar("Listing", bound=_Listing)
+
+
+class CheckedFolder(ABC, Generic[Listing]):
+    """A folder whose files match its manifest."""
+
+    kind: str
+    newest_version: int
+    #: The commands that write one.
+    writers: str
+    #: For a folder of the other kind.
+    mix_up: str
+    #: A folder that has this file has only lost its manifest.
+    telltale: str
 
     def __init__(
         self,
@@ -49,13 +68,13 @@ class Bundle:
 
         Without `reads_weights`, only their size is checked.
         """
-        self.path = path
+        self.path, self._remedy = path, f"copy the {self.kind} again, or export it again"
         #: The folder that holds its builds.
         self.cache = cache or cache_home()
         try:
             text = (path / MANIFEST_FILE).read_bytes()
             self.id = bundle_id(text)
-            self.manifest = self._parse_manifest(text)
+            self.manifest: Listing = self._parse_manifest(text)
             for name in self.manifest.files:
                 self._check_file(name, recheck, is_read=reads_weights or name != WEIGHTS_FILE)
         except (FileNotFoundError, NotADirectoryError) as error:
@@ -63,9 +82,76 @@ class Bundle:
         except OSError as error:
             raise BundleError(
                 f"Cannot read {error.filename or path} ({error.strerror}); "
-                f"check its permissions, or {_REMEDY}."
+                f"check its permissions, or {self._remedy}."
             ) from error
         self.weights = WeightFile(path / WEIGHTS_FILE)
+
+    @abstractmethod
+    def _from_json(self, text: bytes) -> Listing: ...
+
+    def copy_files(self, folder: Path) -> None:
+        for name in (MANIFEST_FILE, *self.manifest.files):
+            shutil.copyfile(self.path / name, folder / name)
+
+    def is_copied_at(self, folder: Path) -> bool:
+        try:
+            return type(self)(folder, recheck=True, cache=self.cache).id == self.id
+        except BundleError:
+            return False
+
+    def damaged(self, name: str, reason: str) -> BundleError:
+        return BundleError(f"{self.path / name} is damaged ({reason}); {self._remedy}.")
+
+    def _missing(self, name: str) -> BundleError:
+        if self.path.is_dir() and (name != MANIFEST_FILE or (self.path / self.telltale).exists()):
+            return BundleError(f"{self.path / name} is missing; {self._remedy}.")
+        problem = f"has no {MANIFEST_FILE}" if self.path.is_dir() else "is not a folder"
+        return BundleError(
+            f"{self.path} {problem if self.path.exists() else 'does not exist'}; "
+            f"give the folder that {self.writers} wrote."
+        )
+
+    def _parse_manifest(self, text: bytes) -> Listing:
+        try:
+            return self._from_json(text)
+        except OtherFormatError as error:
+            raise BundleError(f"{self.path} {self.mix_up}.") from error
+        except NewerFormatError as error:
+            raise BundleError(
+                f"{self.path} has {self.kind} format version {error}, but this edgespec reads "
+                f"up to version {self.newest_version}; upgrade edgespec, or export again with this "
+                "release."
+            ) from error
+        except ValueError as error:
+            raise self.damaged(MANIFEST_FILE, first_line(error)) from error
+
+    def _check_file(self, name: str, recheck: bool, is_read: bool) -> None:
+        path, record = self.path / name, self.manifest.files[name]
+        status = path.stat()
+        if status.st_size != record.bytes:
+            raise self.damaged(name, f"it has {status.st_size} bytes instead of {record.bytes}")
+        if not is_read:
+            return
+        # No program can write to a file and keep its ctime.
+        stamp = [status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+        stamped = stamp_path(self.cache, self.id)
+        if name == WEIGHTS_FILE and not recheck and read_cached_json(stamped) == stamp:
+            return
+        if sha256_of(path) != record.sha256:
+            raise self.damaged(name, "its checksum does not match")
+        if name == WEIGHTS_FILE:
+            write_cached_json(stamped, stamp)
+
+
+class Bundle(CheckedFolder[Manifest]):
+    kind = "bundle"
+    newest_version = FORMAT_VERSION
+    writers = "`edgespec export MODEL -o BUNDLE`"
+    mix_up = "is a draft head and no bundle; give its target's bundle, and pass it as --draft-head"
+    telltale = GRAPH_FILE
+
+    def _from_json(self, text: bytes) -> Manifest:
+        return Manifest.from_json(text)
 
     def read_graph(self) -> Graph:
         # Only a build needs onnx, which takes a fifth of a second to import.
@@ -89,58 +175,8 @@ class Bundle:
         is_there = TOOL_TEMPLATE_FILE in self.manifest.files
         return self._read_text(TOOL_TEMPLATE_FILE) if is_there else None
 
-    def copy_files(self, folder: Path) -> None:
-        for name in (MANIFEST_FILE, *self.manifest.files):
-            shutil.copyfile(self.path / name, folder / name)
-
-    def is_copied_at(self, folder: Path) -> bool:
-        try:
-            return Bundle(folder, recheck=True, cache=self.cache).id == self.id
-        except BundleError:
-            return False
-
-    def damaged(self, name: str, reason: str) -> BundleError:
-        return BundleError(f"{self.path / name} is damaged ({reason}); {_REMEDY}.")
-
     def _read_text(self, name: str) -> str:
         try:
             return (self.path / name).read_text("utf-8")
         except UnicodeDecodeError as error:
             raise self.damaged(name, "it is not UTF-8 text") from error
-
-    def _missing(self, name: str) -> BundleError:
-        if self.path.is_dir() and (name != MANIFEST_FILE or (self.path / GRAPH_FILE).exists()):
-            return BundleError(f"{self.path / name} is missing; {_REMEDY}.")
-        problem = f"has no {MANIFEST_FILE}" if self.path.is_dir() else "is not a folder"
-        return BundleError(
-            f"{self.path} {problem if self.path.exists() else 'does not exist'}; "
-            "give the folder that `edgespec export MODEL -o BUNDLE` wrote."
-        )
-
-    def _parse_manifest(self, text: bytes) -> Manifest:
-        try:
-            return Manifest.from_json(text)
-        except NewerFormatError as error:
-            raise BundleError(
-                f"{self.path} has bundle format version {error}, but this edgespec reads up to "
-                f"version {FORMAT_VERSION}; upgrade edgespec, or export again with this release."
-            ) from error
-        except ValueError as error:
-            raise self.damaged(MANIFEST_FILE, first_line(error)) from error
-
-    def _check_file(self, name: str, recheck: bool, is_read: bool) -> None:
-        path, record = self.path / name, self.manifest.files[name]
-        status = path.stat()
-        if status.st_size != record.bytes:
-            raise self.damaged(name, f"it has {status.st_size} bytes instead of {record.bytes}")
-        if not is_read:
-            return
-        # No program can write to a file and keep its ctime.
-        stamp = [status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
-        stamped = stamp_path(self.cache, self.id)
-        if name == WEIGHTS_FILE and not recheck and read_cached_json(stamped) == stamp:
-            return
-        if sha256_of(path) != record.sha256:
-            raise self.damaged(name, "its checksum does not match")
-        if name == WEIGHTS_FILE:
-            write_cached_json(stamped, stamp)

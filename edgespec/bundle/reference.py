@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.ops import Head
 from edgespec.bundle.ops.forward import Ancestry, ForwardPass, Product, Router, product
 from edgespec.bundle.ops.sparse_experts import route
 from edgespec.bundle.tensors import Floats, WeightFile
+from edgespec.tree import NO_STATES, StateRows
 
 
 def run_graph(
@@ -16,9 +19,14 @@ def run_graph(
     parents: Sequence[int] | None = None,
     multiply: Product = product,
     router: Router = route,
+    *,
+    states: Floats | None = None,
+    state_rows: StateRows = NO_STATES,
 ) -> Floats:
     """The logits of every row. There is no cache: a context is the chain above a tree."""
-    values = run_operators(graph, weights, tokens, parents, multiply, router)
+    values = run_operators(
+        graph, weights, tokens, parents, multiply, router, states=states, state_rows=state_rows
+    )
     return next(value for name, value in values if name is None)
 
 
@@ -29,10 +37,16 @@ def run_operators(
     parents: Sequence[int] | None = None,
     multiply: Product = product,
     router: Router = route,
+    *,
+    states: Floats | None = None,
+    state_rows: StateRows = NO_STATES,
 ) -> Iterator[tuple[str | None, Floats]]:
     """Each operator's output, with its name. The logits have none."""
     ancestry = Ancestry.of(range(-1, len(tokens) - 1) if parents is None else parents)
-    forward = ForwardPass(weights, tokens, ancestry, graph.cache_bits, multiply, router)
+    states = np.empty((0, 0), np.float32) if states is None else states
+    forward = ForwardPass(
+        weights, tokens, ancestry, graph.cache_bits, multiply, router, states, state_rows
+    )
     last_reader = {name: op for op in graph.operators for name in op.reads}
     values: dict[str, Floats] = {}
     for op in graph.operators:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,8 @@ Floats = NDArray[np.float32]
 
 WEIGHT_BITS = {"int8": 8, "int4": 4, "fp16": 16, "fp32": 32}
 GROUP_SIZES = (32, 64, 128)
+#: In a draft head, an offset from here on lies in the target's weights, packed or not.
+BORROWED = 1 << 48
 #: By bits: what export gives most of the matrices that it quantises itself.
 USUAL_GROUP_SIZES = {4: 64, 8: 32, 16: 32, 32: 32}
 
@@ -88,6 +90,20 @@ class Matrix:
         return self.inputs > 0 and [(t.dtype, t.shape) for t in self.tensors] == expected
 
 
+Weight = TypeVar("Weight", Matrix, Tensor)
+
+
+def borrowed(weight: Weight) -> Weight:
+    """One of the target's, as a draft head names it."""
+    if isinstance(weight, Tensor):
+        return replace(weight, name=f"target.{weight.name}", offset=weight.offset + BORROWED)
+    return Matrix(weight.bits, weight.group_size, weight.inputs, *map(borrowed, weight.tensors))
+
+
+def is_borrowed(weight: Matrix | Tensor) -> bool:
+    return (weight.values if isinstance(weight, Matrix) else weight).offset >= BORROWED
+
+
 def pack_nibbles(nibbles: NDArray[np.uint8]) -> NDArray[np.int32]:
     return np.ascontiguousarray(nibbles[:, 0::2] | nibbles[:, 1::2] << 4).view(np.int32)
 
@@ -100,15 +116,19 @@ def unpack_nibbles(words: NDArray[np.int32]) -> NDArray[np.uint8]:
 class WeightFile:
     """Reads slices on demand. A mapping would count the whole file as this process's memory."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, lender: Path | None = None) -> None:
+        """`lender` holds the tensors that are borrowed."""
+        self.path, self._lender = path, lender
 
     def read(self, tensor: Tensor, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """Rows start ... stop - 1 of the first axis."""
         rows, *rest = tensor.shape
         stop = rows if stop is None else min(stop, rows)
         offset = tensor.offset + start * (tensor.nbytes // rows)
-        flat = np.fromfile(self.path, tensor.dtype, (stop - start) * prod(rest), offset=offset)
+        path = self.path
+        if self._lender and is_borrowed(tensor):
+            path, offset = self._lender, offset - BORROWED
+        flat = np.fromfile(path, tensor.dtype, (stop - start) * prod(rest), offset=offset)
         return flat.reshape(stop - start, *rest)
 
     def dequantise(self, matrix: Matrix, start: int = 0, stop: int | None = None) -> Floats:

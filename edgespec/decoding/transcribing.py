@@ -1,10 +1,11 @@
-"""What the model predicts after each token of a given text."""
+"""What the model computes for each token of a given text."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgespec.backends.base import Backend
 from edgespec.drafters.transcript import Transcript
-from edgespec.tree import TOP_K, Predictions, common_length
+from edgespec.tree import TOP_K, Predictions, StateRows, common_length
 
 
 def transcribe(
@@ -24,3 +25,15 @@ def transcribe(
         ids[rows], probabilities[rows] = predicted.ids, predicted.probabilities
         backend.keep(range(len(predicted.ids)))
     return Transcript(tokens, prompt_tokens, Predictions(ids, probabilities))
+
+
+def hidden_states(backend: Backend, tokens: list[int], known: int = 0) -> NDArray[np.float32]:
+    """The backend's taps, side by side, for the rows after the `known` that its cache holds."""
+    backend.rewind(known)
+    pieces = []
+    for start in range(known, len(tokens), backend.prefill_rows):
+        chunk = tokens[start : start + backend.prefill_rows]
+        backend.prefill(chunk, len(chunk), states=StateRows(destination=0))
+        backend.keep(range(len(chunk)))
+        pieces.append(backend.read_states(0, len(chunk)))
+    return np.concatenate(pieces)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 import edgespec.native
 from edgespec.errors import BackendError, TooLittleMemoryError
-from edgespec.tree import MAX_TREE_ROWS, TOP_K, Predictions, Tree
+from edgespec.tree import MAX_TREE_ROWS, NO_STATES, TOP_K, Predictions, StateRows, Tree
 
 ABSENT = -1
 CPU_ALTERNATING = 1
@@ -60,8 +60,16 @@ class OperatorRecord(ctypes.Structure):
 class _CpuOptions(ctypes.Structure):
     _fields_ = (
         ("isa", ctypes.c_char * 16),
-        *_fields(c_int32, "threads context cache_bits dense_experts"),
+        *_fields(c_int32, "threads context cache_bits dense_experts state_width"),
     )
+
+
+class _LentCaches(ctypes.Structure):
+    _fields_ = (("owner", c_void_p), ("count", c_int32))
+
+
+class _CpuSharing(ctypes.Structure):
+    _fields_ = (("target", c_void_p), ("caches", POINTER(_LentCaches)), ("count", c_int32))
 
 
 class SamplingRecord(ctypes.Structure):
@@ -78,8 +86,17 @@ class _Cactus(ctypes.Structure):
 
 _POINTER, _INT = c_void_p, c_int32
 _CHECKED_FUNCTIONS = {
-    "es_cpu_create": [POINTER(_CpuOptions), c_char_p, _INT, _POINTER, c_int64, _POINTER],
-    "es_cpu_step": [_POINTER, _POINTER, _POINTER, _INT, _INT, _POINTER, _POINTER],
+    "es_cpu_create": [
+        POINTER(_CpuOptions),
+        c_char_p,
+        _INT,
+        _POINTER,
+        c_int64,
+        POINTER(_CpuSharing),
+        _POINTER,
+    ],
+    "es_cpu_step": [_POINTER, _POINTER, _POINTER, _INT, _INT, _POINTER, _INT, _POINTER, _POINTER],
+    "es_cpu_states": [_POINTER, _INT, _INT, _POINTER],
     "es_cpu_keep": [_POINTER, _POINTER, _INT],
     "es_cpu_rewind": [_POINTER, _INT],
     "es_cpu_kv_block_bytes": [_POINTER, _POINTER],
@@ -213,35 +230,49 @@ class CpuModel:
         context: int,
         cache_bits: int,
         dense_experts: bool,
+        state_width: int = 0,
+        target: "CpuModel | None" = None,
+        caches: "Sequence[tuple[CpuModel, int]]" = (),
     ) -> None:
+        """With a `target`, it shares that one's threads, hidden states and weights."""
         count, rest = divmod(len(plan), ctypes.sizeof(OperatorRecord))
         if rest:
             raise ValueError("the plan is cut short")
         self._handle: c_void_p | None = c_void_p()
         self._library = _library()
+        self._state_width: int = target._state_width if target else state_width
+        sizes = _ints([threads, context, cache_bits, dense_experts, state_width])
+        lent = (_LentCaches * len(caches))(*((owner._open_handle(), n) for owner, n in caches))
         self._library.es_cpu_create(
-            _CpuOptions(isa.encode(), *_ints([threads, context, cache_bits, dense_experts])),
+            _CpuOptions(isa.encode(), *sizes),
             plan,
             count,
             _address(weights, np.uint8, (weights.size,)),
             weights.size,
+            _CpuSharing(target._open_handle(), lent, len(lent)) if target else None,
             byref(self._handle),
         )
-        self._weights: NDArray[np.uint8] | None = weights
+        self._weights: list[NDArray[np.uint8]] = [weights, *(target._weights if target else ())]
         self._destroy = weakref.finalize(self, self._library.es_cpu_destroy, self._handle)
         # A daemon thread may still be inside a step at exit.
         self._destroy.atexit = False
         head = OperatorRecord.from_buffer_copy(plan[-ctypes.sizeof(OperatorRecord) :])
-        self.vocab_size: int = head.output.width
+        self.vocab_size: int = head.output.width if head.kind == b"Head" else 0
 
     def close(self) -> None:
         self._handle = None
         self._destroy()
-        self._weights = None
+        self._weights = []
 
     def step(
-        self, tokens: Sequence[int], parents: Sequence[int] | None, first_logit_row: int
+        self,
+        tokens: Sequence[int],
+        parents: Sequence[int] | None,
+        first_logit_row: int,
+        states: StateRows = NO_STATES,
     ) -> Predictions:
+        if len(states.sources) not in (0, len(tokens)):
+            raise ValueError("every row needs one hidden state")
         if parents is not None and len(parents) != len(tokens):
             raise ValueError("every row needs one parent")
         if not 0 <= first_logit_row <= len(tokens):
@@ -254,6 +285,8 @@ class CpuModel:
             None if parents is None else _ints(parents),
             len(tokens),
             first_logit_row,
+            _ints(states.sources) if states.sources else None,
+            ABSENT if states.destination is None else states.destination,
             ids.ctypes.data,
             probabilities.ctypes.data,
         )
@@ -284,6 +317,20 @@ class CpuModel:
         logits = np.empty(self.vocab_size, np.float32)
         ctypes.memmove(logits.ctypes.data, address, logits.nbytes)
         return logits
+
+    def read_states(self, start: int, count: int) -> NDArray[np.float32]:
+        address, rows = self._states(start, count), np.empty((count, self._state_width), np.float32)
+        ctypes.memmove(rows.ctypes.data, address, rows.nbytes)
+        return rows
+
+    def write_states(self, start: int, rows: NDArray[np.float32]) -> None:
+        source = _address(rows, np.float32, (len(rows), self._state_width))
+        ctypes.memmove(self._states(start, len(rows)), source, rows.nbytes)
+
+    def _states(self, start: int, count: int) -> c_void_p:
+        address = c_void_p()
+        self._library.es_cpu_states(self._open_handle(), *_ints([start, count]), byref(address))
+        return address
 
     def experts_read(self) -> int:
         count = c_int32()

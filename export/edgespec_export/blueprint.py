@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from edgespec.bundle.graph import Graph
+from edgespec.bundle.manifest import Scales
 from edgespec.bundle.ops import Operator
 from edgespec.bundle.tensors import Floats, Matrix, Tensor
 from edgespec_export.parts import Part
@@ -66,6 +67,7 @@ class Blueprint:
     skipped: set[str] = field(default_factory=set)
     #: By the start of their names, the fields that decide whether tensors exist.
     fields_behind: dict[str, str] = field(default_factory=dict)
+    scales: Scales | None = None
 
     @property
     def matrices(self) -> dict[str, MatrixRecipe]:

@@ -125,6 +125,7 @@ def export_bundle(
             quality=quality,
             known_answer=record_known_answer(graph, stored, tokens, logits),
             files={},
+            scales=blueprint.scales,
         )
         add_files(folder, manifest)
         files = {

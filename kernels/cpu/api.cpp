@@ -17,24 +17,44 @@ const char* es_cpu_isa(int32_t index) {
 }
 
 int es_cpu_create(const EsCpuOptions* options, const EsOperator* operators, int32_t count,
-                  const void* weights, int64_t weight_bytes, EsCpuModel** model) {
+                  const void* weights, int64_t weight_bytes, const EsCpuSharing* sharing,
+                  EsCpuModel** model) {
   return guarded([&] {
     const std::string isa(options->isa, strnlen(options->isa, sizeof options->isa));
     const edgespec::KernelTable* kernels = edgespec::find_kernels(isa.c_str());
     require(kernels != nullptr, "this CPU lacks that instruction set");
     require(options->threads >= 1 && options->threads <= 1024, "the thread count is out of range");
     require(options->context >= 1 && options->context <= 1 << 24, "the context is out of range");
-    *model = new EsCpuModel({operators, count, weights, weight_bytes, options->cache_bits},
-                            *kernels, options->threads, options->context, options->dense_experts);
+    require(options->state_width >= 0 && options->state_width <= 1 << 20,
+            "the hidden states' width is out of range");
+    const edgespec::Bytes own{static_cast<const uint8_t*>(weights), weight_bytes};
+    const auto runtime =
+        sharing ? sharing->target->runtime()
+                : std::make_shared<edgespec::Runtime>(options->threads, options->state_width, own);
+    std::vector<std::pair<const edgespec::CpuModel*, int>> lenders;
+    for (int i = 0; sharing && i < sharing->count; ++i) {
+      lenders.emplace_back(sharing->caches[i].owner, sharing->caches[i].count);
+    }
+    edgespec::Plan plan(operators, count, own, runtime->target_weights, options->cache_bits,
+                        runtime->state_width);
+    *model = new EsCpuModel(std::move(plan), *kernels, runtime, lenders, options->context,
+                            options->dense_experts);
   });
 }
 
 void es_cpu_destroy(EsCpuModel* model) { delete model; }
 
 int es_cpu_step(EsCpuModel* model, const int32_t* tokens, const int32_t* parents, int32_t rows,
-                int32_t first_logit_row, int32_t* top_ids, float* top_probabilities) {
-  return guarded(
-      [&] { model->step(tokens, parents, rows, first_logit_row, top_ids, top_probabilities); });
+                int32_t first_logit_row, const int32_t* sources, int32_t destination,
+                int32_t* top_ids, float* top_probabilities) {
+  return guarded([&] {
+    model->step(tokens, parents, rows, first_logit_row, {sources, destination}, top_ids,
+                top_probabilities);
+  });
+}
+
+int es_cpu_states(EsCpuModel* model, int32_t start, int32_t count, float** rows) {
+  return guarded([&] { *rows = model->runtime()->state_rows(start, count); });
 }
 
 int es_cpu_keep(EsCpuModel* model, const int32_t* path, int32_t count) {

@@ -60,7 +60,8 @@ Weight Fields::packed(int count) {
   const int panels = count_of(m.outputs / halves, kLanes) * halves;
   const Matrix matrix{span(m.offset, m.bytes), m.bits, group, m.inputs, panels};
   require(static_cast<size_t>(m.bytes) == matrix.bytes(), "a matrix does not have its size");
-  const int64_t room = plan_.weight_bytes - m.offset - m.bytes;
+  const Bytes all = m.offset >= ES_BORROWED ? plan_.borrowed : plan_.weights;
+  const int64_t room = all.size - (matrix.data - all.data) - m.bytes;
   require(m.stride >= 0 && m.stride % 4 == 0 && m.stride <= room / std::max(count - 1, 1),
           "a matrix of a stack lies outside the weights");
 
@@ -94,10 +95,12 @@ const float* Fields::floats(const EsVector& vector, int length) const {
 }
 
 const uint8_t* Fields::span(int64_t offset, int64_t bytes) const {
-  require(offset >= 0 && offset % 4 == 0 && bytes >= 0 && bytes <= plan_.weight_bytes &&
-              offset <= plan_.weight_bytes - bytes,
+  const Bytes all = offset >= ES_BORROWED ? plan_.borrowed : plan_.weights;
+  if (offset >= ES_BORROWED) offset -= ES_BORROWED;
+  require(offset >= 0 && offset % 4 == 0 && bytes >= 0 && bytes <= all.size &&
+              offset <= all.size - bytes,
           "a tensor lies outside the weights");
-  return plan_.weights + offset;
+  return all.data + offset;
 }
 
 }  // namespace edgespec

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "status.h"
 
@@ -17,6 +18,7 @@ constexpr int kMostPanelsPerTask = 4, kLeastTasksPerThread = 6;
 
 struct CpuModel::Pass {
   const int32_t* tokens;
+  StateRows states;
   int32_t* top_ids;
   float* top_probabilities;
   size_t next_cache = 0;
@@ -26,14 +28,17 @@ struct CpuModel::Pass {
   int first_row = 0;
 };
 
-CpuModel::CpuModel(Plan plan, const KernelTable& kernels, int threads, int context,
-                   bool dense_experts)
+CpuModel::CpuModel(Plan plan, const KernelTable& kernels, std::shared_ptr<Runtime> runtime,
+                   const Lenders& lenders, int context, bool dense_experts)
     : plan_(std::move(plan)),
       kernels_(kernels),
       context_(context),
-      pool_(threads),
+      runtime_(std::move(runtime)),
+      pool_(runtime_->pool),
       // A tree takes a slot per row, so it may reach past the last position.
-      cache_memory_(count_of(context + ES_MAX_TREE_ROWS, kKvBlock) * plan_.cache_kv_block_bytes),
+      cache_(std::make_shared<Cache>(count_of(context + ES_MAX_TREE_ROWS, kKvBlock) *
+                                     plan_.cache_kv_block_bytes * lenders.empty())),
+      length_(cache_->length),
       buffers_(plan_.buffers * kChunk * plan_.row_stride * sizeof(float)),
       activations_(kChunk * plan_.activation_row_bytes),
       queries_(kChunk * plan_.row_stride * sizeof(float)),
@@ -43,9 +48,12 @@ CpuModel::CpuModel(Plan plan, const KernelTable& kernels, int threads, int conte
       logits_(sizeof(float) * ES_MAX_TREE_ROWS * logit_stride()),
       parents_(kChunk),
       places_(kChunk) {
-  cache_memory_.prefer_huge_pages();
   if (plan_.most_experts) experts_.emplace(plan_, kernels_, pool_, dense_experts);
-  uint8_t* next = cache_memory_.as<uint8_t>();
+  if (!lenders.empty()) {
+    borrow_caches(lenders);
+    return;
+  }
+  uint8_t* next = cache_->memory.as<uint8_t>();
   for (const Operator& any : plan_.operators) {
     const auto* op = std::get_if<TreeAttention>(&any);
     if (!op) continue;
@@ -55,15 +63,44 @@ CpuModel::CpuModel(Plan plan, const KernelTable& kernels, int threads, int conte
   }
 }
 
+void CpuModel::borrow_caches(const Lenders& lenders) {
+  for (const auto& [owner, count] : lenders) {
+    owner->require_own_cache();
+    require(owner->context_ == context_ && count >= 0 && size_t(count) <= owner->caches_.size(),
+            "a lent cache does not fit");
+    lent_.push_back(owner->cache_);
+    caches_.insert(caches_.end(), owner->caches_.begin(), owner->caches_.begin() + count);
+  }
+  auto cache = caches_.begin();
+  for (const Operator& any : plan_.operators) {
+    const auto* op = std::get_if<TreeAttention>(&any);
+    if (!op) continue;
+    require(cache != caches_.end() && cache->bits == plan_.cache_bits &&
+                cache->heads == op->kv_heads && cache->head_dim == op->head_dim,
+            "a lent cache does not fit");
+    ++cache;
+  }
+}
+
+void CpuModel::require_own_cache() const { require(lent_.empty(), "the cache is another model's"); }
+
 void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int first_logit_row,
-                    int32_t* top_ids, float* top_probabilities) {
+                    StateRows states, int32_t* top_ids, float* top_probabilities) {
   rows_ = 0;
   require(rows >= 1 && rows <= (parents ? int{ES_MAX_TREE_ROWS} : int{ES_MAX_CHUNK_ROWS}),
           "a step takes a tree of 1 to 64 rows or a chain of 1 to 512");
   require(first_logit_row >= 0 && first_logit_row <= rows, "logits are asked of a missing row");
+  require(plan_.vocab_size || first_logit_row == rows, "logits are asked of a plan without a Head");
   for (int row = 0; row < rows; ++row) {
-    require(tokens[row] >= 0 && tokens[row] < plan_.vocab_size,
+    require(tokens[row] >= 0 && tokens[row] < plan_.embedded_ids,
             "a token id is outside the vocabulary");
+    if (states.sources && states.sources[row] != ES_ABSENT)
+      runtime_->state_rows(states.sources[row], 1);
+  }
+  if (states.destination != ES_ABSENT) runtime_->state_rows(states.destination, rows);
+  for (const auto& lent : lent_) {
+    require(lent->length == lent_[0]->length, "the lent caches differ in length");
+    length_ = lent->length;
   }
   place_rows(parents, rows);
   rows_ = rows;
@@ -72,9 +109,10 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
   logit_batch_ = parents ? int{ES_MAX_TREE_ROWS} : int{ES_CHAIN_LOGIT_ROWS};
   if (experts_) experts_->experts_read = 0;
 
-  Pass pass{tokens, top_ids, top_probabilities};
-  for (const Operator& any : plan_.operators) {
-    std::visit([&](const auto& op) { run(op, pass); }, any);
+  Pass pass{tokens, states, top_ids, top_probabilities};
+  for (size_t i = 0; i < plan_.operators.size(); ++i) {
+    std::visit([&](const auto& op) { run(op, pass); }, plan_.operators[i]);
+    if (i == plan_.last_for_all_rows) pass.first_row = first_logit_row;
     if (pass.first_row == rows) return;
   }
 }
@@ -100,6 +138,48 @@ void CpuModel::run(const Embed& op, Pass& pass) {
   });
 }
 
+// These three only pass over their rows once, which takes less time than a parallel phase does.
+
+void CpuModel::run(const Input& op, Pass& pass) {
+  for (int row = pass.first_row; row < rows_; ++row) {
+    const int source = pass.states.sources ? pass.states.sources[row] : int{ES_ABSENT};
+    const float* from = source == ES_ABSENT ? row_of(op.otherwise, row)
+                                            : runtime_->state_rows(source, 1) + op.column;
+    float* to = row_of(op.output, row);
+    if (from) {
+      std::memmove(to, from, sizeof(float) * op.output.width);
+    } else {
+      std::fill_n(to, op.output.width, 0.0f);
+    }
+  }
+}
+
+void CpuModel::run(const Tap& op, Pass& pass) {
+  if (pass.states.destination == ES_ABSENT) return;
+  for (int row = pass.first_row; row < rows_; ++row) {
+    const float* from = row_of(op.input, row);
+    float* to = runtime_->state_rows(pass.states.destination + row, 1) + op.column;
+    std::transform(from, from + op.input.width, to,
+                   [scale = op.scale](float x) { return x * scale; });
+  }
+}
+
+void CpuModel::run(const Norm& op, Pass& pass) {
+  const int width = op.input.width;
+  for (int row = pass.first_row; row < rows_; ++row) {
+    const float *x = row_of(op.input, row), *residual = row_of(op.residual, row);
+    float *y = row_of(op.output, row), factor = op.scale;
+    if (op.gain) {
+      const double squares = std::transform_reduce(x, x + width, 0.0, std::plus<>(),
+                                                   [](double each) { return each * each; });
+      factor /= static_cast<float>(std::sqrt(squares / width + op.epsilon));
+    }
+    for (int i = 0; i < width; ++i) {
+      y[i] = x[i] * factor * (op.gain ? op.gain[i] : 1) + (residual ? residual[i] : 0);
+    }
+  }
+}
+
 void CpuModel::run(const Linear& op, Pass& pass) {
   LinearJob job = linear_job(op, pass.first_row);
   job.bias = op.bias;
@@ -116,8 +196,6 @@ void CpuModel::run(const TreeAttention& op, Pass& pass) {
     pass.rotated = &op;
   }
   attention(op, caches_[pass.next_cache++]);
-  // What follows the last keys and values serves only the logits.
-  if (pass.next_cache == caches_.size()) pass.first_row = first_logit_row_;
 }
 
 void CpuModel::run(const SparseExperts& op, Pass& pass) {
@@ -242,6 +320,7 @@ void CpuModel::attention(const TreeAttention& op, const KvCache& cache) {
 }
 
 void CpuModel::keep(const int32_t* path, int count) {
+  require_own_cache();
   require(count >= 0 && count <= rows_, "the path is not one of the last step");
   for (int depth = 0; depth < count; ++depth) {
     require(path[depth] >= 0 && path[depth] < rows_ &&
@@ -264,22 +343,25 @@ void CpuModel::keep(const int32_t* path, int count) {
 }
 
 void CpuModel::rewind(int length) {
+  require_own_cache();
   require(length >= 0 && length <= length_, "the cache cannot be rewound to a greater length");
   length_ = length;
   rows_ = 0;
 }
 
 void CpuModel::save_kv_block(int kv_block, void* to) const {
+  require_own_cache();
   require(kv_block >= 0 && kv_block < count_of(length_, kKvBlock),
           "the cache does not reach that KV block");
-  std::memcpy(to, cache_memory_.as<uint8_t>() + kv_block * kv_block_bytes(), kv_block_bytes());
+  std::memcpy(to, cache_->memory.as<uint8_t>() + kv_block * kv_block_bytes(), kv_block_bytes());
 }
 
 void CpuModel::restore_kv_block(int length, const void* from) {
+  require_own_cache();
   require(length >= 1 && length <= context_ && (length - 1) / kKvBlock * kKvBlock <= length_,
           "the cache does not reach that KV block");
   const int kv_block = (length - 1) / kKvBlock;
-  std::memcpy(cache_memory_.as<uint8_t>() + kv_block * kv_block_bytes(), from, kv_block_bytes());
+  std::memcpy(cache_->memory.as<uint8_t>() + kv_block * kv_block_bytes(), from, kv_block_bytes());
   length_ = length;
   rows_ = 0;
 }
@@ -298,10 +380,10 @@ void CpuModel::use_threads(int count) {
 void CpuModel::stream_weights(int streams) {
   require(streams >= 1, "at least one stream is needed");
   constexpr int64_t kPiece = 1 << 20;
-  const int pieces = static_cast<int>((plan_.weight_bytes + kPiece - 1) / kPiece);
+  const int pieces = static_cast<int>((plan_.weights.size + kPiece - 1) / kPiece);
   pool_.parallel(pieces, [&](int64_t piece) {
-    kernels_.stream(plan_.weights + piece * kPiece,
-                    std::min(kPiece, plan_.weight_bytes - piece * kPiece), streams);
+    kernels_.stream(plan_.weights.data + piece * kPiece,
+                    std::min(kPiece, plan_.weights.size - piece * kPiece), streams);
   });
 }
 

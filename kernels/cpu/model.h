@@ -1,22 +1,32 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "experts.h"
-#include "pages.h"
-#include "plan.h"
-#include "thread_pool.h"
+#include "runtime.h"
 
 namespace edgespec {
 
-// Runs a plan: owns the KV cache and all working memory, and deals the kernels out to threads.
+// As in es_cpu_step.
+struct StateRows {
+  const int32_t* sources;
+  int destination;
+};
+
+// Runs a plan: owns its working memory, and deals the kernels out to the runtime's threads.
 class CpuModel {
  public:
-  CpuModel(Plan plan, const KernelTable& kernels, int threads, int context, bool dense_experts);
+  // Each lends the caches of so many attention operators.
+  using Lenders = std::vector<std::pair<const CpuModel*, int>>;
 
+  CpuModel(Plan plan, const KernelTable& kernels, std::shared_ptr<Runtime> runtime,
+           const Lenders& lenders, int context, bool dense_experts);
+
+  const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
   void step(const int32_t* tokens, const int32_t* parents, int rows, int first_logit_row,
-            int32_t* top_ids, float* top_probabilities);
+            StateRows states, int32_t* top_ids, float* top_probabilities);
   void keep(const int32_t* path, int count);
   void rewind(int length);
   size_t kv_block_bytes() const { return plan_.cache_kv_block_bytes; }
@@ -32,9 +42,14 @@ class CpuModel {
   // A step on its way through the operators.
   struct Pass;
 
+  void borrow_caches(const Lenders& lenders);
+  void require_own_cache() const;
   void place_rows(const int32_t* parents, int rows);
   void run(const Embed& op, Pass& pass);
+  void run(const Input& op, Pass& pass);
   void run(const Linear& op, Pass& pass);
+  void run(const Norm& op, Pass& pass);
+  void run(const Tap& op, Pass& pass);
   void run(const TreeAttention& op, Pass& pass);
   void run(const SparseExperts& op, Pass& pass);
   void run(const Head& op, Pass& pass);
@@ -58,13 +73,14 @@ class CpuModel {
   const Plan plan_;
   const KernelTable& kernels_;
   const int context_;
-  ThreadPool pool_;
-  Pages cache_memory_;  // [KV block][layer][head], so that a short context touches few pages
+  const std::shared_ptr<Runtime> runtime_;
+  ThreadPool& pool_;
+  const std::shared_ptr<Cache> cache_;
+  std::vector<std::shared_ptr<const Cache>> lent_;
+  int& length_;  // the cache's
   Pages buffers_, activations_, queries_, rotations_, partials_, logits_;
   std::vector<KvCache> caches_;
   std::optional<ExpertRunner> experts_;
-
-  int length_ = 0;
 
   // The last step.
   int rows_ = 0, first_logit_row_ = 0, logit_batch_ = 0, longest_row_ = 0;

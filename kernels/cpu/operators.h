@@ -27,6 +27,24 @@ struct Embed {
   Weight weight;
 };
 
+struct Input {
+  EsValue output, otherwise;
+  int column;
+};
+
+struct Norm {
+  EsValue input, output, residual;
+  const float* gain;
+  float epsilon, scale;
+};
+
+struct Tap {
+  EsValue input;
+  int column;
+  float scale;
+  bool every_row;
+};
+
 struct Linear : Projection {
   EsValue output, residual;
   const float* bias;
@@ -49,6 +67,6 @@ struct SparseExperts : Projection {
 
 struct Head : Projection {};
 
-using Operator = std::variant<Embed, Linear, TreeAttention, SparseExperts, Head>;
+using Operator = std::variant<Embed, Input, Linear, Norm, TreeAttention, SparseExperts, Tap, Head>;
 
 }  // namespace edgespec

@@ -18,8 +18,45 @@ void check_input(const Projection& op) {
 Operator read_embed(Fields& fields, Plan& plan) {
   Embed op;
   op.weight = fields.matrix();
-  require(op.weight.outputs == plan.vocab_size, "a table does not fit the vocabulary");
+  plan.embedded_ids = std::min<int64_t>(plan.embedded_ids, op.weight.outputs);
   op.output = fields.output(op.weight.inputs);
+  return op;
+}
+
+void check_columns(int column, int width, const Plan& plan) {
+  require(column >= 0 && width >= 1 && column <= plan.state_width - width,
+          "a column lies outside the hidden states");
+}
+
+Operator read_input(Fields& fields, Plan& plan) {
+  Input op;
+  const int width = fields.integer();
+  op.column = fields.integer();
+  check_columns(op.column, width, plan);
+  op.otherwise = fields.optional_value(width);
+  op.output = fields.output(width);
+  return op;
+}
+
+Operator read_norm(Fields& fields, Plan&) {
+  Norm op;
+  op.input = fields.value();
+  require(fields.integer() == op.input.width, "a norm does not fit its input");
+  op.gain = fields.optional_vector(op.input.width);
+  op.epsilon = fields.real();
+  op.scale = fields.real();
+  op.residual = fields.optional_value(op.input.width);
+  op.output = fields.output(op.input.width);
+  return op;
+}
+
+Operator read_tap(Fields& fields, Plan& plan) {
+  Tap op;
+  op.input = fields.value();
+  op.column = fields.integer();
+  op.scale = fields.real();
+  op.every_row = fields.integer();
+  check_columns(op.column, op.input.width, plan);
   return op;
 }
 
@@ -99,7 +136,7 @@ Operator read_head(Fields& fields, Plan& plan) {
   op.norm = fields.vector(op.weight.inputs);
   op.epsilon = fields.real();
   check_input(op);
-  require(op.weight.outputs == plan.vocab_size, "the head does not fit the vocabulary");
+  plan.vocab_size = op.weight.outputs;
   return op;
 }
 
@@ -108,9 +145,12 @@ constexpr struct {
   Operator (*read)(Fields&, Plan&);
 } kReaders[] = {
     {"Embed", read_embed},
+    {"Input", read_input},
     {"Linear", read_linear},
+    {"Norm", read_norm},
     {"TreeAttention", read_tree_attention},
     {"SparseExperts", read_sparse_experts},
+    {"Tap", read_tap},
     {"Head", read_head},
 };
 
@@ -125,17 +165,19 @@ Operator read_operator(const EsOperator& record, Plan& plan, BufferWidths& width
 
 }  // namespace
 
-Plan::Plan(const EsOperator* records, int count, const void* data, int64_t bytes, int kv_bits)
-    : weights(static_cast<const uint8_t*>(data)), weight_bytes(bytes), cache_bits(kv_bits) {
+Plan::Plan(const EsOperator* records, int count, Bytes own, Bytes others, int kv_bits, int width)
+    : weights(own), borrowed(others), cache_bits(kv_bits), state_width(width) {
   require(cache_bits == 16 || cache_bits == 32, "the KV cache has 16 or 32 bits");
-  require(count >= 2, "a plan starts with Embed and ends with Head");
-  vocab_size = records[count - 1].output.width;
+  require(count >= 2, "a plan has two operators or more");
   BufferWidths widths{};
   for (int i = 0; i < count; ++i) {
     const Operator& op = operators.emplace_back(read_operator(records[i], *this, widths));
-    require((i > 0 || std::holds_alternative<Embed>(op)) &&
-                std::holds_alternative<Head>(op) == (i == count - 1),
-            "a plan starts with Embed and ends with Head");
+    if (std::holds_alternative<Head>(op)) {
+      require(i == count - 1, "nothing follows a Head");
+      require(records[i].output.width == vocab_size, "the head does not fit the vocabulary");
+    }
+    const Tap* tap = std::get_if<Tap>(&op);
+    if (std::holds_alternative<TreeAttention>(op) || (tap && tap->every_row)) last_for_all_rows = i;
   }
 }
 

@@ -9,20 +9,27 @@ namespace edgespec {
 // An odd number of cache lines, so that the rows of a column fall into different cache sets.
 constexpr int stride_for(int floats) { return round_up(floats, 2 * kLanes) + kLanes; }
 
+struct Bytes {
+  const uint8_t* data;
+  int64_t size;
+};
+
 // A list of operators that has been checked against the weights, with the sizes that follow.
 // Nothing in a plan that constructs can make a kernel leave its memory.
 struct Plan {
-  Plan(const EsOperator* records, int count, const void* weights, int64_t weight_bytes,
-       int cache_bits);
+  Plan(const EsOperator* records, int count, Bytes weights, Bytes borrowed, int cache_bits,
+       int state_width);
 
   std::vector<Operator> operators;
-  const uint8_t* weights;
-  int64_t weight_bytes;
-  int cache_bits;
+  Bytes weights, borrowed;
+  int cache_bits, state_width;
 
   int buffers = 0;
   int row_stride = 0;  // floats in a row of any buffer
-  int vocab_size = 0;
+  int vocab_size = 0;  // of its logits
+  int64_t embedded_ids = INT64_MAX;
+  // The last operator that must see every row. Those after it serve only the logits.
+  size_t last_for_all_rows = 0;
   int most_experts = 0;
   int most_projected = 0;  // the outputs of an expert's `up`
   size_t activation_row_bytes = 0;

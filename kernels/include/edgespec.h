@@ -13,7 +13,7 @@ extern "C" {
 #define ES_API __attribute__((visibility("default")))
 
 enum { ES_MAX_TREE_ROWS = 64, ES_MAX_CHUNK_ROWS = 512, ES_TOP_K = 8, ES_MAX_EXPERTS = 512 };
-enum { ES_CHAIN_LOGIT_ROWS = 16 };
+enum { ES_CHAIN_LOGIT_ROWS = 16, ES_STATE_ROWS = 768 };
 enum { ES_OK = 0, ES_INVALID = 1, ES_OUT_OF_MEMORY = 2 };
 
 ES_API const char* es_last_error(void);
@@ -22,6 +22,9 @@ ES_API const char* es_last_error(void);
 
 // As a buffer or an offset: the operator's field is None.
 enum { ES_ABSENT = -1 };
+
+// An offset from here on lies in the weights of the target, as a draft head sees them.
+#define ES_BORROWED (INT64_C(1) << 48)
 
 // float32 [rows][width]
 typedef struct {
@@ -66,22 +69,43 @@ typedef struct {
   char isa[16];
   int32_t threads, context, cache_bits;
   int32_t dense_experts;  // whether every expert is computed, chosen or not
+  int32_t state_width;    // of the buffer of hidden states
 } EsCpuOptions;
+
+// The caches of a model's first `count` attention operators.
+typedef struct {
+  const EsCpuModel* owner;
+  int32_t count;
+} EsLentCaches;
+
+// The target lends its threads, hidden states and weights. A model with lent caches has none of its
+// own: it runs at their length, and keeps no row. Models that share serve one thread at a time.
+typedef struct {
+  const EsCpuModel* target;
+  const EsLentCaches* caches;
+  int32_t count;
+} EsCpuSharing;
 
 // The instruction sets that this CPU can run, best first; null past the last.
 ES_API const char* es_cpu_isa(int32_t index);
 
-// `weights` must outlive the model.
+// `weights` must outlive the model, and those that share them. `sharing` may be null.
 ES_API int es_cpu_create(const EsCpuOptions* options, const EsOperator* operators, int32_t count,
-                         const void* weights, int64_t weight_bytes, EsCpuModel** model);
+                         const void* weights, int64_t weight_bytes, const EsCpuSharing* sharing,
+                         EsCpuModel** model);
 ES_API void es_cpu_destroy(EsCpuModel* model);
 
 // Runs `rows` rows after the cached context. parents[i] < i, and parents[0] is -1; null means a
 // chain. Each row from `first_logit_row` on writes ES_TOP_K ids and probabilities, best first.
 // If a row has a logit that is not finite, its probabilities are NaN.
+// Input reads row sources[i] of the hidden states, and Tap writes row destination + i. Each source,
+// and the destination, may be ES_ABSENT; null means that all sources are.
 ES_API int es_cpu_step(EsCpuModel* model, const int32_t* tokens, const int32_t* parents,
-                       int32_t rows, int32_t first_logit_row, int32_t* top_ids,
-                       float* top_probabilities);
+                       int32_t rows, int32_t first_logit_row, const int32_t* sources,
+                       int32_t destination, int32_t* top_ids, float* top_probabilities);
+
+// Rows of the hidden states, to read or to write.
+ES_API int es_cpu_states(EsCpuModel* model, int32_t start, int32_t count, float** rows);
 
 // Appends one path of the last step, root first, to the cached context.
 ES_API int es_cpu_keep(EsCpuModel* model, const int32_t* path, int32_t count);

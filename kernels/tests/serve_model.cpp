@@ -47,7 +47,7 @@ int main(int count, char**) {
   const auto weights = receive<char>();
   EsCpuModel* model = nullptr;
   check(es_cpu_create(options.data(), plan.data(), plan.size(), weights.data(), weights.size(),
-                      &model));
+                      nullptr, &model));
 
   for (auto words = receive<int32_t>(); !words.empty(); words = receive<int32_t>()) {
     if (words[0] == kStep) {
@@ -55,7 +55,8 @@ int main(int count, char**) {
       std::vector<int32_t> ids((tokens.size() - words[1]) * ES_TOP_K);
       std::vector<float> probabilities(ids.size());
       check(es_cpu_step(model, tokens.data(), parents.empty() ? nullptr : parents.data(),
-                        tokens.size(), words[1], ids.data(), probabilities.data()));
+                        tokens.size(), words[1], nullptr, ES_ABSENT, ids.data(),
+                        probabilities.data()));
       send(ids.data(), ids.size());
       send(probabilities.data(), probabilities.size());
     } else if (words[0] == kKeep) {

@@ -96,17 +96,32 @@ def isas_of(command):
 class RemoteModel:
     """`binding.CpuModel`, in another process."""
 
-    def __init__(self, command, plan, weights, *, isa, threads, context, cache_bits, dense_experts):
+    def __init__(
+        self,
+        command,
+        plan,
+        weights,
+        *,
+        isa,
+        threads,
+        context,
+        cache_bits,
+        dense_experts,
+        state_width,
+        target,
+        caches,
+    ):
+        assert not any([target, caches, state_width]), "it runs one model, without hidden states"
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.close = weakref.finalize(self, _stop, self._process)
         options = isa.encode().ljust(16, b"\0") + _words(
-            threads, context, cache_bits, dense_experts
+            threads, context, cache_bits, dense_experts, 0
         )
         self._send(options, plan, weights.tobytes())
         size = len(bytes(binding.OperatorRecord()))
         self.vocab_size = binding.OperatorRecord.from_buffer_copy(plan[-size:]).output.width
 
-    def step(self, tokens, parents, first_logit_row):
+    def step(self, tokens, parents, first_logit_row, states):
         self._send(_words(_STEP, first_logit_row), _words(*tokens), _words(*(parents or [])))
         return Predictions(*(self._receive(t).reshape(-1, TOP_K) for t in (np.int32, np.float32)))
 

@@ -1,15 +1,17 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.base import Backend
+from edgespec.backends.builder import Sharing
 from edgespec.backends.cpu.governor import ThreadGovernor
 from edgespec.backends.plan import Plan
 from edgespec.native import binding
-from edgespec.tree import Predictions
+from edgespec.tree import Predictions, StateRows
 
 
 class CpuBackend(Backend):
@@ -27,8 +29,13 @@ class CpuBackend(Backend):
         threads: int,
         context: int,
         dense_experts: bool = False,
+        state_width: int = 0,
+        sharing: Sharing | None = None,
     ) -> None:
-        self._model = binding.CpuModel(
+        self.plan = Plan(plan, cache_bits)
+        self._target: CpuBackend | None = as_cpu(sharing.target) if sharing else None
+        caches = sharing.caches if sharing else ()
+        self._model: binding.CpuModel = binding.CpuModel(
             plan,
             weights,
             isa=isa,
@@ -36,11 +43,14 @@ class CpuBackend(Backend):
             context=context,
             cache_bits=cache_bits,
             dense_experts=dense_experts,
+            state_width=state_width,
+            target=self._target._model if self._target else None,
+            caches=[(as_cpu(owner)._model, count) for owner, count in caches],
         )
         self.isa, self.threads, self.context = isa, threads, context
         self.vocab_size = self._model.vocab_size
         self.weight_bytes = weights.size
-        self.experts = Plan(plan, cache_bits).experts
+        self.experts = self.plan.experts
         self.governor, self._is_steady = ThreadGovernor(threads), False
 
     def logits(self, row: int) -> NDArray[np.float32]:
@@ -63,6 +73,12 @@ class CpuBackend(Backend):
 
     def restore_kv_block(self, length: int, saved: NDArray[np.uint8]) -> None:
         self._model.restore_kv_block(length, saved)
+
+    def read_states(self, start: int, count: int) -> NDArray[np.float32]:
+        return self._model.read_states(start, count)
+
+    def write_states(self, start: int, rows: NDArray[np.float32]) -> None:
+        self._model.write_states(start, rows)
 
     def close(self) -> None:
         self._model.close()
@@ -89,15 +105,27 @@ class CpuBackend(Backend):
         return self.weight_bytes / min(seconds(streams) for streams in 3 * (1, 2, 4))
 
     def _run(
-        self, tokens: Sequence[int], parents: Sequence[int] | None, first_logit_row: int
+        self,
+        tokens: Sequence[int],
+        parents: Sequence[int] | None,
+        first_logit_row: int,
+        states: StateRows,
     ) -> Predictions:
+        # The threads are the target's, and so is the choice of how many.
+        if self._target:
+            return self._model.step(tokens, parents, first_logit_row, states)
         # A prompt's phases are so long that a thread with part of a core still helps.
         if parents is None or self._is_steady:
             self._model.use_threads(self.threads)
-            return self._model.step(tokens, parents, first_logit_row)
+            return self._model.step(tokens, parents, first_logit_row, states)
         self._model.use_threads(self.governor.threads)
         start, cpu_start = time.perf_counter(), self._model.cpu_seconds()
-        predictions = self._model.step(tokens, parents, first_logit_row)
+        predictions = self._model.step(tokens, parents, first_logit_row, states)
         cpu_seconds = self._model.cpu_seconds() - cpu_start
         self.governor.record(len(tokens), time.perf_counter() - start, cpu_seconds)
         return predictions
+
+
+def as_cpu(backend: Backend) -> CpuBackend:
+    """Programs that share anything have one builder."""
+    return cast(CpuBackend, backend)

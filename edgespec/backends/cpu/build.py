@@ -7,13 +7,23 @@ from pathlib import Path
 from edgespec.backends.base import cache_slots
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.builder import MEMORY_REMEDY, Builder, Footprint, Tolerance, code_digest
-from edgespec.backends.cpu.backend import CpuBackend
+from edgespec.backends.cpu.backend import CpuBackend, as_cpu
 from edgespec.backends.cpu.packing import LANES, CpuPacker
 from edgespec.backends.cpu.weights import load_weights
 from edgespec.backends.plan import PACKED_FILE, Plan, make_plan
 from edgespec.backends.record import Record
 from edgespec.bundle.graph import Graph
-from edgespec.bundle.ops import Embed, Head, Linear, Operator, SparseExperts, TreeAttention
+from edgespec.bundle.ops import (
+    Embed,
+    Head,
+    Input,
+    Linear,
+    Norm,
+    Operator,
+    SparseExperts,
+    Tap,
+    TreeAttention,
+)
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import device_name, require_memory
 from edgespec.errors import BackendError
@@ -61,7 +71,7 @@ class CpuBuilder(Builder):
 
     def operators(self) -> Collection[type[Operator]]:
         # As in kernels/cpu/plan.cpp.
-        return Embed, Linear, TreeAttention, SparseExperts, Head
+        return Embed, Input, Linear, Norm, TreeAttention, SparseExperts, Tap, Head
 
     def tolerance(self, weights: str) -> Tolerance:
         # Only integer weights meet int8 activations here.
@@ -72,11 +82,13 @@ class CpuBuilder(Builder):
         _require_memory(weight_bytes, cache_bytes_per_token(graph), context)
 
     def pack(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
+        target = as_cpu(self.sharing.target).plan if self.sharing else None
         with (folder / PACKED_FILE).open("wb") as file:
-            make_plan(graph, CpuPacker(weights, file, self._isa)).write(folder)
+            make_plan(graph, CpuPacker(weights, file, self._isa), target).write(folder)
 
     def open(self, files: BuildFiles, context: int) -> CpuBackend:
         plan = Plan.read(files)
+        plan = plan if self.sharing else plan.with_taps(self.taps)
         token_bytes = _cache_bytes(plan.attentions, plan.cache_bits)
         _require_memory(files.size(PACKED_FILE), token_bytes, context)
         return CpuBackend(
@@ -87,6 +99,8 @@ class CpuBuilder(Builder):
             threads=self.threads,
             context=context,
             dense_experts=self.dense_experts,
+            state_width=self.taps.width,
+            sharing=self.sharing,
         )
 
 

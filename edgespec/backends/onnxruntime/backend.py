@@ -11,7 +11,7 @@ from edgespec.backends.onnxruntime.provider import Provider
 from edgespec.backends.onnxruntime.sessions import Sessions
 from edgespec.bundle.ops.forward import Ancestry
 from edgespec.errors import BackendError
-from edgespec.tree import MAX_TREE_ROWS, Predictions, Tree
+from edgespec.tree import MAX_TREE_ROWS, Predictions, StateRows, Tree
 
 
 class OnnxRuntimeBackend(Backend):
@@ -81,7 +81,11 @@ class OnnxRuntimeBackend(Backend):
         self._sessions = None
 
     def _run(
-        self, tokens: Sequence[int], parents: Sequence[int] | None, first_logit_row: int
+        self,
+        tokens: Sequence[int],
+        parents: Sequence[int] | None,
+        first_logit_row: int,
+        states: StateRows,
     ) -> Predictions:
         sessions = self._open_sessions()
         self._cursor.begin(tokens, parents, first_logit_row)

@@ -1,13 +1,14 @@
 """What the operators' NumPy definitions share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile
+from edgespec.tree import NO_STATES, StateRows
 
 _OUTPUTS_AT_A_TIME = 4096
 
@@ -61,6 +62,9 @@ class ForwardPass:
     cache_bits: int
     multiply: Product
     router: Router
+    #: The buffer of hidden states, and the rows of it that this pass uses.
+    states: Floats = field(default_factory=lambda: np.empty((0, 0), np.float32))
+    state_rows: StateRows = NO_STATES
 
     def normalise(self, x: Floats, gain: Tensor | None, epsilon: float) -> Floats:
         """RMSNorm, if there is a gain."""

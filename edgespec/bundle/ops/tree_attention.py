@@ -29,6 +29,10 @@ class TreeAttention(Operator):
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None
     epsilon: float = 0.0
+    #: A row sees only so many positions, its own included. 0 is no limit.
+    window: int = 0
+    #: The rows are a chain, and each sees the later ones too.
+    bidirectional: bool = False
 
     step_inputs = ("parents", "past_length")
     cache_name = "kv"
@@ -47,6 +51,7 @@ class TreeAttention(Operator):
             and self.heads % self.kv_heads == 0
             and 0 < self.head_dim <= MAX_HEAD_DIM
             and self.head_dim % 2 == 0
+            and self.window >= 0
             and widths.get(self.input) == (self.heads + 2 * self.kv_heads) * self.head_dim
             and is_vector(self.frequencies, self.head_dim // 2)
             and is_vector(self.query_norm, self.head_dim)
@@ -63,7 +68,10 @@ class TreeAttention(Operator):
 
         group = self.heads // self.kv_heads
         k, v = (_round_for_cache(kv, forward.cache_bits).repeat(group, axis=0) for kv in (k, v))
-        scores = np.where(ancestry.visible, q @ k.swapaxes(1, 2) * self.scale, -np.inf)
+        visible = ancestry.visible | self.bidirectional
+        if self.window:
+            visible &= ancestry.positions[:, None] - ancestry.positions < self.window
+        scores = np.where(visible, q @ k.swapaxes(1, 2) * self.scale, -np.inf)
         shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
         attended: Floats = shares @ v / shares.sum(axis=-1, keepdims=True)
         return attended.transpose(1, 0, 2).reshape(len(x), -1)

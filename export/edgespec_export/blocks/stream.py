@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from edgespec.bundle.manifest import UNSCALED, Scales
 from edgespec.bundle.ops import Embed, Head
 from edgespec.bundle.tensors import Matrix
 from edgespec_export.builder import Builder
@@ -37,6 +38,8 @@ def embed(model: Builder, scale: float = 1.0, branch_scale: float = 1.0) -> Stre
         model.skip(_HEAD)
     table = _table(model, "embedding", source, scale / branch_scale)
     model.add(Embed("embedded", table))
+    if (scale, branch_scale) != (1, 1):
+        model.blueprint.scales = Scales(branch_scale, scale / branch_scale, logits=1.0)
     epsilon = float(model.config.rms_norm_eps / branch_scale**2)
     return Stream("embedded", epsilon, (table, scale / branch_scale) if is_tied else None)
 
@@ -46,6 +49,8 @@ def head(model: Builder, x: Stream, scale: float = 1.0) -> None:
     norm = model.vector("head.norm", gain.times(scale / (x.tied[1] if x.tied else 1)))
     table = x.tied[0] if x.tied else _table(model, "head", _HEAD, 1.0)
     model.add(Head(x.value, table, norm, x.epsilon))
+    if scale != 1:
+        model.blueprint.scales = replace(model.blueprint.scales or UNSCALED, logits=scale)
 
 
 def _table(model: Builder, name: str, source: str, scale: float) -> Matrix:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+from edgespec.bundle.manifest import UNSCALED
 from edgespec.errors import ExportError
 from edgespec_export.blocks import (
     ExpertNames,
@@ -41,6 +42,8 @@ def build(
 ) -> None:
     c = model.config
     embedding, residual, scores, logits = (require_factor(n, getattr(c, n)) for n in _MULTIPLIERS)
+    # Even if all are 1, since a Granite bundle without them is taken for an older one.
+    model.blueprint.scales = UNSCALED
     x = embed(model, embedding, branch_scale=residual)
     positions = rope(model) if has_rope else no_rope(model)
     for layer in model.layers():

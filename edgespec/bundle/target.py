@@ -1,0 +1,71 @@
+"""A bundle's model as its checkpoint had it, for making a draft head."""
+
+import functools
+
+import numpy as np
+
+from edgespec.bundle.graph import Taps
+from edgespec.bundle.manifest import UNSCALED, Manifest
+from edgespec.bundle.ops import Embed, Head, Linear, TreeAttention
+from edgespec.bundle.reader import Bundle
+from edgespec.bundle.tensors import Floats
+from edgespec.errors import BundleError
+
+
+def taps_of(manifest: Manifest, layers: tuple[int, ...], spare_width: int = 0) -> Taps:
+    scale = (manifest.scales or UNSCALED).stream
+    return Taps(layers, manifest.sizes.hidden_size, scale, spare_width)
+
+
+def require_scales(bundle: Bundle) -> None:
+    if bundle.manifest.scales is None and bundle.manifest.source.family.startswith("granite"):
+        raise BundleError(
+            f"{bundle.path} does not record Granite's multipliers, which a draft head needs; "
+            "export the model again with this release."
+        )
+
+
+class Target:
+    """The weights are the bundle's, so they have been rounded."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        require_scales(bundle)
+        self.bundle, self.graph = bundle, bundle.read_graph()
+        self.name, sizes = bundle.manifest.source.model, bundle.manifest.sizes
+        self.hidden_size, self.layers = sizes.hidden_size, sizes.layers
+        self.vocab_size = sizes.vocab_size
+        self.scales = bundle.manifest.scales or UNSCALED
+        embed, *_, head = self.graph.operators
+        assert isinstance(embed, Embed)
+        assert isinstance(head, Head)
+        self._embed, self._head = embed, head
+        #: The graph's LM head over the checkpoint's.
+        self.head_scale = self.scales.embedding if head.weight == embed.weight else 1.0
+        self.epsilon = head.epsilon * self.scales.stream**2
+
+    @functools.cached_property
+    def attention(self) -> TreeAttention:
+        """The first layer's."""
+        return next(op for op in self.graph.operators if isinstance(op, TreeAttention))
+
+    @property
+    def mlp_width(self) -> int | None:
+        """None if it has only experts."""
+        gated = (op for op in self.graph.operators if isinstance(op, Linear) and op.swiglu)
+        return next((op.output_width for op in gated), None)
+
+    def frequencies(self) -> Floats:
+        return self.bundle.weights.read(self.attention.frequencies)
+
+    def embedding(self, start: int = 0, stop: int | None = None) -> Floats:
+        rows = self.bundle.weights.dequantise(self._embed.weight, start, stop)
+        return rows / np.float32(self.scales.embedding)
+
+    def head_weights(self, start: int = 0, stop: int | None = None) -> Floats:
+        """Its logits are these times the normed final state, times `scales.logits`."""
+        rows = self.bundle.weights.dequantise(self._head.weight, start, stop)
+        return rows / np.float32(self.head_scale)
+
+    def final_gain(self) -> Floats:
+        gain: Floats = self.bundle.weights.read(self._head.norm)
+        return gain * np.float32(self.head_scale / self.scales.logits)
