@@ -131,7 +131,7 @@ class RandomModel:
         return self
 
     def add_tree_attention(
-        self, heads: int, kv_heads: int, head_dim: int, qk_norm: bool
+        self, heads: int, kv_heads: int, head_dim: int, qk_norm: bool, **options: Any
     ) -> "RandomModel":
         frequencies = self.tensor(np.geomspace(1, 1e-3, head_dim // 2).astype(np.float32))
         query_norm, key_norm = (self.vector(head_dim) if qk_norm else None for _ in "qk")
@@ -147,6 +147,7 @@ class RandomModel:
                 query_norm,
                 key_norm,
                 _EPSILON,
+                **options,
             )
         )
         return self

@@ -136,8 +136,15 @@ struct AttentionJob {
   float* queries;          // [kv head][row][head in group][head_dim], rotated and scaled
   float* output;
   int output_stride;
+  int window;  // 0 is no limit
+  bool bidirectional;
 
   ES_INLINE int group() const { return heads / cache.heads; }
+  // A row sees the positions from this one to the end of `seen(row)`.
+  ES_INLINE int first_seen(int row) const {
+    return window && places[row].length > window ? places[row].length - window : 0;
+  }
+  ES_INLINE const RowPlace& seen(int row) const { return places[bidirectional ? rows - 1 : row]; }
 };
 
 // A query's softmax over some positions, not yet divided by its sum.

@@ -103,6 +103,8 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
     length_ = lent->length;
   }
   place_rows(parents, rows);
+  require(!plan_.is_bidirectional || (rows <= ES_MAX_TREE_ROWS && longest_row_ == length_ + rows),
+          "bidirectional attention takes a chain of up to 64 rows");
   rows_ = rows;
   first_logit_row_ = first_logit_row;
   // A row of logits is as long as the vocabulary, so 64 of them would take up to 40 MB.
@@ -275,13 +277,17 @@ void CpuModel::attention(const TreeAttention& op, const KvCache& cache) {
   job.queries = queries_.as<float>();
   job.output = row_of(op.output);
   job.input_stride = job.output_stride = plan_.row_stride;
+  job.window = op.window;
+  job.bidirectional = op.bidirectional;
 
   // A head's rows go to one thread, because neighbouring keys share cache lines.
   pool_.parallel(cache.heads, [&](int kv_head) {
     for (int row = 0; row < rows_; ++row) kernels_.write_kv(job, kv_head, row);
   });
 
-  const int queries = rows_ * job.group(), kv_blocks = count_of(longest_row_, kKvBlock);
+  // No row sees further back than the root does.
+  const int skipped = job.first_seen(0) / kKvBlock;
+  const int queries = rows_ * job.group(), kv_blocks = count_of(longest_row_, kKvBlock) - skipped;
   const int blocks_per_head = count_of(queries, kQueryBlock);
   const int blocks = cache.heads * blocks_per_head, block_size = std::min(queries, kQueryBlock);
   const auto range_of = [&](int block) {
@@ -294,8 +300,8 @@ void CpuModel::attention(const TreeAttention& op, const KvCache& cache) {
     pool_.parallel(blocks, [&](int block) {
       const QueryRange range = range_of(block);
       PartialAttention totals[kQueryBlock], partials[kQueryBlock];
-      kernels_.attend_kv_block(job, range, 0, totals);
-      for (int kv_block = 1; kv_block < kv_blocks; ++kv_block) {
+      kernels_.attend_kv_block(job, range, skipped, totals);
+      for (int kv_block = skipped + 1; kv_block < skipped + kv_blocks; ++kv_block) {
         kernels_.attend_kv_block(job, range, kv_block, partials);
         kernels_.merge_kv_block(job, range, kv_block, partials, totals);
       }
@@ -308,12 +314,14 @@ void CpuModel::attention(const TreeAttention& op, const KvCache& cache) {
   };
   pool_.parallel(blocks * kv_blocks, [&](int task) {
     const int block = task / kv_blocks, kv_block = task % kv_blocks;
-    kernels_.attend_kv_block(job, range_of(block), kv_block, partials_of(block, kv_block));
+    kernels_.attend_kv_block(job, range_of(block), skipped + kv_block,
+                             partials_of(block, kv_block));
   });
   pool_.parallel(blocks, [&](int block) {
     PartialAttention* totals = partials_of(block, 0);
     for (int kv_block = 1; kv_block < kv_blocks; ++kv_block) {
-      kernels_.merge_kv_block(job, range_of(block), kv_block, partials_of(block, kv_block), totals);
+      kernels_.merge_kv_block(job, range_of(block), skipped + kv_block,
+                              partials_of(block, kv_block), totals);
     }
     kernels_.finish_attention(job, range_of(block), totals);
   });

@@ -56,6 +56,8 @@ struct TreeAttention {
   int heads, kv_heads, head_dim;
   float scale, epsilon;
   const float *frequencies, *query_norm, *key_norm;
+  int window;
+  bool bidirectional;
 };
 
 // Its `weight` is the router.

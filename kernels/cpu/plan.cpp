@@ -87,6 +87,10 @@ Operator read_tree_attention(Fields& fields, Plan& plan) {
   op.query_norm = fields.optional_vector(op.head_dim);
   op.key_norm = fields.optional_vector(op.head_dim);
   op.epsilon = fields.real();
+  op.window = fields.integer();
+  op.bidirectional = fields.integer();
+  plan.is_bidirectional |= op.bidirectional;
+  require(op.window >= 0, "a window cannot be negative");
   require(op.head_dim >= 2 && op.head_dim <= kMaxHeadDim && op.head_dim % 2 == 0,
           "head_dim must be even and at most 256");
   require(op.kv_heads >= 1 && op.heads >= op.kv_heads && op.heads % op.kv_heads == 0,

@@ -30,6 +30,7 @@ struct Plan {
   int64_t embedded_ids = INT64_MAX;
   // The last operator that must see every row. Those after it serve only the logits.
   size_t last_for_all_rows = 0;
+  bool is_bidirectional = false;  // any of its attention
   int most_experts = 0;
   int most_projected = 0;  // the outputs of an expert's `up`
   size_t activation_row_bytes = 0;

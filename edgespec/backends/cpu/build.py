@@ -57,6 +57,7 @@ def choose_isa() -> str:
 
 class CpuBuilder(Builder):
     name = "cpu"
+    options = ("TreeAttention.window", "TreeAttention.bidirectional")
 
     def __init__(self, threads: int) -> None:
         self.threads = threads

@@ -3,7 +3,7 @@
 // A score is one lane's sum over the head's dimensions, so it is the same in any slot. Scores are
 // then gathered into the order of positions, and all that follows runs in that order: the softmax
 // of each KV block of 128 positions, the sum of values one position at a time, the fold of the KV
-// blocks.
+// blocks. Positions before a window weigh exactly 0, and a KV block that has no others is empty.
 #pragma once
 
 #include "kv_cache.h"
@@ -85,10 +85,13 @@ class KvBlockAttention {
         start_(kv_block * kKvBlock),
         first_(job.cache, range.kv_head, start_) {
     for (int q = 0; q < range.count; ++q) {
-      const RowPlace& place = job.places[(range.first + q) / job.group()];
+      const int row = (range.first + q) / job.group();
+      const RowPlace& place = job.seen(row);
       paths_[q] = place.path;
-      lengths_[q] = larger(0, smaller(place.length - start_, kKvBlock));
-      in_place_[q] = larger(0, smaller(place.in_place - start_, kKvBlock));
+      firsts_[q] = job.first_seen(row) - start_;
+      const int most = firsts_[q] < kKvBlock ? kKvBlock : 0;
+      lengths_[q] = larger(0, smaller(place.length - start_, most));
+      in_place_[q] = larger(0, smaller(place.in_place - start_, most));
     }
   }
 
@@ -151,6 +154,7 @@ class KvBlockAttention {
     float* weights = weights_[q];
     const int padded = round_up(lengths_[q], kLanes);
     for (int i = lengths_[q]; i < padded; ++i) weights[i] = kMasked;
+    for (int i = smaller(firsts_[q], lengths_[q]); i > 0; --i) weights[i - 1] = kMasked;
     Lanes highest = splat(kMasked), sum = splat(0);
     for (int i = 0; i < padded; i += kLanes) highest = max(highest, load(weights + i));
     partial.max = max_of(highest);
@@ -208,7 +212,8 @@ class KvBlockAttention {
   const QueryRange range_;
   const int start_;
   const Slot<T> first_;
-  int lengths_[kTileQueries], in_place_[kTileQueries];  // counted from start_
+  int firsts_[kTileQueries], lengths_[kTileQueries],
+      in_place_[kTileQueries];  // counted from start_
   const uint8_t* paths_[kTileQueries];
   const T* scattered_values_[kTileQueries][ES_MAX_TREE_ROWS];
   alignas(64) float weights_[kTileQueries][kKvBlock];
@@ -230,7 +235,8 @@ void attend_kv_block(const AttentionJob& job, QueryRange range, int kv_block,
 void merge_kv_block(const AttentionJob& job, QueryRange range, int kv_block,
                     const PartialAttention* partials, PartialAttention* totals) {
   for (int q = 0; q < range.count; ++q) {
-    if (job.places[(range.first + q) / job.group()].length <= kv_block * kKvBlock) continue;
+    const int row = (range.first + q) / job.group(), start = kv_block * kKvBlock;
+    if (job.seen(row).length <= start || job.first_seen(row) >= start + kKvBlock) continue;
     const PartialAttention& partial = partials[q];
     PartialAttention& total = totals[q];
     // One of the two factors is exp(0).
