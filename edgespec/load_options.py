@@ -9,7 +9,8 @@ from edgespec.backends.select import check_backend
 from edgespec.device.pacing import check_max_celsius
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.draft_model import DraftModel
-from edgespec.drafters.select import DEFAULT_DRAFTER, drafter_class, readers_of
+from edgespec.drafters.merged import MergedRacer
+from edgespec.drafters.select import DEFAULT_DRAFTER, DRAFTERS, drafter_class, readers_of
 from edgespec.errors import OptionError
 from edgespec.ranges import check_integer
 from edgespec.storage.paths import cache_home
@@ -20,11 +21,12 @@ Location = str | os.PathLike[str]
 DrafterChoice = str | Drafter | Callable[[], Drafter]
 
 #: The options that name a file for a drafter.
-DRAFTER_FILES = ("drafter_state", "datastore", "draft_model")
+DRAFTER_FILES = ("drafter_state", "datastore", "draft_model", "draft_head")
 
 _LACKING = {
     "datastore": "a corpus; index one with `edgespec datastore`, and pass it as --datastore",
     "draft_model": "a model; pass a bundle as --draft-model",
+    "draft_head": "a head; make one with `edgespec train`, and pass it as --draft-head",
 }
 
 
@@ -42,6 +44,7 @@ class LoadOptions:
     drafter_state: Location | None = None
     datastore: Location | None = None
     draft_model: Location | None = None
+    draft_head: Location | None = None
     dense_experts: bool = False
     prefix_cache_mb: int | str = 0
     max_celsius: float | None = None
@@ -64,6 +67,9 @@ class LoadOptions:
 
     @property
     def chosen_drafter(self) -> DrafterChoice:
+        # A benchmark names both, to compare them.
+        if self.draft_head and self.drafter in (None, DEFAULT_DRAFTER) and not self.other_drafters:
+            return MergedRacer.name
         if self.drafter is not None:
             return self.drafter
         # There a drafter can change the text. A file for one is a request for it.
@@ -74,22 +80,24 @@ class LoadOptions:
     def has_reader_of(self, file: str) -> bool:
         if _is_custom(self.chosen_drafter) and file == "drafter_state":
             return True
-        return any(name in readers_of(file) for name in self._named_drafters())
+        return any(name in readers_of(file) for name in self.named_drafters())
 
-    def _named_drafters(self) -> list[DrafterChoice]:
+    def named_drafters(self) -> list[DrafterChoice]:
         return [d for d in (self.chosen_drafter, *self.other_drafters) if not _is_custom(d)]
 
     def _check_drafters(self) -> None:
         """Each drafter must have what it needs, and each file a drafter that reads it."""
-        for name in self._named_drafters():
+        for name in self.named_drafters():
             for file in drafter_class(name).needs:
                 if not getattr(self, file):
                     raise OptionError(f"The drafter {name} needs {_LACKING[file]}.")
         for file in DRAFTER_FILES:
             if getattr(self, file) and not self.has_reader_of(file):
+                # The others read a file only together with another.
+                readers = [n for n in readers_of(file) if set(DRAFTERS[n].needs) <= {file}]
                 raise OptionError(
                     f"--{file.replace('_', '-')} would not be used; leave it out, or choose "
-                    f"{' or '.join(readers_of(file))} as the drafter."
+                    f"{' or '.join(readers)} as the drafter."
                 )
 
 

@@ -4,7 +4,9 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+from edgespec.backends.builder import Sharing
 from edgespec.backends.cache import open_backend
+from edgespec.bundle.graph import NO_TAPS
 from edgespec.decoding.chance_sizer import ChanceTreeSizer
 from edgespec.decoding.loop import Decoder
 from edgespec.decoding.row_costs import row_costs
@@ -14,7 +16,7 @@ from edgespec.device.host import process_memory
 from edgespec.drafters import stored
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.draft_model import ModelWithCache
-from edgespec.drafters.select import Resources, make_drafter, readers_of
+from edgespec.drafters.select import Resources, drafters_for, make_drafter, readers_of
 from edgespec.errors import BundleError, OptionError
 from edgespec.load_options import DrafterChoice, LoadOptions, Location
 from edgespec.model import Model
@@ -49,10 +51,14 @@ class ModelFactory:
             )
         with self._counted_as("prior"):
             prior = target.read_prior() if options.has_reader_of("prior") else None
-        # Last, since nothing could close it after a failure here.
-        with self._counted_as("draft_model"):
-            draft_model = self._open_draft_model(small) if small else None
-        self.resources = Resources(vocab_size, datastore, draft_model, prior)
+        with contextlib.ExitStack() as programs:
+            with self._counted_as("draft_model"):
+                draft_model = self._open_draft_model(small, programs) if small else None
+            with self._counted_as("draft_head"):
+                self._head = target.open_head(programs) if target.open_head else None
+            self._check_head()
+            self._closing.push(programs.pop_all())
+        self.resources = Resources(vocab_size, datastore, draft_model, prior, self._head)
 
     def close(self) -> None:
         self._closing.close()
@@ -90,9 +96,10 @@ class ModelFactory:
             return make(follows_times)
 
         first, small = make(True), self.resources.draft_model
+        head = self._head if "draft_head" in first[0].reads else None
         return Model(
             self.target,
-            Decoder(self.target.backend, *first, prefix_bytes),
+            Decoder(self.target.backend, *first, prefix_bytes, head),
             # All drafters share the draft model's KV cache, whose reuse shows in the time.
             speculators=Speculators(first, make_another, small.forget if small else lambda: None),
             on_close=self.close,
@@ -126,7 +133,18 @@ class ModelFactory:
         costs = {n: cost for n, cost in self.row_costs().items() if n >= drafter.least_rows}
         return MeasuredTreeSizer(costs) if costs else TreeSizer(drafter.least_rows)
 
-    def _open_draft_model(self, location: Location) -> ModelWithCache:
+    def _check_head(self) -> None:
+        usable = drafters_for(self._head.method) if self._head else []
+        for name in self._options.named_drafters():
+            if self._head and name in readers_of("draft_head") and name not in usable:
+                raise OptionError(
+                    f"The drafter {name} cannot use {self._options.draft_head}, whose method is "
+                    f"{self._head.method}; choose from {', '.join(usable)}."
+                )
+
+    def _open_draft_model(
+        self, location: Location, closing: contextlib.ExitStack
+    ) -> ModelWithCache:
         target, bundle = self.target, open_bundle(location, self._options.cache)
         if open_tokenizer(bundle).fingerprint != target.tokenizer.fingerprint:
             raise BundleError(
@@ -134,6 +152,7 @@ class ModelFactory:
                 f"{target.manifest.source.model}; choose a smaller model of the same family."
             )
         context = min(target.backend.context, bundle.manifest.sizes.max_context)
-        backend = open_backend(target.builder, bundle, context=context)
-        self._closing.callback(backend.close)
+        builder = target.builder.with_taps(NO_TAPS).with_sharing(Sharing(target.backend))
+        backend = open_backend(builder, bundle, context=context)
+        closing.callback(backend.close)
         return ModelWithCache(backend)

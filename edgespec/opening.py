@@ -1,5 +1,6 @@
 """From a bundle, a checkpoint or a Hub id to a backend and its tokenizer."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -10,14 +11,17 @@ from edgespec.backends.base import Backend
 from edgespec.backends.builder import Builder
 from edgespec.backends.cache import open_backend
 from edgespec.backends.select import choose_builder
+from edgespec.bundle.head_bundle import HeadBundle, target_record
 from edgespec.bundle.manifest import PRIOR_FILE, TOKENIZER_FILE, Manifest
 from edgespec.bundle.outline import Outline
 from edgespec.bundle.reader import Bundle
-from edgespec.bundle.target import taps_of
+from edgespec.bundle.target import require_scales, taps_of
 from edgespec.device.host import default_threads, release_free_memory
 from edgespec.drafters.prior import Prior
 from edgespec.errors import OptionError, first_line
 from edgespec.export_cache import export_of_path, export_of_repository, is_exportable, is_repository
+from edgespec.heads.base import DraftHead
+from edgespec.heads.opening import open_head
 from edgespec.load_options import LoadOptions, Location, check_context, check_threads
 from edgespec.storage.paths import cache_home, user_path
 from edgespec.text.prompt import PromptEncoder
@@ -37,10 +41,22 @@ class LoadedModel:
     builder: Builder
     backend: Backend
     read_prior: Callable[[], Prior | None] = lambda: None
+    #: Opens the draft head that it has taps for. The stack gets what must be closed before it.
+    open_head: Callable[[contextlib.ExitStack], DraftHead] | None = None
 
 
-def open_model(bundle: Location, options: LoadOptions, taps: tuple[int, ...] = ()) -> LoadedModel:
-    """With `taps`, its steps can leave the streams that enter those layers in the hidden states."""
+def open_model(
+    bundle: Location,
+    options: LoadOptions,
+    taps: tuple[int, ...] = (),
+    head: HeadBundle | None = None,
+) -> LoadedModel:
+    """Its steps can leave `taps` in the hidden states, or what a draft head reads.
+
+    That is `head`, or else the options' own.
+    """
+    if options.draft_head and not head:
+        head = HeadBundle(user_path(options.draft_head), cache=options.cache)
     builder = choose_builder(options.backend, resolve_threads(options.threads))
     builder.dense_experts = options.dense_experts
     opened = open_bundle(bundle, options.cache)
@@ -49,13 +65,19 @@ def open_model(bundle: Location, options: LoadOptions, taps: tuple[int, ...] = (
     tokenizer = open_tokenizer(opened)
     for_tools = opened.read_tool_template()
     encoder = PromptEncoder(tokenizer, template, manifest.special_tokens, context, for_tools)
-    if taps:
+    if head:
+        head.check_is_for(target_record(manifest, tokenizer.fingerprint))
+        require_scales(opened)
+        design = head.manifest.design
+        builder = builder.with_taps(taps_of(manifest, design.taps, design.spare_width))
+    elif taps:
         builder = builder.with_taps(taps_of(manifest, taps))
     release_free_memory()
     engine = open_backend(builder, opened, context=context)
     read_prior = functools.partial(open_prior, opened)
+    its_head = functools.partial(open_head, head, opened, builder, engine) if head else None
     return LoadedModel(
-        manifest, tokenizer, encoder, template is not None, builder, engine, read_prior
+        manifest, tokenizer, encoder, template is not None, builder, engine, read_prior, its_head
     )
 
 

@@ -51,14 +51,17 @@ class Tree:
             path.append(self.parents[path[-1]])
         return path[::-1]
 
+    def depths(self) -> list[int]:
+        depths = [0] * len(self)
+        for row in range(1, len(self)):
+            depths[row] = depths[self.parents[row]] + 1
+        return depths
+
     def cut_to(self, levels: int) -> Tree:
         """The tree without the rows whose path is longer than `levels`."""
         if len(self) <= levels:
             return self
-        depths = [0] * len(self)
-        for row in range(1, len(self)):
-            depths[row] = depths[self.parents[row]] + 1
-        kept = [row for row, depth in enumerate(depths) if depth < levels]
+        kept = [row for row, depth in enumerate(self.depths()) if depth < levels]
         new_row = {-1: -1} | {row: index for index, row in enumerate(kept)}
         return Tree(
             [self.tokens[row] for row in kept],

@@ -30,8 +30,8 @@ add_library(cpu OBJECT
   cpu/thread_pool.cpp)
 add_library(edgespec SHARED
   cpu/dispatch.cpp
-  drafters/adaptive.cpp drafters/chance_model.cpp drafters/ngram_trie.cpp
-  drafters/prediction_table.cpp drafters/racer.cpp drafters/text_index.cpp)
+  drafters/adaptive.cpp drafters/chance_model.cpp drafters/merge_model.cpp
+  drafters/ngram_trie.cpp drafters/prediction_table.cpp drafters/racer.cpp drafters/text_index.cpp)
 target_link_libraries(edgespec PRIVATE cpu Threads::Threads)
 
 function(add_instruction_set isa)

@@ -14,6 +14,7 @@ from edgespec.bench.methods import LocalMethod, MemoryMeter, Method
 from edgespec.bench.questions import Question
 from edgespec.bench.report import write_report
 from edgespec.bench.runner import Runner
+from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.manifest import WEIGHTS_FILE, SamplingDefaults
 from edgespec.decoding.options import GenerationKeywords, resolve_options
 from edgespec.device.host import device_name
@@ -94,6 +95,7 @@ class Benchmark:
             "drafter_files_sha256": [
                 *(sha256_of(user_path(p)) for p in (options.drafter_state, options.datastore) if p),
                 *([open_bundle(options.draft_model).id] if options.draft_model else []),
+                *([HeadBundle(user_path(options.draft_head)).id] if options.draft_head else []),
             ],
             "against": ", ".join(self.servers) or None,
             "against_model": self.server_model,

@@ -29,8 +29,8 @@ def describe(summary: dict[str, Any]) -> list[str]:
     )
     extras = [
         f"; {key} {s[key]}"
-        for key in ("drafter_state", "datastore", "draft_model", "against")
-        if s[key]
+        for key in ("drafter_state", "datastore", "draft_model", "draft_head", "against")
+        if s.get(key)
     ]
     lines = [
         f"{s['model']} ({s['weights']}) on {s['backend']} ({s['hardware']}), {s['device']}.",

@@ -1,18 +1,19 @@
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from edgespec.bench.questions import read_questions, select
+from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.manifest import SamplingDefaults
 from edgespec.cli import flags
 from edgespec.cli.output import emit, note, progress_display
 from edgespec.decoding.options import GenerationKeywords, resolve_options
-from edgespec.drafters.select import DRAFTERS
+from edgespec.drafters.select import DRAFTERS, drafters_for
 from edgespec.load_options import LoadOptions, fixed_tree_size
 from edgespec.ranges import check_integer
+from edgespec.storage.paths import user_path
 
 
 def bench(
@@ -51,6 +52,7 @@ def bench(
     drafter_state: flags.DrafterStateFlag = None,
     datastore: flags.DatastoreFlag = None,
     draft_model: flags.DraftModelFlag = None,
+    draft_head: flags.DraftHeadFlag = None,
     cactus_delta: flags.CactusFlag = None,
 ) -> None:
     """Compare drafters with plain decoding, on this machine and your prompts."""
@@ -74,7 +76,10 @@ def bench(
     )
     resolve_options(keywords, SamplingDefaults())
     files = {"datastore": datastore, "draft_model": draft_model}
-    chosen = _choose_drafters(drafters, files, tree_size)
+    names = [name for name, kind in DRAFTERS.items() if all(map(files.get, kind.needs))]
+    if draft_head:
+        names += drafters_for(HeadBundle(user_path(draft_head)).manifest.design.method)
+    chosen = _choose_drafters(names if drafters is None else drafters.split(","), tree_size)
     options = LoadOptions(
         backend=backend,
         threads=threads,
@@ -84,6 +89,7 @@ def bench(
         drafter_state=drafter_state,
         datastore=datastore,
         draft_model=draft_model,
+        draft_head=draft_head,
         record=False,
     )
     benchmark = Benchmark(
@@ -109,13 +115,10 @@ def bench(
     note(f"The report is in {output / 'report.html'}." if page.can_plot() else page.NO_PLOTS)
 
 
-def _choose_drafters(
-    listed: str | None, files: Mapping[str, object], tree_size: str
-) -> dict[str, tuple[str, int | None]]:
+def _choose_drafters(names: list[str], tree_size: str) -> dict[str, tuple[str, int | None]]:
     """Each method's drafter and rows, by its name. Plain decoding comes first."""
-    names = [name for name, kind in DRAFTERS.items() if all(files[file] for file in kind.needs)]
     chosen: dict[str, tuple[str, int | None]] = {"none": ("none", 1)}
-    for name in names if listed is None else filter(None, map(str.strip, listed.split(","))):
+    for name in filter(None, map(str.strip, names)):
         drafter, has_rows, rows = name.partition("@")
         size = fixed_tree_size(flags.parse_tree_size(rows if has_rows else tree_size))
         chosen.setdefault(name, (drafter, size))

@@ -82,6 +82,12 @@ DatastoreFlag = Annotated[
 DraftModelFlag = Annotated[
     str | None, typer.Option(metavar="BUNDLE", help="A small model with the same tokenizer.")
 ]
+DraftHeadFlag = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="HEAD", help="A trained drafter, from `edgespec train` or `export --for`."
+    ),
+]
 CactusFlag = Annotated[
     float | None,
     typer.Option(

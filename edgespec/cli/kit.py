@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from edgespec.cli.flags import BundleArgument, ServiceConfigFlag
+from edgespec.cli.flags import BundleArgument, DraftHeadFlag, ServiceConfigFlag
 from edgespec.cli.output import emit
 
 
@@ -12,6 +12,7 @@ def kit(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new folder.")],
     jetpack: Annotated[str, typer.Option(metavar="VERSION", help="The board's, such as 6.2 or 7.")],
     config: ServiceConfigFlag = None,
+    draft_head: DraftHeadFlag = None,
     source: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="edgespec's clone. Default: where it was installed from."),
@@ -20,5 +21,5 @@ def kit(
     """Gather all that a Jetson without a network needs to install the service."""
     from edgespec.service.kit import make_kit
 
-    make_kit(bundle, output, jetpack, source, config)
+    make_kit(bundle, output, jetpack, source, config, draft_head)
     emit(f"Copy {output} to the board, and there run `sudo ./install.sh` in it.")

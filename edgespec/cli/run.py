@@ -18,6 +18,7 @@ from edgespec.cli.flags import (
     DenseExpertsFlag,
     DrafterFlag,
     DrafterStateFlag,
+    DraftHeadFlag,
     DraftModelFlag,
     MaxCelsiusFlag,
     ThreadsFlag,
@@ -67,6 +68,7 @@ def run(
     drafter_state: DrafterStateFlag = None,
     datastore: DatastoreFlag = None,
     draft_model: DraftModelFlag = None,
+    draft_head: DraftHeadFlag = None,
     cactus_delta: CactusFlag = None,
     dense_experts: DenseExpertsFlag = False,
     max_celsius: MaxCelsiusFlag = None,
@@ -142,6 +144,7 @@ def run(
         drafter_state=drafter_state,
         datastore=datastore,
         draft_model=draft_model,
+        draft_head=draft_head,
         dense_experts=dense_experts,
         max_celsius=max_celsius,
     ) as model:

@@ -53,6 +53,7 @@ def serve(
     drafter_state: flags.DrafterStateFlag = None,
     datastore: flags.DatastoreFlag = None,
     draft_model: flags.DraftModelFlag = None,
+    draft_head: flags.DraftHeadFlag = None,
     cactus_delta: flags.CactusFlag = None,
     dense_experts: flags.DenseExpertsFlag = False,
 ) -> None:
@@ -81,6 +82,7 @@ def serve(
         "drafter_state": drafter_state and str(drafter_state),
         "datastore": datastore and str(datastore),
         "draft_model": draft_model,
+        "draft_head": draft_head and str(draft_head),
         "cactus_delta": cactus_delta,
         "dense_experts": dense_experts or None,
     }

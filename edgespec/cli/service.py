@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from edgespec.cli.flags import BundleArgument, ServiceConfigFlag
+from edgespec.cli.flags import BundleArgument, DraftHeadFlag, ServiceConfigFlag
 from edgespec.cli.output import emit, progress_display
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ PythonFlag = Annotated[
 def install(
     bundle: BundleArgument,
     config: ServiceConfigFlag = None,
+    draft_head: DraftHeadFlag = None,
     root: RootFlag = None,
     python: PythonFlag = None,
     tune: Annotated[
@@ -35,7 +36,7 @@ def install(
     """Check a bundle, and serve it from now on. If that fails, the earlier one goes on."""
     with progress_display() as show:
         progress = functools.partial(show, "Tuning") if tune else None
-        model = _installer(root).install(bundle, config, python, progress)
+        model = _installer(root).install(bundle, config, python, progress, draft_head)
     _report(model, root)
 
 

@@ -14,6 +14,7 @@ _LEVEL_RATE = 0.25
 _SLOPE_RATE, _COST_RATE = 0.04, 0.02
 # One step that was held up must not teach much.
 _LARGEST_SURPRISE = 0.25
+_MOST_DRAFTING = 3.0
 # A cost of exactly nothing could never be scaled up again.
 _LEAST_ROW_COST = 0.001
 _LEAST_DRAFTED_ROWS = 12
@@ -39,12 +40,24 @@ class ChanceTreeSizer(TreeSizer):
         self._usual_extra = 0.0
         self._steps = 0
         self._mean_tokens, self._mean_cost = 1.2, 1.0
+        #: In steps of one row. A draft head makes it count.
+        self._mean_drafting = 0.0
+        self._step_seconds = 0.0
+
+    @property
+    def price(self) -> float | None:
+        return self._yield / self._step_seconds if self._step_seconds else None
+
+    @property
+    def _yield(self) -> float:
+        """Tokens in the time of a step of one row."""
+        return self._mean_tokens / (self._mean_cost + self._mean_drafting)
 
     def rows_to_verify(self, draft: Tree) -> Tree:
         if draft.chances is None:
             return draft
         expected = list(itertools.accumulate(draft.chances))
-        price = self._mean_tokens / self._mean_cost
+        price = self._yield
         sizes = SIZES[: SIZES.index(_padded(len(draft))) + 1]
         gains = [expected[min(n, len(draft)) - 1] - price * self.costs[n] for n in sizes]
         best = gains.index(max(gains))
@@ -63,7 +76,7 @@ class ChanceTreeSizer(TreeSizer):
     def begin(self) -> None:
         self._level = None
 
-    def learn_time(self, rows: int, seconds: float) -> None:
+    def learn_time(self, rows: int, seconds: float, drafting_s: float = 0.0) -> None:
         if not self._follows_times or rows not in self.costs or seconds <= 0:
             return
         level = seconds / self.costs[rows]
@@ -82,7 +95,9 @@ class ChanceTreeSizer(TreeSizer):
             n: 1 + slope * max(cost / base - 1, _LEAST_ROW_COST * (n - 1))
             for n, cost in self.costs.items()
         } | {1: 1.0}
-        self._level *= base
+        self._step_seconds = self._level = self._level * base
+        drafting = min(drafting_s / self._level, _MOST_DRAFTING)
+        self._mean_drafting += _YIELD_RATE * (drafting - self._mean_drafting)
         # More rows never cost less, which also carries the news to sizes that are not in use.
         for other, cost in self.costs.items():
             self.costs[other] = (max if other > rows else min)(cost, self.costs[rows])

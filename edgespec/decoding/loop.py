@@ -6,24 +6,33 @@ from collections.abc import Callable, Sequence
 from edgespec.backends.base import Backend
 from edgespec.decoding.caller import OWNER, Caller
 from edgespec.decoding.generation import Generation
+from edgespec.decoding.joint_cache import JointCache
 from edgespec.decoding.logits_processor import TokenLogprob
 from edgespec.decoding.prefix_cache import PrefixCache
 from edgespec.decoding.transcribing import transcribe
 from edgespec.decoding.tree_size import TreeSizer
 from edgespec.drafters.base import Drafter, check_draft
 from edgespec.drafters.transcript import Transcript
+from edgespec.heads.base import DraftHead
 from edgespec.sampling import Sampling
-from edgespec.tree import Tree
+from edgespec.tree import NO_STATES, StateRows, Tree
 
 
 class Decoder:
     """Owns a backend's KV cache and a drafter, and serves one answer at a time."""
 
     def __init__(
-        self, backend: Backend, drafter: Drafter, sizer: TreeSizer, prefix_bytes: int = 0
+        self,
+        backend: Backend,
+        drafter: Drafter,
+        sizer: TreeSizer,
+        prefix_bytes: int = 0,
+        head: DraftHead | None = None,
     ) -> None:
-        self.backend = backend
-        self.prefixes = PrefixCache(backend, prefix_bytes)
+        """`head` is the one that its drafters use, whose cache follows the backend's."""
+        self.backend, self._head = backend, head
+        self._caches = JointCache([backend, *(head.caches if head else ())])
+        self.prefixes = PrefixCache(self._caches, prefix_bytes)
         self.drafter = drafter
         self.sizer = sizer
         #: The tokens whose keys and values the backend holds. An interrupt may leave it with more.
@@ -36,18 +45,20 @@ class Decoder:
         """Adds one or more tokens to the current answer."""
         self.current = None
         known = len(generation.history)
-        budget = self.sizer.rows_to_draft()
+        budget, self.drafter.price = self.sizer.rows_to_draft(), self.sizer.price
+        start = time.perf_counter()
         draft = self.drafter.draft(budget)
         check_draft(draft, generation.history[-1], budget, self.backend.vocab_size)
         draft = draft.cut_to(generation.room)
         tree = self.sizer.rows_to_verify(draft)
-        start = time.perf_counter()
-        predictions = self.backend.verify(tree, generation.rule())
-        self.sizer.learn_time(len(tree), time.perf_counter() - start)
+        states, drafted = self._states(len(tree)), time.perf_counter()
+        predictions = self.backend.verify(tree, generation.rule(), states)
+        self.sizer.learn_time(len(tree), time.perf_counter() - drafted, drafted - start)
         path = self._accept(tree, generation)
-        self._keep(path, [tree.tokens[row] for row in path])
+        chosen = generation.history[known:]
+        self._keep(path, [tree.tokens[row] for row in path], chosen)
 
-        if chosen := generation.history[known:]:
+        if chosen:
             self.drafter.observe(tree, predictions)
             self.drafter.extend(chosen)
             self.sizer.learn(draft, chosen)
@@ -74,11 +85,9 @@ class Decoder:
         self.current = None
         history = generation.history
         # Cached rows are not observed, so an earlier request would shape the drafts, and the text.
-        may_reuse = not (generation.cactus_delta and self.drafter.observes_prompt)
-        held, self.cached = self.cached, []
+        may_reuse = not (generation.cactus_delta and (self.drafter.observes_prompt or self._head))
         # The last token is always computed, for its logits.
-        reused = self.prefixes.switch(held, self._holder, history[:-1] if may_reuse else [], caller)
-        self._holder, self.cached = caller.name, history[:reused]
+        reused = self._reuse(history[:-1] if may_reuse else [], caller)
         # Under Cactus, a draft that knew the noise would break the bound on the divergence.
         self.drafter.sampling = Sampling() if generation.cactus_delta else generation.sampling
         self.drafter.begin(history)
@@ -93,13 +102,18 @@ class Decoder:
             is_last = start + len(chunk) == end
             first_logit_row = min(max(first_predicted - start, 0), len(chunk))
             rule = generation.rule() if is_last else None
-            predictions = self.backend.prefill(chunk, first_logit_row, rule)
+            predictions = self.backend.prefill(
+                chunk, first_logit_row, rule, self._states(len(chunk))
+            )
             self.drafter.observe_prompt(
                 start + first_logit_row, chunk[first_logit_row:], predictions
             )
             if is_last:
                 self.drafter.extend([self._choose(len(chunk) - 1, generation)])
-            self._keep(range(len(chunk)), chunk)
+            self._keep(range(len(chunk)), chunk, history[start + 1 : start + 1 + len(chunk)])
+        if self._head:
+            # Now, or the first draft would seem to take long.
+            self._head.catch_up(leaving=1)
         self.current = generation
         return reused
 
@@ -116,8 +130,26 @@ class Decoder:
         self.forget()
         self._holder = OWNER.name
         transcript = transcribe(self.backend, prompt + answer, len(prompt))
-        self.cached = list(transcript.tokens)
+        # A head has not seen these rows.
+        self.cached = [] if self._head else list(transcript.tokens)
         return transcript
+
+    def _reuse(self, wanted: list[int], caller: Caller) -> int:
+        head, held, self.cached = self._head, self.cached, []
+        if head and held:
+            head.catch_up()
+            held = held[: head.length]
+        reused = self.prefixes.switch(held, self._holder, wanted, caller)
+        if head:
+            # A head's last row may be paired with another next token, and its state is gone.
+            reused = max(reused - 1, 0)
+            self._caches.rewind(reused)
+            head.restart(reused)
+        self._holder, self.cached = caller.name, wanted[:reused]
+        return reused
+
+    def _states(self, rows: int) -> StateRows:
+        return self._head.place(rows) if self._head else NO_STATES
 
     def _predicted_rows(self, prompt_rows: int) -> int:
         """Each costs a row of the head."""
@@ -149,6 +181,8 @@ class Decoder:
         )
         return token
 
-    def _keep(self, path: Sequence[int], tokens: list[int]) -> None:
+    def _keep(self, path: Sequence[int], tokens: list[int], following: list[int]) -> None:
         self.backend.keep(path)
+        if self._head:
+            self._head.commit(path, following)
         self.cached += tokens

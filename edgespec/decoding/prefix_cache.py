@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
 from edgespec.decoding.caller import Caller
+from edgespec.decoding.joint_cache import JointCache
 
 
 @dataclass(eq=False)
@@ -30,7 +31,7 @@ class PrefixCache:
     owns it. A copy is exact, so reuse never changes an answer.
     """
 
-    def __init__(self, backend: Backend, limit_bytes: int) -> None:
+    def __init__(self, backend: Backend | JointCache, limit_bytes: int) -> None:
         self._backend = backend
         size = backend.kv_block_bytes() if limit_bytes else 0
         # Not zeros, whose pages would be taken only when they are written.

@@ -23,6 +23,11 @@ class TreeSizer:
     def __init__(self, rows: int) -> None:
         self._rows = rows
 
+    @property
+    def price(self) -> float | None:
+        """Tokens per second of late, if it follows times."""
+        return None
+
     def begin(self) -> None:
         """A new answer starts."""
 
@@ -35,8 +40,8 @@ class TreeSizer:
     def learn(self, draft: Tree, chosen: Sequence[int]) -> None:
         """`chosen` are the tokens that followed the draft's root."""
 
-    def learn_time(self, rows: int, seconds: float) -> None:
-        """Of the pass that has just verified a tree."""
+    def learn_time(self, rows: int, seconds: float, drafting_s: float = 0.0) -> None:
+        """Of the pass that has just verified a tree, and of the draft before it."""
 
 
 class MeasuredTreeSizer(TreeSizer):

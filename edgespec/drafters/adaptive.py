@@ -19,7 +19,7 @@ class AdaptiveRacer(Drafter):
     """kernels/drafters/adaptive.cpp has the method."""
 
     name = "racer-adaptive"
-    reads = ("vocab_size", "prior")
+    reads: tuple[str, ...] = ("vocab_size", "prior")
     observes_prompt = True
     # Its matches cover the earlier rows nearly as well.
     enough_prompt_rows = 256

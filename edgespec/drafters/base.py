@@ -32,6 +32,11 @@ class Drafter(ABC):
     most_rows = MAX_TREE_ROWS
     #: How the target chooses its tokens. It is set before each `begin`.
     sampling = Sampling()
+    #: What a second of drafting costs, in tokens. It is set before each `draft`, and is None where
+    #: drafts must not depend on times.
+    price: float | None = None
+    #: For one that reads a draft head: the methods of those that it can use. Empty is any.
+    head_methods: tuple[str, ...] = ()
 
     @abstractmethod
     def begin(self, history: Sequence[int]) -> None:

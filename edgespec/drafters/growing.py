@@ -1,11 +1,12 @@
 """Building a draft."""
 
+import functools
 import heapq
 import itertools
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from edgespec.tree import Tree
+from edgespec.tree import TOP_K, Tree
 
 State = TypeVar("State")
 
@@ -52,3 +53,18 @@ class GrowingTree:
             if per_depth[depth] != most_per_depth and (row := self.add(parent, token)):
                 per_depth[depth] += 1
                 offer(row, state, depth)
+
+
+@functools.cache
+def fixed_nodes(shape: str, budget: int) -> list[tuple[int, int, int]]:
+    """Each node's number, parent and rank. A small budget keeps the likeliest.
+
+    `shape` has each node's number of children, breadth-first, with a bar between depths.
+    """
+    nodes, chances = [], [1.0]
+    for parent, count in enumerate(shape.replace("|", "").split()):
+        for rank in range(int(count)):
+            nodes.append((len(chances), parent, rank))
+            chances.append(chances[parent] * 0.45 / (rank + 1) ** 1.5 * (rank < TOP_K))
+    nodes = [node for node in nodes if chances[node[0]]]
+    return sorted(sorted(nodes, key=lambda node: -chances[node[0]])[: budget - 1])

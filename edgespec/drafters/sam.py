@@ -1,10 +1,13 @@
 """SAM-Decoding (Hu et al., 2024). A datastore's suffix array serves as its static automaton."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
 from edgespec.drafters.base import HistoryDrafter
 from edgespec.drafters.datastore import Datastore, Range
+from edgespec.drafters.eagle import Eagle2
 from edgespec.drafters.growing import GrowingTree
+from edgespec.drafters.guesser import Guesser
 from edgespec.drafters.suffix_automaton import SuffixAutomaton
 from edgespec.drafters.token_recycling import TokenRecycling
 from edgespec.tree import Predictions, Tree
@@ -62,8 +65,26 @@ class Sam(HistoryDrafter):
         return Tree.chain([self.history[-1], *self.history[start : start + rows - 1]])
 
 
-class SamRecycling(Sam):
-    """SAM[T]: a long chain after a long match, and otherwise Token Recycling."""
+class _SamWithAuxiliary(Sam):
+    """A long chain after a long match, and otherwise another drafter's tree."""
+
+    @abstractmethod
+    def _auxiliary_draft(self, budget: int) -> Tree: ...
+
+    def draft(self, budget: int) -> Tree:
+        own, static, rows = self._automaton, self._static_match(), min(budget, _MOST_ROWS)
+        if max(own.matched, static.length - _STATIC_BIAS) < _THRESHOLD:
+            return self._auxiliary_draft(budget)
+        if self._datastore is not None and own.matched < static.length - _STATIC_BIAS:
+            return Tree.chain([self.history[-1], *self._datastore.after_first(static, rows - 1)])
+        state = own.state
+        while len(self.history) - own.first_ends[state] < rows and own.links[state] > 0:
+            state = own.links[state]
+        return self._chain(state, rows)
+
+
+class SamRecycling(_SamWithAuxiliary):
+    """SAM[T]."""
 
     name = "sam-recycling"
     learns = True
@@ -80,14 +101,23 @@ class SamRecycling(Sam):
     def observe_prompt(self, start: int, tokens: Sequence[int], predictions: Predictions) -> None:
         self._recycling.record(tokens, predictions)
 
-    def draft(self, budget: int) -> Tree:
-        own, static, rows = self._automaton, self._static_match(), min(budget, _MOST_ROWS)
-        if max(own.matched, static.length - _STATIC_BIAS) < _THRESHOLD:
-            self._recycling.begin(self.history[-1:])
-            return self._recycling.draft(budget)
-        if self._datastore is not None and own.matched < static.length - _STATIC_BIAS:
-            return Tree.chain([self.history[-1], *self._datastore.after_first(static, rows - 1)])
-        state = own.state
-        while len(self.history) - own.first_ends[state] < rows and own.links[state] > 0:
-            state = own.links[state]
-        return self._chain(state, rows)
+    def _auxiliary_draft(self, budget: int) -> Tree:
+        self._recycling.begin(self.history[-1:])
+        return self._recycling.draft(budget)
+
+
+class SamEagle(_SamWithAuxiliary):
+    """SAM[E2]. The head catches up on the automaton's steps when it next drafts."""
+
+    name = "sam-eagle"
+    reads = ("draft_head", "datastore")
+    needs = ("draft_head",)
+    head_methods = ("eagle", "eagle3")
+
+    def __init__(self, draft_head: Guesser, datastore: Datastore | None = None) -> None:
+        super().__init__(datastore)
+        self._eagle = Eagle2(draft_head)
+
+    def _auxiliary_draft(self, budget: int) -> Tree:
+        self._eagle.history, self._eagle.sampling = self.history, self.sampling
+        return self._eagle.draft(budget)

@@ -4,16 +4,23 @@ from dataclasses import dataclass
 
 from edgespec.drafters.adaptive import AdaptiveRacer
 from edgespec.drafters.base import Drafter
+from edgespec.drafters.cats import Cats, CatsTree
 from edgespec.drafters.datastore import Datastore
+from edgespec.drafters.dflash import DFlash
 from edgespec.drafters.draft_model import DraftModel, ModelWithCache
+from edgespec.drafters.eagle import Eagle, Eagle2, Eagle3
+from edgespec.drafters.guesser import Guesser
+from edgespec.drafters.kangaroo import Kangaroo
 from edgespec.drafters.lookahead import Lookahead
+from edgespec.drafters.medusa import Medusa
+from edgespec.drafters.merged import MergedRacer
 from edgespec.drafters.pia import Pia
 from edgespec.drafters.plain import NoDrafter
 from edgespec.drafters.pld import PromptLookup
 from edgespec.drafters.prior import Prior
 from edgespec.drafters.racer import Racer
 from edgespec.drafters.rest import Rest
-from edgespec.drafters.sam import Sam, SamRecycling
+from edgespec.drafters.sam import Sam, SamEagle, SamRecycling
 from edgespec.drafters.token_recycling import TokenRecycling
 from edgespec.errors import OptionError
 
@@ -23,6 +30,7 @@ DRAFTERS: dict[str, type[Drafter]] = {
     for kind in (
         *(NoDrafter, AdaptiveRacer, Racer, PromptLookup, TokenRecycling, Sam, SamRecycling),
         *(Rest, Pia, Lookahead, DraftModel),
+        *(MergedRacer, Eagle3, Eagle2, Eagle, SamEagle, DFlash, Medusa, Kangaroo, Cats, CatsTree),
     )
 }
 
@@ -35,6 +43,7 @@ class Resources:
     datastore: Datastore | None = None
     draft_model: ModelWithCache | None = None
     prior: Prior | None = None
+    draft_head: Guesser | None = None
 
 
 def drafter_class(name: object) -> type[Drafter]:
@@ -46,6 +55,12 @@ def drafter_class(name: object) -> type[Drafter]:
 def make_drafter(name: str, resources: Resources) -> Drafter:
     kind = DRAFTERS[name]
     return kind(**{resource: getattr(resources, resource) for resource in kind.reads})
+
+
+def drafters_for(method: str) -> list[str]:
+    """Those that can use a draft head of that method."""
+    readers = (DRAFTERS[name] for name in readers_of("draft_head"))
+    return [kind.name for kind in readers if method in (kind.head_methods or (method,))]
 
 
 def readers_of(file: str) -> list[str]:

@@ -1,12 +1,11 @@
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from edgespec.drafters.base import HistoryDrafter
+from edgespec.drafters.growing import fixed_nodes
 from edgespec.tree import TOP_K, Predictions, Tree
 
-# Each node's number of children, breadth-first, with a bar between depths.
 _SHAPE = (
     "8 | 8 4 3 2 1 1 1 1 | 8 3 2 1 1 1 1 1 2 1 0 0 1 0 0 1 0 1 1 0 0 | "
     "5 2 1 1 1 0 0 0 1 0 0 1 0 0 0 0 0 0 1 0 0 1 1 0 0 | 3 1 1 0 0 1 0 0 0 0 1 0 1 0 0 | "
@@ -35,7 +34,7 @@ class TokenRecycling(HistoryDrafter):
 
     def draft(self, budget: int) -> Tree:
         tree, rows = Tree(self.history[-1:], [-1]), {0: 0}
-        for node, parent, rank in _nodes(self._shape, budget):
+        for node, parent, rank in fixed_nodes(self._shape, budget):
             if parent in rows:
                 token = int(self._successors[tree.tokens[rows[parent]], rank])
                 if token != _UNSEEN:
@@ -43,14 +42,3 @@ class TokenRecycling(HistoryDrafter):
                     tree.tokens.append(token)
                     tree.parents.append(rows[parent])
         return tree
-
-
-@functools.cache
-def _nodes(shape: str, budget: int) -> list[tuple[int, int, int]]:
-    """Each node's number, parent and rank. A small budget keeps the likeliest."""
-    nodes, chances = [], [1.0]
-    for parent, count in enumerate(shape.replace("|", "").split()):
-        for rank in range(int(count)):
-            nodes.append((len(chances), parent, rank))
-            chances.append(chances[parent] * 0.45 / (rank + 1) ** 1.5)
-    return sorted(sorted(nodes, key=lambda node: -chances[node[0]])[: budget - 1])

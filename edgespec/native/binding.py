@@ -22,6 +22,7 @@ from edgespec.tree import MAX_TREE_ROWS, NO_STATES, TOP_K, Predictions, StateRow
 ABSENT = -1
 CPU_ALTERNATING = 1
 CHANCE_WEIGHTS = (2, 2048)
+MERGE_WEIGHTS = (2, 512)
 PRIOR_WORDS = 8
 _OUT_OF_MEMORY = 2
 
@@ -124,6 +125,11 @@ _CHECKED_FUNCTIONS = {
     "es_adaptive_observe_prompt": [_POINTER, _INT, _INT, _POINTER, _POINTER],
     "es_adaptive_observe": [_POINTER, _POINTER, _POINTER, _INT, _POINTER, _POINTER],
     "es_adaptive_draft": [_POINTER, _INT, _POINTER, _POINTER, _POINTER, _POINTER],
+    "es_adaptive_merge_with_head": [_POINTER, _POINTER],
+    "es_adaptive_merging_weights": [_POINTER, _POINTER],
+    "es_adaptive_frontier": [_POINTER, _INT, _POINTER, _POINTER, _POINTER, _POINTER],
+    "es_adaptive_add_guesses": [_POINTER, _POINTER, _POINTER, _INT, _POINTER, _POINTER],
+    "es_noise": [c_uint64, _INT, _POINTER, _INT, _POINTER],
     "es_racer_create": [_INT, _INT, _INT, _POINTER],
     "es_racer_begin": [_POINTER, _POINTER, _INT],
     "es_racer_extend": [_POINTER, _POINTER, _INT],
@@ -215,6 +221,12 @@ def sample(
         byref(token),
     )
     return token.value
+
+
+def noise(seed: int, position: int, tokens: NDArray[np.int32]) -> NDArray[np.float64]:
+    values, address = np.empty(tokens.size), _address(tokens, np.int32, (tokens.size,))
+    _library().es_noise(seed, position, address, tokens.size, values.ctypes.data)
+    return values
 
 
 class CpuModel:
@@ -426,6 +438,31 @@ class Adaptive:
         rows = c_int32()
         self._library.es_adaptive_draft(self._handle, budget, *self._draft, byref(rows))
         return Tree(*(part[: rows.value] for part in self._draft))
+
+    def merge_with_head(self, weights: NDArray[np.float32]) -> None:
+        address = _address(weights, np.float32, MERGE_WEIGHTS)
+        self._library.es_adaptive_merge_with_head(self._handle, address)
+
+    def merging_weights(self) -> NDArray[np.float32]:
+        weights = np.empty(MERGE_WEIGHTS, np.float32)
+        self._library.es_adaptive_merging_weights(self._handle, weights.ctypes.data)
+        return weights
+
+    def frontier(self, levels: int) -> tuple[list[int], list[int], list[float]]:
+        """Parents, tokens and gains."""
+        count = c_int32()
+        self._library.es_adaptive_frontier(self._handle, levels, *self._draft, byref(count))
+        parents, tokens, gains = (part[: count.value] for part in self._draft)
+        return parents, tokens, gains
+
+    def add_guesses(self, parents: list[int], tokens: list[int], guesses: Predictions) -> None:
+        rows = len(tokens)
+        if len(parents) != rows:
+            raise ValueError("every row needs one parent")
+        lists = _ints(parents), _ints(tokens)
+        self._library.es_adaptive_add_guesses(
+            self._handle, *lists, rows, *_addresses(guesses, rows)
+        )
 
 
 def _addresses(predictions: Predictions, rows: int) -> tuple[int, int]:

@@ -64,6 +64,7 @@ class Settings:
     drafter_state: str | None = None
     datastore: str | None = None
     draft_model: str | None = None
+    draft_head: str | None = None
     cactus_delta: float | None = None
     dense_experts: bool = False
 

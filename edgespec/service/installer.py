@@ -15,14 +15,15 @@ from pathlib import Path
 
 from edgespec.backends.check import CHECK_CONTEXT
 from edgespec.backends.select import GPU_BACKENDS, choose_builder, require_tunable
-from edgespec.bundle.manifest import WEIGHTS_FILE
-from edgespec.bundle.reader import Bundle
+from edgespec.bundle.manifest import MANIFEST_FILE, WEIGHTS_FILE
+from edgespec.bundle.reader import Bundle, bundle_id
 from edgespec.errors import OptionError, SetupError, TooLittleMemoryError, import_extra
 from edgespec.load_options import LoadOptions
 from edgespec.opening import resolve_context
 from edgespec.server.settings import PATH_KEYS, Settings, read_settings, read_toml
 from edgespec.server.startup import load_checked
 from edgespec.service.layout import UNIT_NAME, Installed, Layout, template
+from edgespec.service.release import Release, head_within
 from edgespec.service.systemctl import Systemd
 from edgespec.service.unit import HIDDEN, as_drop_in, unit_text, with_next_config, with_usual_config
 from edgespec.storage.atomic import replacing_file, replacing_folder
@@ -47,6 +48,7 @@ class Installer:
         config: Path | None = None,
         python: str | None = None,
         tuning_progress: Progress | None = None,
+        draft_head: Path | None = None,
     ) -> str:
         """Returns the model's name. With `tuning_progress`, it tunes first."""
         layout = self._layout
@@ -56,7 +58,8 @@ class Installer:
             with self._alone():
                 self._end_interrupted_switch()
         config = config or (layout.config if layout.config.exists() else template("edgespec.toml"))
-        settings, config_text = service_settings(config), read_text(config).encode()
+        draft_head = draft_head or head_within(source)
+        settings, config_text = service_settings(config, draft_head), read_text(config).encode()
         if tuning_progress:
             if not self._systemd:
                 raise OptionError(
@@ -69,20 +72,26 @@ class Installer:
             # service's XDG_CACHE_HOME.
             scratch = Path(tempfile.mkdtemp(prefix=".checking-", dir=layout.caches))
             cache = scratch / "edgespec"
-            bundle, before = Bundle(source, recheck=True, cache=cache), layout.installed()
-            previous = before.previous if before.bundle == bundle.id else before.bundle
+            release, before = Release(source, draft_head, cache), layout.installed()
+            bundle = release.bundle
+            previous = before.previous if before.bundle == release.id else before.bundle
             name = bundle.manifest.source.model
             resolve_context(settings.context, bundle.manifest)
             # An image keeps its own Python, which is not the one that runs here.
             python = python or (None if self._systemd else layout.installed_python())
-            unit = unit_text(name, Installed(bundle.id, previous), python)
-            copy = self._copy(bundle)
+            unit = unit_text(
+                name, Installed(release.id, previous), python, has_head=bool(draft_head)
+            )
+            copy = self._copy(release)
+            head = head_within(copy)
             if self._systemd:
                 was_active = self._systemd.is_active()
-                options = dataclasses.replace(settings.load_options(), cache=cache)
+                options = dataclasses.replace(
+                    settings.load_options(), cache=cache, draft_head=head or settings.draft_head
+                )
                 backend = self._prepare(bundle, copy, options, tuning_progress)
                 could_gain = backend in GPU_BACKENDS and not tuning_path(bundle).exists()
-                self._switch(unit, config_text, scratch, bundle.id, backend, was_active)
+                self._switch(unit, config_text, scratch, release.id, backend, was_active)
                 if could_gain:
                     logger.info(
                         "It is not tuned for this GPU; `sudo %s -m edgespec service install %s "
@@ -93,7 +102,7 @@ class Installer:
             else:
                 # An image is for another machine, and builds there at its first boot.
                 options = LoadOptions(
-                    backend="cpu", drafter="none", context=CHECK_CONTEXT, cache=cache
+                    backend="cpu", tree_size=1, draft_head=head, context=CHECK_CONTEXT, cache=cache
                 )
                 load_checked(copy, options).close()
                 self._write_next_config(config_text)
@@ -151,12 +160,12 @@ class Installer:
         finally:
             os.umask(umask)
 
-    def _copy(self, bundle: Bundle) -> Path:
-        target = self._layout.bundles / bundle.id
-        if not bundle.is_copied_at(target):
+    def _copy(self, release: Release) -> Path:
+        target = self._layout.bundles / release.id
+        if not release.is_copied_at(target):
             logger.info("Copying the bundle to %s.", target)
             with replacing_folder(target, _REMEDY) as staging:
-                bundle.copy_files(staging)
+                release.copy_files(staging)
         return target
 
     def _prepare(
@@ -167,9 +176,18 @@ class Installer:
         A tuning holds kernels, so root keeps a copy, and never loads the one that the service has.
         """
         tuning, context = tuning_path(bundle), resolve_context(options.context, bundle.manifest)
-        kept = self._layout.tunings / bundle.id / tuning.name
-        if kept.exists():
-            _write_file(tuning, kept.read_bytes())
+        kept = self._layout.tunings / copy.name / tuning.name
+        # A tuning serves the same bundle with another draft head too.
+        for other in (kept, *self._layout.tunings.glob(f"*/{tuning.name}")):
+            manifest = self._layout.bundles / other.parent.name / MANIFEST_FILE
+            if (
+                other.exists()
+                and manifest.exists()
+                and bundle_id(manifest.read_bytes()) == bundle.id
+            ):
+                _write_file(tuning, other.read_bytes())
+                _write_file(kept, other.read_bytes())
+                break
 
         def attempt() -> str:
             builder = choose_builder(options.backend, threads=1)
@@ -285,9 +303,9 @@ class Installer:
         layout.next_config.unlink(missing_ok=True)
 
 
-def service_settings(config: Path) -> Settings:
+def service_settings(config: Path, draft_head: Path | None = None) -> Settings:
     """The file is copied, so its paths must not depend on where it lies."""
-    settings = read_settings(config, {}, {})
+    settings = read_settings(config, {}, {"draft_head": draft_head and str(draft_head)})
     for key, value in read_toml(config).items():
         is_usable = str(value).startswith("/") and not any(
             map(Path(str(value)).is_relative_to, HIDDEN)

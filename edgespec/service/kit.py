@@ -14,10 +14,10 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from edgespec.bundle.reader import Bundle
 from edgespec.errors import OptionError, SetupError, import_extra
 from edgespec.service.installer import service_settings
 from edgespec.service.layout import template
+from edgespec.service.release import Release, head_within
 from edgespec.storage.atomic import replacing_folder
 from edgespec.storage.disk import sha256_of
 
@@ -35,17 +35,23 @@ _SUMS_FILE = "SHA256SUMS"
 
 
 def make_kit(
-    bundle_path: Path, output: Path, jetpack: str, source: Path | None, config: Path | None
+    bundle_path: Path,
+    output: Path,
+    jetpack: str,
+    source: Path | None,
+    config: Path | None,
+    draft_head: Path | None = None,
 ) -> None:
     if (major := jetpack.partition(".")[0]) not in JETPACKS or jetpack == "6.0":
         raise OptionError(f"There is no kit for JetPack {jetpack}; give 6.1, 6.2 or one of 7.")
     if output.exists() and any(output.iterdir()) and not _is_only_a_kit(output):
         raise OptionError(f"{output} holds other files; choose an empty or new --output.")
+    draft_head = draft_head or head_within(bundle_path)
     if config:
-        service_settings(config)
+        service_settings(config, draft_head)
     import_extra("scikit_build_core", "kit", "A kit")
     uv = import_extra("uv", "kit", "A kit").find_uv_bin()
-    bundle, source = Bundle(bundle_path, recheck=True), source or _own_source()
+    release, source = Release(bundle_path, draft_head), source or _own_source()
     python, limits = JETPACKS[major]
 
     with replacing_folder(output, "choose another --output") as kit:
@@ -60,7 +66,7 @@ def make_kit(
             wheels,
         )
         (kit / "bundle").mkdir()
-        bundle.copy_files(kit / "bundle")
+        release.copy_files(kit / "bundle")
         shutil.copyfile(template("install.sh"), kit / "install.sh")
         (kit / "install.sh").chmod(0o755)
         (kit / "python-version").write_text(f"{python}\n")

@@ -10,6 +10,7 @@ from edgespec.errors import SetupError
 from edgespec.native.binding import library_path
 
 UNIT_NAME = "edgespec.service"
+BUNDLES = "opt/edgespec/bundles"
 CONFIG, NEXT_CONFIG = "etc/edgespec/edgespec.toml", "etc/edgespec/.next.toml"
 
 
@@ -20,7 +21,7 @@ def template(name: str) -> Path:
 
 @dataclass(frozen=True)
 class Installed:
-    """The ids of bundles. The unit names them, so replacing it switches in one step."""
+    """The ids of releases. The unit names them, so replacing it switches in one step."""
 
     bundle: str | None
     previous: str | None
@@ -44,7 +45,7 @@ class Layout:
         self.updated_stamp = self._inside("etc/.updated")
         self.sysusers = self._inside("etc/sysusers.d/edgespec.conf")
         self.tmpfiles = self._inside("etc/tmpfiles.d/edgespec.conf")
-        self.bundles = self._inside("opt/edgespec/bundles/any").parent
+        self.bundles = self._inside(f"{BUNDLES}/any").parent
         self.tunings = self._inside("opt/edgespec/tunings/any").parent
         self.caches = self._inside("var/cache/edgespec/any").parent
         self.records = self._inside("var/lib/edgespec")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from edgespec.bundle.manifest import MANIFEST_FILE
 from edgespec.service.layout import Layout
+from edgespec.service.release import head_within
 from edgespec.service.systemctl import Systemd, is_booted
 from edgespec.storage.atomic import read_cached_json
 
@@ -25,6 +26,7 @@ def service_status(root: Path | None) -> dict[str, object]:
         "enabled": layout.enabled.is_symlink(),
         "model": model(bundles.bundle),
         "bundle": bundles.bundle,
+        "draft_head": bool(bundles.bundle and head_within(layout.bundles / bundles.bundle)),
         "previous_model": model(bundles.previous),
         "previous_bundle": bundles.previous,
         "state": live.get("ActiveState"),

@@ -2,12 +2,14 @@
 // text, propose candidates; a learned model gives each its chance of being the next token; and the
 // tree grows by the likeliest path first.
 #include <algorithm>
+#include <optional>
 #include <queue>
 #include <tuple>
 #include <vector>
 
 #include "chance_model.h"
 #include "draft_tree.h"
+#include "merger.h"
 #include "prediction_table.h"
 #include "prior_table.h"
 #include "status.h"
@@ -23,7 +25,6 @@ constexpr float kBonusOfBest = 0.3f;
 constexpr float kLeastShare = 0.004f, kLeastPriorShare = 0.01f;
 constexpr int kFrequentTokens = 8;
 constexpr float kMostCounted = 1 << 16;
-constexpr float kMeanOfGumbel = 0.5772f;
 
 struct Prediction {
   const int32_t* ids;
@@ -56,7 +57,39 @@ class Adaptive {
 
   void copy_weights(float* weights) const {
     for (const ChanceModel& model : models_) {
-      weights = std::copy(model.weights.begin(), model.weights.end(), weights);
+      weights = std::copy(model.weights.values.begin(), model.weights.values.end(), weights);
+    }
+  }
+
+  void merge_with_head(const float* weights) { merger_.emplace(weights); }
+
+  void copy_merging_weights(float* weights) {
+    for (const MergeModel& model : merger().models) {
+      weights = std::copy(model.weights.values.begin(), model.weights.values.end(), weights);
+    }
+  }
+
+  int frontier(int levels, int32_t* parents, int32_t* tokens, float* gains) {
+    auto& openings = merger().openings;
+    std::stable_sort(openings.begin(), openings.end(),
+                     [](auto a, auto b) { return a.gain > b.gain; });
+    int count = 0;
+    for (const Merger::Opening& opening : openings) {
+      if (count == std::min<int>(ES_TOP_K, merger_->room())) break;
+      if (merger_->depth_below(opening.parent) >= levels) continue;
+      parents[count] = opening.parent, tokens[count] = opening.token, gains[count] = opening.gain;
+      ++count;
+    }
+    return count;
+  }
+
+  void add_guesses(const int32_t* parents, const int32_t* tokens, int count, Prediction guesses) {
+    require(count >= 0 && count <= ES_MAX_TREE_ROWS, "a tree has 1 to 64 rows");
+    check_ids(guesses.ids, count * ES_TOP_K);
+    for (int row = 0; row < count; ++row) {
+      const Prediction own = guesses.of_row(row);
+      merger().add(parents[row], tokens[row], own.ids, own.probabilities, temperature_ > 0, seed_,
+                   history_.size());
     }
   }
 
@@ -68,6 +101,7 @@ class Adaptive {
     seed_ = seed;
     last_row_.clear();
     observed_.clear();
+    if (merger_) merger_->clear();
     // A chat's next turn goes on with the text that is indexed already.
     const bool continues = !history_.empty() && history_.size() < size_t(count) &&
                            std::equal(history_.begin(), history_.end(), history);
@@ -91,6 +125,7 @@ class Adaptive {
     }
     if (row >= 0) last_row_.assign(observed_[row].ids.begin(), observed_[row].ids.end());
     observed_.clear();
+    if (merger_) merger_->clear();
   }
 
   void observe_prompt(int start, int rows, Prediction predictions) {
@@ -120,12 +155,15 @@ class Adaptive {
     }
     Place places[ES_MAX_TREE_ROWS] = {root()};
     int32_t accepted_child[ES_MAX_TREE_ROWS];
+    int guessed[ES_MAX_TREE_ROWS];
     observed_.resize(rows);
     for (int row = 0; row < rows; ++row) {
       if (row > 0) places[row] = places[parents[row]].after(tokens[row]);
       const bool is_accepted = row == 0 || accepted_child[parents[row]] == tokens[row];
       const Prediction own = predictions.of_row(row);
-      const int32_t winner = learn(places[row], own, is_accepted ? 1 : kRejectedImportance);
+      guessed[row] = guesses_of(row ? guessed[parents[row]] : Merger::kAboveRoot, tokens[row]);
+      const int32_t winner =
+          learn(places[row], own, is_accepted ? 1 : kRejectedImportance, guessed[row]);
       accepted_child[row] = is_accepted ? winner : Context::kNothing;
       if (is_accepted) count(winner);
       observed_[row] = {tokens[row], parents[row], {}};
@@ -141,16 +179,26 @@ class Adaptive {
     DraftTree tree(history_.back(), budget);
     chances[0] = 1;
     std::priority_queue<std::tuple<float, int, int32_t>> offers;
-    for (int row = 0; !tree.full();) {
+    int guessed[ES_MAX_TREE_ROWS], above = Merger::kAboveRoot;
+    if (merger_) merger_->openings.clear();
+    for (int row = 0, own = history_.back(); !tree.full();) {
       estimate(places[row]);
-      for (const Candidate& c : evidence_.candidates)
-        offers.emplace(chances[row] * c.chance, row, c.token);
+      const auto offer = [&](const auto& candidates) {
+        for (const auto& c : candidates) offers.emplace(chances[row] * c.chance, row, c.token);
+      };
+      if ((guessed[row] = guesses_of(above, own)) >= 0) {
+        offer(merge_model().estimate(evidence_, (*merger_)[guessed[row]]));
+      } else {
+        offer(evidence_.candidates);
+        if (merger_ && above != Merger::kNoGuesses) note_opening(above, own, chances[row]);
+      }
       if (offers.empty()) break;
       const auto [chance, parent, token] = offers.top();
       offers.pop();
       row = tree.child(parent, token);
       chances[row] = chance;
       places[row] = places[parent].after(token);
+      above = guessed[parent], own = token;
     }
     return tree;
   }
@@ -197,6 +245,24 @@ class Adaptive {
   }
 
   ChanceModel& model() { return models_[temperature_ > 0]; }
+  MergeModel& merge_model() { return merger_->models[temperature_ > 0]; }
+
+  Merger& merger() {
+    require(merger_.has_value(), "the drafter has no head");
+    return *merger_;
+  }
+
+  int guesses_of(int parent, int32_t token) const {
+    return merger_ ? merger_->child(parent, token) : Merger::kNoGuesses;
+  }
+
+  // For the row that was estimated last.
+  void note_opening(int parent, int32_t token, float chance) {
+    float best = 0;
+    for (const Candidate& c : evidence_.candidates) best = std::max(best, c.chance);
+    const float gain = merge_model().gain(merger_->depth_below(parent), best);
+    merger_->openings.push_back({parent, token, chance * gain});
+  }
 
   Candidate& candidate(int32_t token) {
     TokenFacts& facts = tokens_[token];
@@ -297,10 +363,15 @@ class Adaptive {
     return others + noise.gumbel(Context::kNothing) > best ? Context::kNothing : winner;
   }
 
-  int32_t learn(const Place& place, Prediction prediction, float importance) {
+  int32_t learn(const Place& place, Prediction prediction, float importance,
+                int guessed = Merger::kNoGuesses) {
     if (!prediction.is_finite()) return Context::kNothing;
     const int32_t winner = winner_of(prediction, place.position);
     estimate(place);
+    if (guessed >= 0) {
+      merge_model().estimate(evidence_, (*merger_)[guessed]);
+      merge_model().learn(winner, importance);
+    }
     model().learn(evidence_, winner, importance);
     return winner;
   }
@@ -331,6 +402,7 @@ class Adaptive {
   }
 
   ChanceModel models_[2];  // for greedy and for sampled decoding
+  std::optional<Merger> merger_;
   const PriorTable prior_;
   PredictionTable predictions_;
   TextIndex text_;
@@ -371,6 +443,32 @@ void es_adaptive_destroy(EsAdaptive* drafter) { delete drafter; }
 
 int es_adaptive_weights(const EsAdaptive* drafter, float* weights) {
   return guarded([&] { drafter->adaptive.copy_weights(weights); });
+}
+
+int es_adaptive_merge_with_head(EsAdaptive* drafter, const float* weights) {
+  return guarded([&] { drafter->adaptive.merge_with_head(weights); });
+}
+
+int es_adaptive_merging_weights(EsAdaptive* drafter, float* weights) {
+  return guarded([&] { drafter->adaptive.copy_merging_weights(weights); });
+}
+
+int es_adaptive_frontier(EsAdaptive* drafter, int32_t levels, int32_t* parents, int32_t* tokens,
+                         float* gains, int32_t* count) {
+  return guarded([&] { *count = drafter->adaptive.frontier(levels, parents, tokens, gains); });
+}
+
+int es_adaptive_add_guesses(EsAdaptive* drafter, const int32_t* parents, const int32_t* tokens,
+                            int32_t count, const int32_t* ids, const float* probabilities) {
+  return guarded(
+      [&] { drafter->adaptive.add_guesses(parents, tokens, count, {ids, probabilities}); });
+}
+
+int es_noise(uint64_t seed, int32_t position, const int32_t* tokens, int32_t count, double* noise) {
+  const edgespec::Noise source(seed, position);
+  std::transform(tokens, tokens + count, noise,
+                 [&](int32_t token) { return source.gumbel(token); });
+  return ES_OK;
 }
 
 int es_adaptive_begin(EsAdaptive* drafter, const int32_t* history, int32_t count,

@@ -1,62 +1,6 @@
 #include "chance_model.h"
 
-#include <algorithm>
-#include <cmath>
-#include <initializer_list>
-
-#include "status.h"
-
 namespace edgespec {
-namespace {
-
-constexpr float kLearningRate = 0.08f;
-// How much evidence the starting weights count for, and how soon old evidence fades.
-constexpr float kStartingSquares = 1.0f;
-constexpr float kKeptSquares = 0.9995f;
-
-// A value among `size`.
-struct Bucket {
-  int value, size;
-};
-
-template <class T, size_t kCount>
-Bucket bucket(T x, const T (&thresholds)[kCount]) {
-  int value = 0;
-  for (const T threshold : thresholds) value += x >= threshold;
-  return {value, kCount + 1};
-}
-
-Bucket flag(bool x) { return {x, 2}; }
-Bucket share_bucket(float x) {
-  return bucket(x, {1e-4f, 0.02f, 0.05f, 0.1f, 0.2f, 0.35f, 0.55f, 0.75f, 0.9f});
-}
-Bucket length_bucket(int x) { return bucket(x, {1, 2, 3, 4, 6, 10, 18}); }
-
-// Gives each combination of buckets a weight of its own. Calls must come in a fixed order. Bundles
-// store weights by these numbers, so a new term goes last.
-class Numbering {
- public:
-  int operator()(std::initializer_list<Bucket> buckets) {
-    int index = 0, combinations = 1;
-    for (const Bucket b : buckets) {
-      index = index * b.size + b.value;
-      combinations *= b.size;
-    }
-    used_ += combinations;
-    require(used_ <= ChanceModel::kWeights, "the features need more weights");
-    return used_ - combinations + index;
-  }
-
- private:
-  int used_ = 0;
-};
-
-}  // namespace
-
-ChanceModel::ChanceModel(const float* start) {
-  std::copy_n(start, kWeights, weights.begin());
-  squared_gradients_.fill(kStartingSquares);
-}
 
 void ChanceModel::estimate(Evidence& e) {
   int longest = 0;
@@ -70,7 +14,7 @@ void ChanceModel::estimate(Evidence& e) {
   }
   term_count_ = e.has_prior ? kTerms : kLiveTerms;
   const Bucket order{longest, kTables}, best_length = length_bucket(e.longest_match);
-  Numbering shared;
+  Numbering shared(kWeights);
   none_term_ = shared({order, best_length, bucket(e.counts[0], {2, 5})});
   noise_term_ = shared({order});
 
@@ -132,15 +76,7 @@ void ChanceModel::learn(const Evidence& e, int32_t winner, float importance) {
     gradients[noise_term_] += error * c.noise;
     for (int t = 0; t < term_count_; ++t) gradients[terms_[i][t]] += error;
   }
-  for (int index = 0; index < kWeights; ++index) {
-    if (gradients[index] != 0) nudge(index, gradients[index] * importance);
-  }
-}
-
-void ChanceModel::nudge(int index, float gradient) {
-  float& squares = squared_gradients_[index];
-  squares = std::max(squares * kKeptSquares, kStartingSquares) + gradient * gradient;
-  weights[index] -= kLearningRate * gradient / std::sqrt(squares);
+  weights.descend(gradients, importance);
 }
 
 }  // namespace edgespec

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "edgespec.h"
+#include "features.h"
 #include "text_index.h"
 
 namespace edgespec {
@@ -49,22 +50,19 @@ class ChanceModel {
  public:
   static constexpr int kWeights = ES_CHANCE_WEIGHTS / 2;
 
-  explicit ChanceModel(const float* start);
+  explicit ChanceModel(const float* start) : weights(start) {}
 
   // Fills in the candidates' chances.
   void estimate(Evidence& evidence);
   // Must follow `estimate` on the same evidence.
   void learn(const Evidence& evidence, int32_t winner, float importance);
 
-  std::array<float, kWeights> weights{};
+  OnlineWeights<kWeights> weights;
 
  private:
   static constexpr int kLiveTerms = kTables + 6, kTerms = kLiveTerms + kPriors + 3;
   using Terms = std::array<int, kTerms>;
 
-  void nudge(int index, float gradient);
-
-  std::array<float, kWeights> squared_gradients_;
   std::vector<Terms> terms_;
   int term_count_ = 0, none_term_ = 0, noise_term_ = 0;
   float chance_of_none_ = 0;

@@ -155,6 +155,10 @@ ES_API int es_sample(const float* logits, int32_t vocab_size, const EsSampling* 
                      int32_t position, const int32_t* penalised, int32_t penalised_count,
                      const EsCactus* cactus, int32_t* token);
 
+// What es_sample adds to the scaled logits of these tokens.
+ES_API int es_noise(uint64_t seed, int32_t position, const int32_t* tokens, int32_t count,
+                    double* noise);
+
 // ---- RACER ----------------------------------------------------------------------------------
 
 typedef struct EsRacer EsRacer;
@@ -202,6 +206,22 @@ ES_API int es_adaptive_observe(EsAdaptive* drafter, const int32_t* tokens, const
 // Rows come in the order of their chances of being accepted, so the first n are a tree too.
 ES_API int es_adaptive_draft(EsAdaptive* drafter, int32_t budget, int32_t* tokens, int32_t* parents,
                              float* chances, int32_t* rows);
+
+// The same for the weights that merge a trained head's guesses with the others.
+enum { ES_MERGE_WEIGHTS = 2 * 512 };
+
+ES_API int es_adaptive_merge_with_head(EsAdaptive* drafter, const float* weights);
+ES_API int es_adaptive_merging_weights(EsAdaptive* drafter, float* weights);
+
+// Up to ES_TOP_K rows of the last draft, less than `levels` deep, for which a head could guess
+// next; with the tokens that this is expected to add, most first. A parent is the number of a row
+// that has guesses, or -1 for the root's.
+ES_API int es_adaptive_frontier(EsAdaptive* drafter, int32_t levels, int32_t* parents,
+                                int32_t* tokens, float* gains, int32_t* count);
+// ES_TOP_K for each of such rows. They count until the history changes.
+ES_API int es_adaptive_add_guesses(EsAdaptive* drafter, const int32_t* parents,
+                                   const int32_t* tokens, int32_t count, const int32_t* ids,
+                                   const float* probabilities);
 
 #ifdef __cplusplus
 }

@@ -13,6 +13,8 @@ from tests.support.marks import exhaustive_only
 from tests.support.targets import REPOSITORY
 
 PROMPT = "The robot carries the box to the door. " * 3
+# tests/heads has the others.
+WITHOUT_HEADS = [name for name in DRAFTERS if name not in readers_of("draft_head")]
 SAMPLINGS = [{"temperature": 0}, {"temperature": 0.6, "seed": 5, "repetition_penalty": 1.1}]
 
 
@@ -38,7 +40,7 @@ def files(bundle, tmp_path_factory):
 
 
 @pytest.mark.parametrize("tree_size", [3, exhaustive_only(64), "auto"])
-@pytest.mark.parametrize("name", DRAFTERS)
+@pytest.mark.parametrize("name", WITHOUT_HEADS)
 def test_every_drafter_gives_the_tokens_of_plain_decoding(bundles, files, name, tree_size):
     needs = {"datastore": files / "corpus"} if name in readers_of("datastore") else {}
     needs |= {"draft_model": bundles["fp16"]} if name == "draft-model" else {}
@@ -55,7 +57,7 @@ def test_every_drafter_gives_the_tokens_of_plain_decoding(bundles, files, name, 
         assert result.mean_accepted > 2
 
 
-@pytest.mark.parametrize("name", readers_of("drafter_state"))
+@pytest.mark.parametrize("name", [name for name in WITHOUT_HEADS if DRAFTERS[name].learns])
 def test_a_warm_start_accepts_more(bundle, files, name):
     cold, warm = (
         edgespec.load(bundle, drafter=name, tree_size=16, drafter_state=state).generate(
