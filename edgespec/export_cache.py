@@ -37,7 +37,7 @@ def export(
     prior_seconds: float = DEFAULT_SECONDS,
     **options: Any,
 ) -> Manifest:
-    _require_exporter(model)
+    require_exporter(model)
     from edgespec_export import export_bundle
 
     add_prior = functools.partial(write_prior, seconds=prior_seconds, progress=progress)
@@ -45,13 +45,13 @@ def export(
 
 
 def outline(model: str, weights: str | None, **options: Any) -> Outline:
-    _require_exporter(model)
+    require_exporter(model)
     from edgespec_export import outline_bundle
 
     return outline_bundle(model, weights, **options)
 
 
-def _require_exporter(model: str) -> None:
+def require_exporter(model: str) -> None:
     """It is imported only here and only on demand, since it needs torch and takes seconds."""
     if missing := _missing_packages():
         raise ExportError(

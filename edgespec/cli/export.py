@@ -1,7 +1,8 @@
 import contextlib
+import re
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,6 +10,7 @@ from edgespec import export_cache, opening
 from edgespec.backends.cache import open_backend
 from edgespec.backends.select import choose_builder
 from edgespec.bundle.reader import Bundle
+from edgespec.bundle.reading import Reading
 from edgespec.cli.flags import (
     AdapterFlag,
     BitsFlag,
@@ -19,23 +21,37 @@ from edgespec.cli.flags import (
 )
 from edgespec.cli.output import emit, note, progress_display
 from edgespec.errors import DataError, EdgespecError, OptionError
+from edgespec.head_import import import_head
 from edgespec.priming.study import DEFAULT_SECONDS
-from edgespec.ranges import check_integer
+from edgespec.ranges import check_integer, check_number
 from edgespec.storage.disk import format_bytes
 from edgespec.storage.paths import user_path
 from edgespec.storage.text import read_text
 
 
+_ONLY_FOR_MODELS = (
+    *("bits", "calibration", "adapter", "long_context"),
+    *("build", "drop_unsupported", "prior_seconds"),
+)
+_ONLY_FOR_HEADS = ("taps", "norm_output", "rope_base", "original", "trust")
+
+
+def _head_option(flag: str, metavar: str | None, help_: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=help_, rich_help_panel="Draft heads")
+
+
 def export(
+    context: typer.Context,
     model: Annotated[
         str,
         typer.Argument(
             metavar="MODEL",
-            help="A Hub id, a checkpoint's or an adapter's folder, or a GGUF file.",
+            help="A Hub id, a checkpoint's or an adapter's folder, or a GGUF file. "
+            "With --for, a draft head's checkpoint.",
         ),
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")
+        Path, typer.Option("--output", "-o", metavar="BUNDLE|HEAD", help="The folder to write.")
     ],
     weights: StoredWeightsFlag = None,
     bits: BitsFlag = None,
@@ -61,8 +77,52 @@ def export(
             metavar="S", help="How long the model reads for the drafter's prior; 0 for none."
         ),
     ] = DEFAULT_SECONDS,
+    target: Annotated[
+        str | None,
+        _head_option(
+            "--for", "BUNDLE", "MODEL is a draft head for this bundle, whose weight format it gets."
+        ),
+    ] = None,
+    taps: Annotated[
+        str | None,
+        _head_option(
+            "--taps",
+            "N,N,...",
+            "The layers, from 0, whose inputs the head reads. For Kangaroo and CATS, their exits.",
+        ),
+    ] = None,
+    norm_output: Annotated[
+        bool | None,
+        _head_option(
+            "--norm-output/--no-norm-output", None, "Whether EAGLE-3 passes on its normed state."
+        ),
+    ] = None,
+    rope_base: Annotated[
+        float | None, _head_option("--rope-base", "B", "The RoPE base that it was trained with.")
+    ] = None,
+    original: Annotated[
+        str | None,
+        _head_option(
+            "--original", "MODEL", "The bundle's checkpoint, if DFlash's mask token needs it."
+        ),
+    ] = None,
+    trust: Annotated[
+        bool,
+        _head_option("--trust", None, "Try no other reading, and keep a head that agrees poorly."),
+    ] = False,
 ) -> None:
-    """Turn a Hugging Face checkpoint or a GGUF file into a bundle."""
+    """Turn a checkpoint or a GGUF file into a bundle, or with --for into a draft head."""
+    _check_flags(context, is_head=target is not None)
+    if target is not None:
+        overrides = Reading(
+            None if taps is None else _parse_taps(taps),
+            norm_output,
+            None if rope_base is None else check_number("rope_base", rope_base, 2, 1e12),
+        )
+        options = {"revision": revision, "original": original, "trusted": trust}
+        weights = resolve_weights(weights, None)
+        _import_head(model, target, output, weights=weights, overrides=overrides, **options)
+        return
     weights = resolve_weights(weights, bits)
     check_integer("prior_seconds", prior_seconds, 0, 86_400)
     text = None if calibration is None else _read_calibration(calibration, weights)
@@ -95,6 +155,38 @@ def export(
     if build:
         _build_for_gpu(output)
     note(f'Try it: edgespec run {shlex.quote(str(output))} "Hello"')
+
+
+def _check_flags(context: typer.Context, is_head: bool) -> None:
+    for name in _ONLY_FOR_MODELS if is_head else _ONLY_FOR_HEADS:
+        source = context.get_parameter_source(name)
+        if source and source.name == "COMMANDLINE":
+            flag = f"--{'no-' * (context.params[name] is False)}{name.replace('_', '-')}"
+            raise OptionError(
+                f"{flag} is for exporting a model, and not a draft head; leave it out."
+                if is_head
+                else f"{flag} is for a draft head; add --for BUNDLE, or leave it out."
+            )
+
+
+def _parse_taps(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r" *[0-9]{1,4} *(, *[0-9]{1,4} *)*", text):
+        raise OptionError(f"--taps is {text!r}; give layers' numbers with commas, as in 2,15,27.")
+    return tuple(map(int, text.split(",")))
+
+
+def _import_head(checkpoint: str, bundle: str, output: Path, **options: Any) -> None:
+    reports: list[str] = []
+    with progress_display() as progress:
+        manifest = import_head(
+            checkpoint, bundle, output, progress=progress, report=reports.append, **options
+        )
+    size = format_bytes(sum(record.bytes for record in manifest.files.values()))
+    emit(f"{output}: {manifest.source} for {manifest.target.model}, {manifest.weights}, {size}")
+    for report in reports:
+        emit(report)
+    paths = f"{shlex.quote(bundle)} --draft-head {shlex.quote(str(output))}"
+    note(f'Try it: edgespec run {paths} "Hello"')
 
 
 def _read_calibration(path: Path, weights: str | None) -> str:

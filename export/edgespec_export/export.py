@@ -11,6 +11,7 @@ from edgespec.bundle.known_answer import record_known_answer
 from edgespec.bundle.manifest import FileRecord, Manifest
 from edgespec.bundle.onnx_graph import read_graph, write_graph
 from edgespec.bundle.reference import run_graph
+from edgespec.bundle.replacing import OTHER_OUTPUT, check_replaceable
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import require_memory
 from edgespec.errors import ExportError
@@ -30,8 +31,6 @@ from edgespec_export.sample_texts import SampleTexts
 from edgespec_export.sources.folding import FoldedSource
 from edgespec_export.survey import check_tensors
 from edgespec_export.weights import Progress, WeightExport
-
-_OTHER_OUTPUT = "choose another --output"
 
 
 @quiet_transformers()
@@ -57,7 +56,7 @@ def export_bundle(
     `bits` is a budget for int4, and `calibration` a text.
     """
     output = user_path(output).resolve()
-    _check_replaceable(output)
+    check_replaceable(output, "bundle")
     progress(f"Reading {model}", 0, 0)
     known = describe(model, revision, adapter, long_context)
     source, family, config = known.source, known.family, known.config
@@ -92,8 +91,8 @@ def export_bundle(
     if not long_context:
         mention_long_table(config)
 
-    with replacing_folder(output, _OTHER_OUTPUT) as folder:
-        require_disk(folder, size + len(tokenizer.definition), _OTHER_OUTPUT)
+    with replacing_folder(output, OTHER_OUTPUT) as folder:
+        require_disk(folder, size + len(tokenizer.definition), OTHER_OUTPUT)
         progress("Running the original in transformers", 0, 0)
         tokens = texts.comparison(MAX_CHUNK_ROWS)
         expected = original(as_stored).logits(tokens)[:, :vocab_size]
@@ -134,36 +133,7 @@ def export_bundle(
         }
         manifest = dataclasses.replace(manifest, files=files)
         (folder / names.MANIFEST_FILE).write_text(manifest.to_json())
-        _check_replaceable(output)
+        check_replaceable(output, "bundle")
     if checkpoint.is_quantised:
         report(describe_outcomes(plan.outcomes()))
     return manifest
-
-
-def _check_replaceable(output: Path) -> None:
-    """Only an earlier bundle, even a damaged one, is replaced. Other files are never deleted."""
-    if not output.exists():
-        return
-    if not output.is_dir():
-        raise ExportError(f"{output} is a file, but a bundle is a folder; {_OTHER_OUTPUT}.")
-    if output.is_mount() or output == Path.cwd():
-        raise ExportError(
-            f"{output} is the current folder or a mount point, which cannot be replaced in one "
-            f"step; give a folder inside it, such as {output / 'bundle'}."
-        )
-    found = {path.name for path in output.iterdir()}
-    foreign = found - names.BUNDLE_FILES if _was_exported(output) else found
-    if foreign:
-        raise ExportError(
-            f"{output} holds {min(foreign)}, which is no part of a bundle and would be lost; "
-            f"move it away or {_OTHER_OUTPUT}."
-        )
-
-
-def _was_exported(folder: Path) -> bool:
-    for name in (names.MANIFEST_FILE, names.GRAPH_FILE):
-        if (folder / name).is_file():
-            with (folder / name).open("rb") as file:
-                if b"edgespec" in file.read(64):
-                    return True
-    return False

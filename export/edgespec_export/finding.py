@@ -7,6 +7,7 @@ from edgespec.storage.hub_names import hub_name
 from edgespec.storage.paths import user_path
 from edgespec_export.adapted import AdaptedModel, read_adapter_config
 from edgespec_export.checkpoint import Checkpoint
+from edgespec_export.heads.signs import looks_like_head
 from edgespec_export.hub import ADAPTER_CONFIG, CONFIG, Folder, Repository
 from edgespec_export.refusals import missing_file
 from edgespec_export.source import ModelSource
@@ -54,6 +55,11 @@ def _find(model: str, revision: str | None, is_base: bool) -> ModelSource:
                 f"{model} holds both a model and an adapter ({ADAPTER_CONFIG}); add `--adapter "
                 f"{model}` to merge it, or remove the adapter's files if it is merged already."
             )
+    if looks_like_head(folder):
+        raise ExportError(
+            f"{model} looks like a draft head's checkpoint, and no model; import it with `edgespec "
+            f"export {model} --for BUNDLE -o HEAD`, where BUNDLE is its target's."
+        )
     # Repositories of GGUF files often have a config.json too.
     if not (has_config and has_tokenizer(folder.path)) and not _has_weights(folder):
         if files := model_files(folder):

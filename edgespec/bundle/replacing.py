@@ -1,0 +1,42 @@
+"""Which folder a new bundle or draft head may take the place of."""
+
+from pathlib import Path
+
+from edgespec.bundle import manifest as names
+from edgespec.errors import ExportError
+
+OTHER_OUTPUT = "choose another --output"
+
+_FILES = {"bundle": names.BUNDLE_FILES, "draft head": {names.MANIFEST_FILE, names.WEIGHTS_FILE}}
+
+
+def check_replaceable(output: Path, kind: str) -> None:
+    """Only an earlier one of its kind, even if damaged, is replaced. Nothing else is deleted."""
+    if not output.exists():
+        return
+    if not output.is_dir():
+        raise ExportError(f"{output} is a file, but a {kind} is a folder; {OTHER_OUTPUT}.")
+    if output.is_mount() or output == Path.cwd():
+        raise ExportError(
+            f"{output} is the current folder or a mount point, which cannot be replaced in one "
+            f"step; give a folder inside it, such as {output / kind.split()[-1]}."
+        )
+    earlier = _kind_of(output)
+    if earlier not in (None, kind):
+        raise ExportError(f"{output} is a {earlier}, which would be lost; {OTHER_OUTPUT}.")
+    found = {path.name for path in output.iterdir()}
+    if foreign := found - _FILES[kind] if earlier else found:
+        raise ExportError(
+            f"{output} holds {min(foreign)}, which is no part of a {kind} and would be lost; "
+            f"move it away or {OTHER_OUTPUT}."
+        )
+
+
+def _kind_of(folder: Path) -> str | None:
+    for name in (names.MANIFEST_FILE, names.GRAPH_FILE):
+        if (folder / name).is_file():
+            with (folder / name).open("rb") as file:
+                start = file.read(64)
+            if b"edgespec" in start:
+                return "draft head" if names.HEAD_FORMAT.encode() in start else "bundle"
+    return None

@@ -1,0 +1,1 @@
+"""From a draft head's checkpoint to its weights file and its programs."""

@@ -1,0 +1,32 @@
+"""Telling a head's checkpoint from a model's by its small files, before weights are fetched."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from edgespec_export.hub import CONFIG, Folder
+from edgespec_export.json_files import read_json
+from edgespec_export.tokenizer import has_tokenizer
+
+#: CATS's two adapters: our name for each, and the subfolders that it may have.
+ADAPTER_FOLDERS = {"drafter": ("drafter", "draft"), "verifier": ("verifier", "shallow")}
+
+_FIELDS = {
+    *("speculators_model_type", "eagle_config", "dflash_config", "draft_vocab_size"),
+    *("medusa_num_heads", "num_target_layers", "exit_layer"),
+}
+_ARCHITECTURES = re.compile("eagle|dflash|dspark|medusa|gemma4assistant", re.IGNORECASE)
+
+
+def says_head(fields: Mapping[str, Any]) -> bool:
+    is_named = _ARCHITECTURES.search(str(fields.get("architectures")))
+    return bool(is_named or _FIELDS & fields.keys())
+
+
+def looks_like_head(folder: Folder) -> bool:
+    """EAGLE's and Kangaroo's config.json is that of a Llama with one layer."""
+    if not (folder.path / CONFIG).exists():
+        return any((folder.path / name / CONFIG).exists() for name in ADAPTER_FOLDERS["verifier"])
+    fields = read_json(folder.path / CONFIG)
+    is_one_layer = fields.get("num_hidden_layers") == 1
+    return says_head(fields) or (is_one_layer and not has_tokenizer(folder.path))
