@@ -89,7 +89,9 @@ def import_head(
                 target=target_record(opened.manifest, open_tokenizer(opened).fingerprint),
                 design=plan.designs[stated],
                 agreement=0.0,
-                files={WEIGHTS_FILE: FileRecord(plan.store.bytes, sha256_of(folder / WEIGHTS_FILE))},
+                files={
+                    WEIGHTS_FILE: FileRecord(plan.store.bytes, sha256_of(folder / WEIGHTS_FILE))
+                },
             )
             with _trials(opened, folder, threads) as try_out:
 

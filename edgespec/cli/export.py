@@ -28,7 +28,6 @@ from edgespec.storage.disk import format_bytes
 from edgespec.storage.paths import user_path
 from edgespec.storage.text import read_text
 
-
 _ONLY_FOR_MODELS = (
     *("bits", "calibration", "adapter", "long_context"),
     *("build", "drop_unsupported", "prior_seconds"),

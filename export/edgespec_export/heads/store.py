@@ -80,7 +80,11 @@ def _pieces(name: str, entry: _Entry) -> Iterator[Arrays]:
         for run in part.split(max(1, _WEIGHTS_AT_A_TIME // place.inputs)):
             rows = _finite(name, run)
             is_int4 = scheme.bits == 4
-            arrays = nearest_int4(rows, scheme.group_size).arrays() if is_int4 else quantise(rows, scheme)
+            arrays = (
+                nearest_int4(rows, scheme.group_size).arrays()
+                if is_int4
+                else quantise(rows, scheme)
+            )
             if not all(np.isfinite(array).all() for array in arrays if array.dtype == np.float16):
                 raise ExportError(
                     f"Tensor {name} has weights too large for {scheme.name}; "

@@ -68,7 +68,9 @@ def vocabulary(head: HeadBuilder, name: str = LM_HEAD) -> Tensor | None:
     return None if ids is None else head.store.vector("vocabulary", _real(head, ids, ids))
 
 
-def by_logit(head: HeadBuilder, name: str, width: Size, lm_head_name: str = LM_HEAD) -> torch.Tensor:
+def by_logit(
+    head: HeadBuilder, name: str, width: Size, lm_head_name: str = LM_HEAD
+) -> torch.Tensor:
     """A matrix with a row for each logit, without those of ids that only pad the vocabulary."""
     ids = _target_ids(head, lm_head_name)
     if ids is None:

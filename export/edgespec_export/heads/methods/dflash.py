@@ -106,7 +106,9 @@ def _sees_ahead(settings: Settings, window: int) -> bool:
 
 def _block(head: HeadBuilder, unit: float) -> Block:
     settings, trainer = head.checkpoint.settings, _trainer(head.checkpoint.settings)
-    rows = settings.count("block_size", {"z-lab": 16, "speculators": 8}.get(trainer), MAX_BLOCK_ROWS)
+    rows = settings.count(
+        "block_size", {"z-lab": 16, "speculators": 8}.get(trainer), MAX_BLOCK_ROWS
+    )
     is_dspark = trainer == "DeepSpec" or settings.get("speculators_model_type") == "dspark"
     first_slot = 0 if settings.switch("sample_from_anchor", is_dspark) else 1
     if rows <= first_slot:
