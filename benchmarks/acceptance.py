@@ -13,9 +13,13 @@ from edgespec.drafters.select import DEFAULT_DRAFTER
 from edgespec.load_options import DrafterChoice
 
 
-def mean_accepted(bundle: Path, questions: list[str], drafter: DrafterChoice, rows: int) -> float:
+def mean_accepted(
+    bundle: Path, questions: list[str], drafter: DrafterChoice, rows: int, head: Path | None = None
+) -> float:
     """Greedy, from a fresh start, with the drafter's state kept from question to question."""
-    with edgespec.load(bundle, drafter=drafter, tree_size=rows, record=False) as model:
+    with edgespec.load(
+        bundle, drafter=drafter, tree_size=rows, draft_head=head, record=False
+    ) as model:
         results = [model.generate(q, max_tokens=NEW_TOKENS, temperature=0) for q in questions]
     return tokens_per_step(results)
 
@@ -25,6 +29,7 @@ def main() -> None:
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--rows", type=int, nargs="+", default=[8, 16, 64])
     parser.add_argument("--drafter", default=DEFAULT_DRAFTER)
+    parser.add_argument("--draft-head", type=Path)
     parser.add_argument("--questions", type=int, metavar="N", help="Ask only the first N.")
     parser.add_argument("--without-prior", action="store_true", help="For the default drafter.")
     add_questions_flag(parser)
@@ -35,7 +40,7 @@ def main() -> None:
         vocab_size = Bundle(arguments.bundle).manifest.sizes.vocab_size
         drafter = functools.partial(AdaptiveRacer, vocab_size)
     for rows in arguments.rows:
-        accepted = mean_accepted(arguments.bundle, questions, drafter, rows)
+        accepted = mean_accepted(arguments.bundle, questions, drafter, rows, arguments.draft_head)
         print(f"{rows:2} rows: {accepted:.3f}", flush=True)
 
 

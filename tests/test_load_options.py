@@ -36,7 +36,14 @@ def test_load_has_the_same_defaults():
 
 
 def test_what_each_drafter_says_of_itself():
-    learners = ["racer-adaptive", "racer", "token-recycling", "sam-recycling", "pia"]
+    learners = [
+        "racer-adaptive",
+        "racer",
+        "token-recycling",
+        "sam-recycling",
+        "pia",
+        "racer-merged",
+    ]
     assert readers_of("drafter_state") == learners
     for kind in DRAFTERS.values():
         assert set(kind.needs) <= set(kind.reads) <= inspect.signature(kind).parameters.keys()

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 import edgespec
-from edgespec.drafters.select import DRAFTERS
+from edgespec.drafters.select import DRAFTERS, readers_of
 from edgespec_export import export_bundle
 from tests.support import checkpoints, schemas
 from tests.support.commands import assert_one_sentence
@@ -22,7 +22,9 @@ def plain(bundle):
     return edgespec.load(bundle, drafter="none")
 
 
-@pytest.mark.parametrize("drafter", sorted(DRAFTERS.keys() - {"rest", "none"}))
+@pytest.mark.parametrize(
+    "drafter", sorted(DRAFTERS.keys() - {"rest", "none", *readers_of("draft_head")})
+)
 def test_every_drafter_gives_plain_decodings_valid_answer(bundle, plain, drafter):
     small = bundle if drafter == "draft-model" else None
     for rows in (2, 9, "auto"):

@@ -6,7 +6,9 @@ from edgespec.errors import SetupError
 def command_of(layout):
     """The bundle and the configuration that systemd would start."""
     text = "".join(path.read_text() for path in (layout.unit, layout.trial) if path.exists())
-    *_, (bundle, config) = re.findall(r"^ExecStart=.*/bundles/(\w+) --config /(.*)$", text, re.M)
+    *_, (bundle, config) = re.findall(
+        r"^ExecStart=.*/bundles/(\w+)\b.* --config /(.*)$", text, re.M
+    )
     return bundle, (layout.root / config).read_bytes()
 
 
