@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.backends.cuda.driver import Gpu
 from edgespec.backends.cuda.kv_cache import kv_cache_bytes
-from edgespec.backends.cuda.layout import TILE_OUTPUTS, Layout
+from edgespec.backends.cuda.layout import FLOAT_BYTES, TILE_OUTPUTS, Layout
 from edgespec.backends.cuda.operands import StepShape
 from edgespec.backends.cuda.operators import OperatorLaunches, links_of
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.ops import Embed, Head, Linear, Operator, TreeAttention
+from edgespec.bundle.ops.fields import Role
 from edgespec.bundle.tensors import Matrix, Tensor, gate_and_up_group_size
 from edgespec.device.board import JETSONS
 from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, Shape
@@ -30,6 +31,7 @@ GPUS = {
 MODELS = ("qwen3-1.7b", "qwen3-8b")
 
 _CACHE_BITS = 16
+_TAPS, _DRAFT_VOCABULARY = 3, 32_000
 # One keeps the last path, and two choose the token.
 _OTHER_LAUNCHES = 3
 
@@ -64,6 +66,15 @@ def estimate(shape: Shape, gpu: Gpu) -> Estimate:
     head = Layout.of(plan.operators[-1].weight)
     low_nibbles = head.tiles * TILE_OUTPUTS * head.chunks * head.chunk_inputs // 2
     return Estimate(bytes_read, bytes_read - low_nibbles, launches, working)
+
+
+def draft_head_bytes(shape: Shape, gpu: Gpu, rows: int = 8) -> int:
+    """What a pass of EAGLE-3 reads: a layer with a second QKV matrix, fc, and a smaller LM head."""
+    layer = replace(shape, layers=1, vocab_size=_DRAFT_VOCABULARY)
+    qkv = _operators(layer)["QKV"].given(Role.MATRIX)["weight"]
+    fc = replace(qkv, inputs=_TAPS * shape.hidden).rows(0, shape.hidden)
+    more = sum(Layout.for_packing(matrix).nbytes for matrix in (qkv, fc))
+    return estimate(layer, gpu).bytes_read + more + rows * (_TAPS + 1) * shape.hidden * FLOAT_BYTES
 
 
 def _operators(shape: Shape) -> dict[str, Operator]:
@@ -105,4 +116,12 @@ def table() -> str:
 
 
 if __name__ == "__main__":
-    print(f"An estimate at {CONTEXT} tokens of context. Nothing here was measured.\n\n{table()}")
+    print(f"An estimate at {CONTEXT} tokens of context. Nothing here was measured.\n\n{table()}\n")
+    for name in MODELS:
+        orin = next(iter(GPUS))
+        head, plain = draft_head_bytes(SHAPES[name], orin), estimate(SHAPES[name], orin)
+        print(
+            f"{name}: an EAGLE-3 head's pass of 8 rows reads {head / 1e6:.0f} MB, "
+            f"{head / plain.bytes_read:.3f} of a plain step, or "
+            f"{head / plain.greedy_bytes_read:.3f} of a greedy one"
+        )

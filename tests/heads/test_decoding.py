@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tests.support.heads import random_head
 
 import edgespec
 from edgespec import loading, opening
@@ -22,6 +21,7 @@ from edgespec_export import export_bundle
 from tests.support import checkpoints, sharing
 from tests.support.commands import assert_one_sentence
 from tests.support.drafters import RandomTreeDrafter
+from tests.support.heads import random_head
 from tests.support.marks import exhaustive_only
 from tests.support.schemas import COMMAND
 from tests.support.systemd import StandIn
