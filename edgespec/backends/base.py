@@ -157,12 +157,13 @@ class Backend(ABC):
     def restore_kv_block(self, length: int, saved: NDArray[np.uint8]) -> None:
         """Puts back the KV block with the last of `length` tokens, and ends the cache there."""
 
+    @abstractmethod
     def read_states(self, start: int, count: int) -> NDArray[np.float32]:
         """Rows of the buffer of hidden states, which starts as zeros."""
-        raise NotImplementedError
 
+    @abstractmethod
     def write_states(self, start: int, rows: NDArray[np.float32]) -> None:
-        raise NotImplementedError
+        """Whole rows, of a contiguous array."""
 
     @abstractmethod
     def close(self) -> None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.record import Record
 from edgespec.bundle.graph import Graph, Taps
-from edgespec.bundle.ops import Embed, Head, Operator, SparseExperts, Tap, TreeAttention
+from edgespec.bundle.ops import Embed, Head, Input, Operator, SparseExperts, Tap, TreeAttention
 from edgespec.bundle.ops.fields import Role, has_output
 from edgespec.bundle.tensors import BORROWED, Matrix, Tensor, WeightFile, is_borrowed
 from edgespec.native.binding import ABSENT, MatrixRecord, OperatorRecord, ValueRecord, VectorRecord
@@ -57,6 +57,23 @@ class Plan:
     def embedded_ids(self) -> int:
         """Token ids lie below this. Without an Embed, they are not read."""
         return min((op.weight.outputs for op in self.operators if op.kind is Embed), default=2**31)
+
+    @property
+    def state_width(self) -> int:
+        """Of the hidden states, as far as it reads or writes them."""
+        inputs = [op.column + op.width for op in self.operators if op.kind is Input]
+        taps = [op.column + op.input.width for op in self.operators if op.kind is Tap]
+        return max(inputs + taps, default=0)
+
+    @property
+    def is_bidirectional(self) -> bool:
+        return any(op.bidirectional for op in self.attentions)
+
+    @property
+    def is_ordinary_model(self) -> bool:
+        """Whether it needs nothing from a target."""
+        offsets = [each.offset for op in self.operators for each in op.weights.values()]
+        return self.vocab_size > 0 and not self.state_width and max(offsets) < BORROWED
 
     def with_taps(self, taps: Taps) -> "Plan":
         records = list(self.operators)

@@ -1,4 +1,4 @@
-"""Each operator against its definition, then a whole model, then speculation."""
+"""Each operator against its definition, then a whole model, draft heads and speculation."""
 
 import contextlib
 import functools
@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
-from edgespec.backends.builder import Builder
+from edgespec.backends.builder import Builder, Sharing
 from edgespec.backends.check import chooses_as_the_host
+from edgespec.bundle.graph import Taps
+from edgespec.bundle.ops import TreeAttention
 from edgespec.bundle.tensors import WEIGHT_BITS
 from edgespec.decoding.generation import Generation
 from edgespec.decoding.loop import Decoder
@@ -19,8 +21,10 @@ from edgespec.drafters.base import Drafter
 from edgespec.drafters.plain import NoDrafter
 from edgespec.drafters.racer import Racer
 from edgespec.sampling import Sampling
-from edgespec.selftest.compare import compare
+from edgespec.selftest.compare import compare, compare_blocks
+from edgespec.selftest.compare_programs import compare_borrower, compare_program, compare_taps
 from edgespec.selftest.random_model import ExpertShape, RandomModel
+from edgespec.selftest.random_program import like_eagle, like_kangaroo
 from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, Shape
 from edgespec.text.tokenizer import Tokenizer
 from edgespec.tree import MAX_TREE_ROWS
@@ -29,6 +33,8 @@ from edgespec.tree import MAX_TREE_ROWS
 _ROWS = (1, 7, 16, 31, MAX_TREE_ROWS, MAX_TREE_ROWS + 6)
 _FEW_TOKENS = 96
 _CONTEXT = 3 * KV_BLOCK_TOKENS
+# It leaves out the first KV block for some rows of a step, and for others not.
+_WINDOW = KV_BLOCK_TOKENS - 3
 _NEW_TOKENS = 48
 _SMALL_EXPERTS = (ExpertShape(7, 24), ExpertShape(4, 40, top_k=2))
 # What rounding activations to int8 costs a random operator, and the small model.
@@ -65,6 +71,9 @@ def all_checks(builder: Builder, shape: Shape) -> Iterator[Check]:
         limit = builder.tolerance(weights).at(_ROUNDING_OF_MODEL)
         run = functools.partial(_against_reference, builder, make, KV_BLOCK_TOKENS - 5, limit)
         yield Check("Whole model", weights, sizes, run)
+        yield Check(
+            "Input and Tap", weights, sizes, functools.partial(_heads, builder, make, limit)
+        )
     yield Check("Speculation", "int8", sizes, functools.partial(_speculation, builder, small))
 
 
@@ -95,9 +104,14 @@ def _operators(
         model.add_linear(outputs, expands=expands, swiglu=swiglu, residual=residual)
         return end(model, outputs // (2 if swiglu else 1))
 
-    def attention(folder: Path) -> RandomModel:
+    def norm(folder: Path) -> RandomModel:
+        model = start(folder, hidden)
+        model.add_norm(scale=0.5, residual=model.newest)
+        return model.finish()
+
+    def attention(folder: Path, **options: int) -> RandomModel:
         model = start(folder, shape.qkv_width)
-        model.add_tree_attention(shape.heads, shape.kv_heads, shape.head_dim, qk_norm=True)
+        model.add_tree_attention(shape.heads, shape.kv_heads, shape.head_dim, True, **options)
         return end(model, attended)
 
     def experts(folder: Path, width: int, layer: ExpertShape) -> RandomModel:
@@ -109,6 +123,7 @@ def _operators(
     vocab_size = shape.vocab_size if bits == 8 else min(shape.vocab_size, 4099)
     yield "Embed", f"{_FEW_TOKENS} x {hidden}", embed, 0
     yield "Head", f"{vocab_size} x {hidden}", head, 0
+    yield "Norm", str(hidden), norm, 0
     for name, outputs, inputs, expands, swiglu in [
         ("Linear with norm and bias", shape.qkv_width, hidden, True, False),
         ("Linear", hidden, attended, False, False),
@@ -125,7 +140,12 @@ def _operators(
         yield "SparseExperts", f"{routing} of {layer.experts} x {layer.width} x {width}", make, 0
     if bits >= 16:
         sizes = f"{shape.heads} heads, {shape.kv_heads} KV heads of {shape.head_dim}"
-        yield "TreeAttention", sizes, attention, 2 * KV_BLOCK_TOKENS - 5
+        for name, options in [
+            ("TreeAttention", {}),
+            ("TreeAttention with a window", {"window": _WINDOW}),
+            ("TreeAttention of a block", {"window": 2 * _WINDOW, "bidirectional": True}),
+        ]:
+            yield name, sizes, functools.partial(attention, **options), 2 * KV_BLOCK_TOKENS - 5
 
 
 def _expert_layers(shape: Shape) -> list[tuple[int, ExpertShape]]:
@@ -145,8 +165,10 @@ def _against_reference(
     folder: Path,
 ) -> Outcome:
     model = make(folder)
+    is_block = any(isinstance(op, TreeAttention) and op.bidirectional for op in model.operators)
     with contextlib.closing(model.open(builder, _CONTEXT)) as backend:
-        found, exact = compare(backend, model, _ROWS, context_length), backend.exact
+        found = (compare_blocks if is_block else compare)(backend, model, _ROWS, context_length)
+        exact = backend.exact
         chooses_well = not found.worst <= limit or chooses_as_the_host(backend, 1)
     for rows, error in found.errors.items():
         if not error <= limit:
@@ -157,6 +179,27 @@ def _against_reference(
     if not chooses_well:
         return Outcome("it chooses other tokens than its logits give", found.worst, limit)
     return Outcome(None, found.worst, limit)
+
+
+def _heads(
+    builder: Builder, make: Callable[[Path], RandomModel], limit: float, folder: Path
+) -> Outcome:
+    model = make(folder)
+    taps = Taps((0, 1, len(model.graph.layer_starts) - 1), model.hidden, 1.5, model.hidden)
+    reader, borrower = like_eagle(folder / "a", model, taps), like_kangaroo(folder / "b", model)
+    builder = builder.with_taps(taps)
+    with contextlib.closing(model.open(builder, _CONTEXT)) as target:
+        errors = {"a target's taps differ": compare_taps(target, model, taps)}
+        beside = builder.with_sharing(Sharing(target))
+        with contextlib.closing(reader.open(beside, _CONTEXT)) as program:
+            errors["a draft head differs"] = compare_program(program, reader)
+        beside = builder.with_sharing(Sharing(target, ((target, 1),)))
+        with contextlib.closing(borrower.open(beside, _CONTEXT)) as program:
+            errors["a borrowed layer differs"] = compare_borrower(program, target, borrower)
+    for problem, error in errors.items():
+        if not error <= limit:
+            return Outcome(f"{problem} from the reference", error, limit)
+    return Outcome(None, max(errors.values()), limit)
 
 
 def _speculation(builder: Builder, shape: Shape, folder: Path) -> Outcome:

@@ -26,6 +26,23 @@ class Comparison:
         return float(np.max(list(self.errors.values())))
 
 
+def compare_blocks(
+    backend: Backend, model: RandomModel, rows: Sequence[int], context_length: int
+) -> Comparison:
+    """For bidirectional attention whose keys and values come from no other attention.
+
+    Every row depends on the length of its block, so none can be uneven.
+    """
+    random = np.random.default_rng(0)
+    context = random.integers(model.vocab_size, size=context_length).tolist()
+    backend.append(context)
+    errors = {}
+    for n in (n for n in rows if n <= MAX_TREE_ROWS):
+        block = Tree.chain(random.integers(model.vocab_size, size=n).tolist())
+        errors[n] = relative_error(all_logits(backend, block), model.reference(context, block))
+    return Comparison(errors, [])
+
+
 def compare(
     backend: Backend,
     model: RandomModel,

@@ -12,7 +12,7 @@ from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.builder import Builder
 from edgespec.bundle import reference
 from edgespec.bundle.graph import Graph, check_graph
-from edgespec.bundle.ops import Embed, Head, Linear, Operator, SparseExperts, TreeAttention
+from edgespec.bundle.ops import Embed, Head, Linear, Norm, Operator, SparseExperts, TreeAttention
 from edgespec.bundle.ops.forward import Product, product, rms_norm
 from edgespec.bundle.tensors import (
     USUAL_GROUP_SIZES,
@@ -66,8 +66,8 @@ class RandomModel:
 
     @property
     def newest(self) -> str:
-        """The name of the last operator's output."""
-        return self.operators[-1].output
+        """The name of the last value."""
+        return next(op.output for op in reversed(self.operators) if op.output)
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return self.writer.write(f"at{self.writer.path.stat().st_size}", array)
@@ -128,6 +128,14 @@ class RandomModel:
         self.operators.append(
             Linear(source, output, matrix, norm, _EPSILON, bias, swiglu, residual)
         )
+        return self
+
+    def add_norm(
+        self, *, has_gain: bool = True, scale: float = 1.0, residual: str | None = None
+    ) -> "RandomModel":
+        width, output = self.operators[-1].output_width, f"x{len(self.operators)}"
+        gain = self.vector(width) if has_gain else None
+        self.operators.append(Norm(self.newest, output, width, gain, _EPSILON, scale, residual))
         return self
 
     def add_tree_attention(

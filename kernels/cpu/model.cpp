@@ -26,6 +26,8 @@ struct CpuModel::Pass {
   const TreeAttention* rotated = nullptr;
   // The rows before it need nothing more.
   int first_row = 0;
+  // Whether no operator runs after this one.
+  bool ends_here = false;
 };
 
 CpuModel::CpuModel(Plan plan, const KernelTable& kernels, std::shared_ptr<Runtime> runtime,
@@ -113,6 +115,7 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
 
   Pass pass{tokens, states, top_ids, top_probabilities};
   for (size_t i = 0; i < plan_.operators.size(); ++i) {
+    pass.ends_here = i == plan_.last_for_all_rows && first_logit_row == rows;
     std::visit([&](const auto& op) { run(op, pass); }, plan_.operators[i]);
     if (i == plan_.last_for_all_rows) pass.first_row = first_logit_row;
     if (pass.first_row == rows) return;
@@ -197,7 +200,7 @@ void CpuModel::run(const TreeAttention& op, Pass& pass) {
     compute_rotations(op);
     pass.rotated = &op;
   }
-  attention(op, caches_[pass.next_cache++]);
+  attention(op, caches_[pass.next_cache++], op.is_read && !pass.ends_here);
 }
 
 void CpuModel::run(const SparseExperts& op, Pass& pass) {
@@ -261,7 +264,7 @@ void CpuModel::compute_rotations(const TreeAttention& op) {
   });
 }
 
-void CpuModel::attention(const TreeAttention& op, const KvCache& cache) {
+void CpuModel::attention(const TreeAttention& op, const KvCache& cache, bool needs_output) {
   AttentionJob job{};
   job.cache = cache;
   job.heads = op.heads;
@@ -284,6 +287,7 @@ void CpuModel::attention(const TreeAttention& op, const KvCache& cache) {
   pool_.parallel(cache.heads, [&](int kv_head) {
     for (int row = 0; row < rows_; ++row) kernels_.write_kv(job, kv_head, row);
   });
+  if (!needs_output) return;
 
   // No row sees further back than the root does.
   const int skipped = job.first_seen(0) / kKvBlock;

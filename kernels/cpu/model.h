@@ -57,7 +57,7 @@ class CpuModel {
   LinearJob linear_job(const Projection& op, int first_row) const;
   void multiply(const LinearJob& job);
   void compute_rotations(const TreeAttention& op);
-  void attention(const TreeAttention& op, const KvCache& cache);
+  void attention(const TreeAttention& op, const KvCache& cache, bool needs_output);
 
   // Null if the operator lacks that value.
   float* row_of(EsValue value, size_t row = 0) const {

@@ -58,6 +58,7 @@ struct TreeAttention {
   const float *frequencies, *query_norm, *key_norm;
   int window;
   bool bidirectional;
+  bool is_read = true;  // or else it only fills its cache
 };
 
 // Its `weight` is the router.

@@ -167,6 +167,17 @@ Operator read_operator(const EsOperator& record, Plan& plan, BufferWidths& width
   throw std::invalid_argument("the library lacks the operator " + kind);
 }
 
+// Whether any of the records from `next` on reads what the buffer holds now.
+bool is_read(int buffer, const EsOperator* next, const EsOperator* end) {
+  for (; next != end; ++next) {
+    for (const EsValue& value : next->values) {
+      if (value.width && value.buffer == buffer) return true;
+    }
+    if (next->output.buffer == buffer) break;
+  }
+  return false;
+}
+
 }  // namespace
 
 Plan::Plan(const EsOperator* records, int count, Bytes own, Bytes others, int kv_bits, int width)
@@ -175,7 +186,10 @@ Plan::Plan(const EsOperator* records, int count, Bytes own, Bytes others, int kv
   require(count >= 2, "a plan has two operators or more");
   BufferWidths widths{};
   for (int i = 0; i < count; ++i) {
-    const Operator& op = operators.emplace_back(read_operator(records[i], *this, widths));
+    Operator& op = operators.emplace_back(read_operator(records[i], *this, widths));
+    if (auto* attention = std::get_if<TreeAttention>(&op)) {
+      attention->is_read = is_read(attention->output.buffer, records + i + 1, records + count);
+    }
     if (std::holds_alternative<Head>(op)) {
       require(i == count - 1, "nothing follows a Head");
       require(records[i].output.width == vocab_size, "the head does not fit the vocabulary");

@@ -9,6 +9,9 @@
 // where a KV block reaches into the tree, its steps of 16 positions are repeated for each row: the
 // addresses of `ldmatrix` gather that row's ancestors in order, and all other queries are zero.
 // kMasked marks that general form. The lean one leaves out only what would change no bit.
+//
+// A window and bidirectional rows have a kernel of their own, kOptions, so that they cost the usual
+// one no register.
 #pragma once
 
 #include "softmax.cuh"
@@ -25,10 +28,11 @@ struct AttentionArguments {
   Partials partials;
   int tree_slots;  // that a stage holds beyond a KV block; a multiple of 16
   int warp_rows;   // the most rows of a tree that a warp's queries belong to
+  Sight sight;
 };
 
 // A pass computes kSlices slices of the output. Longer heads take several, and repeat the scores.
-template <int kBits, int kSlices>
+template <int kBits, int kSlices, bool kOptions>
 struct AttentionBlock {
   static constexpr bool kFloats = kBits == 32;
   static constexpr int kThreads = kAttentionWarps * kWarp;
@@ -53,18 +57,22 @@ struct AttentionBlock {
     tile = first_tile + (warp_index() + block_index().x) % kAttentionWarps;
     queries = placement.rows * a.queries.group;
     first_row = first_tile * kTileQueries / a.queries.group;
-    end = placement.past + row_of((first_tile + kAttentionWarps) * kTileQueries - 1) + 1;
+    end = placement.past + last_seen_by(row_of((first_tile + kAttentionWarps) * kTileQueries - 1)) +
+          1;
     has_queries = tile * kTileQueries < queries;
     stage_bytes = (kKvBlock + a.tree_slots) * (kSliceBytes + 8);
   }
 
   ES_DEVICE void run() {
     const int kv_blocks = divide_up(end, kKvBlock), turn = a.partials.turn_kv_blocks(placement);
-    int first = block_index().x * turn;
+    int first = (block_index().x + skipped_kv_blocks() / turn) * turn;
+    const auto seen_from = [&](int kv_block) {
+      return kOptions ? larger(kv_block, skipped_kv_blocks()) : kv_block;
+    };
     if (first_row >= placement.rows || first >= kv_blocks) return await_previous_kernel();
-    prefetch(first);
+    prefetch(seen_from(first));
     await_previous_kernel();
-    fetch<true>(first, false, 0);
+    fetch<true>(seen_from(first), false, 0);
     ES_UNROLL
     for (int half = 0; half < 2; ++half) {
       factors[half] = has_queries ? load<float>(a.queries.factor_at(head, query_of(half))) : 0;
@@ -83,16 +91,32 @@ struct AttentionBlock {
       };
       Softmax softmax;
       ES_NO_UNROLL
-      for (int kv_block = first; kv_block <= last; ++kv_block) {
+      for (int kv_block = seen_from(first); kv_block <= last; ++kv_block) {
         ES_NO_UNROLL
-        for (; kv_block <= smaller(last, lean_kv_blocks - 1) && has_unit_scales(kKvBlock);
+        for (; kv_block <= smaller(last, lean_kv_blocks - 1) && is_within_windows(kv_block) &&
+               has_unit_scales(kKvBlock);
              ++kv_block) {
           attend_to<false>(kv_block, after(kv_block), softmax);
         }
         if (kv_block <= last) attend_to<true>(kv_block, after(kv_block), softmax);
       }
-      leave(softmax, first / turn);
+      leave(softmax, first / turn - (grid_size().x == 1 ? skipped_kv_blocks() / turn : 0));
     }
+  }
+
+  ES_DEVICE int last_seen_by(int row) const {
+    return kOptions ? a.sight.last_row(placement, row) : row;
+  }
+
+  // Those before the window of every query of the block.
+  ES_DEVICE int skipped_kv_blocks() const {
+    if (!kOptions) return 0;
+    return a.sight.first_from(placement.past + (placement.is_chain ? first_row : 0)) / kKvBlock;
+  }
+
+  // Whether no query's window starts after the KV block does.
+  ES_DEVICE bool is_within_windows(int kv_block) const {
+    return !kOptions || a.sight.first_from(end - 1) <= kv_block * kKvBlock;
   }
 
   ES_DEVICE int query_of(int half) const {
@@ -268,8 +292,8 @@ struct AttentionBlock {
     } else {
       const auto steps_to = [&](int position) { return (position - start + 16) >> 4; };
       const int first = first_own_row(), last = last_own_row();
-      const int shared =
-          placement.is_chain ? steps_to(placement.past + last) : steps_to(placement.past - 15);
+      const int shared = placement.is_chain ? steps_to(placement.past + last_seen_by(last))
+                                            : steps_to(placement.past - 15);
       const int own[2] = {row_of(query_of(0)), row_of(query_of(1))};
       ES_NO_UNROLL
       for (int row = first - 1; row < (placement.is_chain ? first : last + 1); ++row) {
@@ -320,7 +344,10 @@ struct AttentionBlock {
     ES_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = kMasked ? row_of(query_of(half)) : 0, own = (fresh_lane() & 3) * 2;
-      const int last = kMasked ? placement.position(row) - start - own : kKvBlock;
+      const int last = kMasked ? placement.position(last_seen_by(row)) - start - own : kKvBlock;
+      const int first =
+          kMasked && kOptions ? a.sight.first_from(placement.position(row)) - start - own : 0;
+      const auto is_seen = [&](int index) { return index >= first && index <= last; };
       // Calls visit(score, index) for the positions own + index of the KV block.
       const auto for_own_scores = [&](auto visit) {
         ES_UNROLL
@@ -331,13 +358,13 @@ struct AttentionBlock {
         for_own_scores([&](float& score, int index) {
           const u8* scales = stage() + scales_at(load<u8>(slots_of(row) + own + index));
           const float scale = load<float>(scales + 4 * of_values);
-          score *= index <= last ? scale : 1;
+          score *= is_seen(index) ? scale : 1;
         });
       };
       if (is_scaled) apply_scales(false);
       float largest = minus_infinity();
       for_own_scores([&](float& score, int index) {
-        if (index > last) score = minus_infinity();
+        if (!is_seen(index)) score = minus_infinity();
         largest = fmaxf(largest, score);
       });
       ES_UNROLL
@@ -439,11 +466,17 @@ struct AttentionBlock {
   float factors[2];
 };
 
-// Grid: (blocks that share the context, runs of 64 queries, KV heads x passes).
+// Grid of both: (blocks that share the context, runs of 64 queries, KV heads x passes).
 template <int kBits, int kSlices>
 ES_KERNEL(kAttentionWarps* kWarp, 2)
 void attend(const AttentionArguments a) {
-  AttentionBlock<kBits, kSlices>(a).run();
+  AttentionBlock<kBits, kSlices, false>(a).run();
+}
+
+template <int kBits, int kSlices>
+ES_KERNEL(kAttentionWarps* kWarp, 2)
+void attend_with_options(const AttentionArguments a) {
+  AttentionBlock<kBits, kSlices, true>(a).run();
 }
 
 }  // namespace edgespec

@@ -14,6 +14,7 @@ struct FinishArguments {
   float* output;
   Consumer consumer;
   int capacity, head_dim;
+  Sight sight;
 };
 
 // Two dimensions of a query's softmax.
@@ -27,17 +28,21 @@ struct PairOfSums {
   Floats2 totals = {{kNoScore, 0}}, sums = {};
 };
 
-// A thread takes two columns. Grid: (runs of 256 columns, rows).
-ES_KERNEL(kFinishThreads, 1)
-void finish_attention(const FinishArguments a) {
+// A thread takes two columns.
+template <bool kOptions>
+ES_DEVICE void finish_block(const FinishArguments& a) {
   const Placement placement(a.step, a.capacity);
   const Partials& partials = a.partials;
   const int row = block_index().y, width = partials.heads * a.head_dim;
   const int column = 2 * (block_index().x * kFinishThreads + thread_index());
   if (row >= placement.rows) return await_previous_kernel();
   const int turn_kv_blocks = partials.turn_kv_blocks(placement);
+  const auto part_of = [&](int position) {
+    return partials.blocks == 1 ? 0 : position / kKvBlock / turn_kv_blocks;
+  };
   const int parts =
-      partials.blocks == 1 ? 1 : placement.position(row) / kKvBlock / turn_kv_blocks + 1;
+      part_of(placement.position(kOptions ? a.sight.last_row(placement, row) : row)) + 1;
+  const int skipped = kOptions ? part_of(a.sight.first_from(placement.position(row))) : 0;
   await_previous_kernel();
 
   if (column < width) {
@@ -47,12 +52,12 @@ void finish_attention(const FinishArguments a) {
     constexpr int kBatch = 2 * kSegmentKvBlocks;
     PairOfSums whole, segment;
     ES_NO_UNROLL
-    for (int first = 0; first < parts; first += kBatch) {
+    for (int first = skipped / kBatch * kBatch; first < parts; first += kBatch) {
       PairOfSums batch[kBatch];
       ES_UNROLL
       for (int k = 0; k < kBatch; ++k) {
         const float* record = partials.at(a.step, first + k, row, head, pass);
-        if (first + k < parts) {
+        if (first + k < parts && (!kOptions || first + k >= skipped)) {
           batch[k] = {load<Floats2>(record + partials.pass_dims), load<Floats2>(record + at)};
         }
       }
@@ -72,5 +77,12 @@ void finish_attention(const FinishArguments a) {
   }
   hand_over_columns<2 * kFinishThreads>(a.consumer, a.output, width, row);
 }
+
+// Grid of both: (runs of 256 columns, rows).
+ES_KERNEL(kFinishThreads, 1)
+void finish_attention(const FinishArguments a) { finish_block<false>(a); }
+
+ES_KERNEL(kFinishThreads, 1)
+void finish_attention_with_options(const FinishArguments a) { finish_block<true>(a); }
 
 }  // namespace edgespec

@@ -15,6 +15,22 @@ constexpr int kSegmentKvBlocks = 4;
 // The largest score of no position. Minus infinity would make the fold of two such NaN.
 constexpr float kNoScore = -3e38f;
 
+// Which positions a row sees, where an operator has options. A KV block that a row does not see
+// changes no bit, so it may be left out for some rows and not for others.
+struct Sight {
+  int window;  // 0 is no limit
+  int is_bidirectional;
+
+  ES_DEVICE int first_from(int position) const {
+    return window ? larger(position + 1 - window, 0) : 0;
+  }
+
+  // The row up to whose position this one sees.
+  ES_DEVICE int last_row(const Placement& placement, int row) const {
+    return is_bidirectional && placement.is_chain ? placement.rows - 1 : row;
+  }
+};
+
 // Folds two softmaxes. One that saw no position changes nothing: the shares are exactly 1 and 0.
 struct Fold {
   // Replaces the earlier one's largest score by that of both.

@@ -10,6 +10,7 @@ namespace edgespec {
 
 constexpr int kMaxTreeRows = 64;
 constexpr int kMaxChunkRows = 512;
+constexpr int kStateRows = 768;  // of the buffer of hidden states
 
 // Of a longer chain, only so many of the last rows keep their logits.
 constexpr int kChainLogitRows = 16;
@@ -39,6 +40,9 @@ struct Step {
   Rule rule;
   u64 ancestors[kMaxTreeRows];  // bit j is set if row j is this row or one of its ancestors
   int tokens[kMaxChunkRows];
+  // Rows of the hidden states, or -1. Only a plan with a Tap or an Input gets these.
+  int destination;
+  int sources[kMaxChunkRows];
 };
 
 struct StepView {

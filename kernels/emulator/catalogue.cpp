@@ -17,10 +17,12 @@
 #include "../cuda/linear.cuh"
 #include "../cuda/move_slots.cuh"
 #include "../cuda/narrow_experts.cuh"
+#include "../cuda/norm.cuh"
 #include "../cuda/predict.cuh"
 #include "../cuda/prepare.cuh"
 #include "../cuda/routing.cuh"
 #include "../cuda/sampler.cuh"
+#include "../cuda/states.cuh"
 #include "../cuda/survey.cuh"
 
 namespace edgespec::emulator {
@@ -62,7 +64,10 @@ constexpr Kernel kKernels[] = {
     KERNEL(route) KERNEL(activate_experts) KERNEL(combine_experts)
     KERNEL(write_kv<16>) KERNEL(attend<16, 1>) KERNEL(attend<16, 2>)
     KERNEL(write_kv<32>) KERNEL(attend<32, 1>) KERNEL(attend<32, 2>)
-    KERNEL(finish_attention) KERNEL(keep_path) KERNEL(copy_slots)
+    KERNEL(attend_with_options<16, 1>) KERNEL(attend_with_options<16, 2>)
+    KERNEL(attend_with_options<32, 1>) KERNEL(attend_with_options<32, 2>)
+    KERNEL(finish_attention) KERNEL(finish_attention_with_options)
+    KERNEL(keep_path) KERNEL(copy_slots) KERNEL(input) KERNEL(tap) KERNEL(norm_rows)
     KERNEL(prepare_rows) KERNEL(predict) KERNEL(survey) KERNEL(accept)
     KERNEL(read_memory) KERNEL(try_instructions)
 };

@@ -324,7 +324,7 @@ def test_a_build_passes_its_check_and_says_once_that_it_is_not_exact(bundles, we
     assert caplog.text.count("does not promise bit-identical rows") == 1
 
 
-@pytest.mark.parametrize("name", ["data.bin", "pass.onnx", "move.onnx", "footprint.json"])
+@pytest.mark.parametrize("name", ["data.bin", "pass.onnx", "move.onnx", "description.json"])
 def test_a_damaged_build_is_rebuilt(bundle, name, fresh_home, caplog):
     edgespec.load(bundle, backend="onnxruntime", drafter="none").close()
     (path,) = fresh_home.glob(f"cache/edgespec/builds/*/weights-onnxruntime/{name}")

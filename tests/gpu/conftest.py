@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import pickle
@@ -5,8 +6,10 @@ import pickle
 import pytest
 
 from edgespec.backends import cache, select
+from edgespec.backends.builder import Sharing
 from edgespec.backends.cuda import compiler
 from edgespec.backends.cuda.build import CudaBuilder
+from edgespec.bundle.graph import NO_TAPS
 from edgespec.decoding import row_costs
 from tests.support import builds, engines, gpu, sharing
 
@@ -102,3 +105,25 @@ def unchecked_builds(exhaustive, monkeypatch):
     """Checking the reference logits takes most of a tiny build's time."""
     if not exhaustive:
         monkeypatch.setattr(cache, "check_build", lambda *_: None)
+
+
+@pytest.fixture
+def builder(request, monkeypatch):
+    """For a test that is parametrised indirectly with backends' names."""
+    monkeypatch.setenv("EDGESPEC_ORT_PROVIDER", "cpu")
+    for fixture in {"cuda": ["cuda"], "tensorrt": ["interpreted_engines"]}.get(request.param, []):
+        request.getfixturevalue(fixture)
+    return select.choose_builder(request.param, 1)
+
+
+@pytest.fixture
+def opened(builder):
+    """Opens random models and programs with that builder, and closes them in reverse order."""
+    with contextlib.ExitStack() as stack:
+
+        def open_model(model, taps=NO_TAPS, target=None, caches=(), context=700):
+            chosen = builder.with_taps(taps)
+            chosen = chosen.with_sharing(Sharing(target, tuple(caches))) if target else chosen
+            return stack.enter_context(contextlib.closing(model.open(chosen, context)))
+
+        yield open_model

@@ -9,11 +9,15 @@ import numpy as np
 import pytest
 
 from edgespec.backends.base import KV_BLOCK_TOKENS
+from edgespec.backends.builder import Sharing
 from edgespec.backends.cuda import arguments, compiler, tuning
+from edgespec.backends.cuda.build import CudaBuilder
+from edgespec.bundle.graph import Taps
 from edgespec.errors import BackendError
 from edgespec.sampling import GREEDY, Rule, Sampling
 from edgespec.selftest.random_model import ExpertShape
-from edgespec.tree import Tree
+from edgespec.selftest.random_program import RandomProgram
+from edgespec.tree import StateRows, Tree
 from tests.support import experts
 from tests.support.graphs import (
     RandomModel,
@@ -37,9 +41,29 @@ SYNCHRONISATIONS = [
 
 @pytest.mark.parametrize("bits", [4, 8, pytest.param(32, marks=pytest.mark.exhaustive)])
 def test_random_bytes_as_a_step_stay_within_bounds(cuda, emulator, bits, tmp_path):
-    backend = cuda(experts.with_attention(tmp_path, bits), context=200)
-    device, random, step = backend.device, np.random.default_rng(bits), backend._step
-    words = backend._step_bytes.view(np.int32)
+    replay_random_steps(cuda(experts.with_attention(tmp_path, bits), context=200), seed=bits)
+
+
+@pytest.mark.parametrize("options", [{"window": 70}, {"window": 130, "bidirectional": True}])
+def test_so_they_do_for_a_draft_head(emulator, options, tmp_path):
+    with draft_head(tmp_path, options) as program:
+        replay_random_steps(program, seed=0)
+
+
+@contextlib.contextmanager
+def draft_head(folder, options):
+    model = RandomModel(folder, 8, hidden=300).finish()
+    head = RandomProgram(folder / "head", model).add_input(0, 300).add_linear(80, expands=True)
+    head.add_tree_attention(2, 1, 20, False, **options).add_linear(300, expands=False)
+    head.add_tap(300).add_input(300, 300).add_norm().finish()
+    builder = CudaBuilder(1).with_taps(Taps(spare_width=600))
+    with contextlib.closing(model.open(builder, 200)) as target:
+        yield head.open(builder.with_sharing(Sharing(target)), 200)
+
+
+def replay_random_steps(backend, seed):
+    device, random, step = backend.device, np.random.default_rng(seed), backend._own.step
+    words = backend._own.step_bytes.view(np.int32)
     lengths = arguments.Step.kept.offset // 4
     edges = [-(2**31), -1, 0, 1, 63, 64, 65, 127, 128, 255, 319, 320, 383, 384, 512, 2**31 - 1]
     with device.current():
@@ -52,10 +76,12 @@ def test_random_bytes_as_a_step_stay_within_bounds(cuda, emulator, bits, tmp_pat
                     step.is_chain, step.is_coarse = turn % 2, turn % 3
                     step.rule.root, step.rule.is_masked = 0, 0
                     step.rule.is_greedy, step.rule.top_k = turn % 4 == 3, random.choice(edges)
+                    step.destination = random.choice([*edges, 767, 768])
                 device.replay(graph)
                 device.wait()
-                assert 0 <= backend._results[:, :8].min() <= backend._results[:, :8].max() < 83
-                assert 0 <= backend._path.length <= 64
+                ids = backend._own.predictions[:, :8]
+                assert 0 <= ids.min() <= ids.max() < 83
+                assert 0 <= backend._own.path.length <= 64
 
 
 def products(open_model, folder):
@@ -73,6 +99,13 @@ def attention(open_model, folder):
     random = np.random.default_rng(0)
     backend.append(random_tokens(random, KV_BLOCK_TOKENS + 2))
     yield all_logits(backend, random_tree(random, 25))
+
+
+def states(_, folder):
+    with draft_head(folder, {}) as program:
+        program.write_states(0, np.random.default_rng(0).standard_normal((2, 600), np.float32))
+        program.verify(Tree.chain([1, 2]), states=StateRows([1, 0], 0))
+        yield program.logits(1)
 
 
 def coarse_head(open_model, folder):
@@ -100,6 +133,7 @@ def sparse(open_model, folder, top_k):
 SCENES = {
     products: ("activations", "common", "embed", "head", "linear", "prepare", "product"),
     attention: ("attention", "finish_attention", "write_kv"),
+    states: ("states", "norm"),
     coarse_head: ("predict",),
     sampling: ("sampler", "survey"),
     functools.partial(sparse, top_k=2): (
@@ -135,4 +169,4 @@ def test_removing_a_barrier_or_a_wait_is_noticed(cuda, emulator, file, line, tmp
 
 
 def test_the_search_finds_the_synchronisations():
-    assert len(SYNCHRONISATIONS) >= 47
+    assert len(SYNCHRONISATIONS) >= 52

@@ -28,6 +28,7 @@ from tests.support.marks import exhaustive_only
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("fresh_home")]
 
 OPERATORS = {"Embed", "Head", "Linear", "TreeAttention", "SparseExperts", "Whole", "Speculation"}
+OPERATORS |= {"Norm", "Input"}
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +44,7 @@ def only_checks(monkeypatch, is_wanted):
 
 def is_in_the_sample(check):
     """Attention has no weights, and is checked with floats."""
-    return check.weights == ("fp16" if check.operator == "TreeAttention" else "int4")
+    return check.weights == ("fp16" if "TreeAttention" in check.operator else "int4")
 
 
 def shorten_the_timing(monkeypatch, rows):

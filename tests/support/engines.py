@@ -122,7 +122,7 @@ class _Engine:
         self.widths = {
             n.output[0]: _output_width(p) for n, p in zip(graph.node, self.plugins, strict=True)
         }
-        del self.widths["logits"]
+        del self.widths[graph.output[0].name]
         self.device_memory_size_v2 = sum(2048 * width for width in self.widths.values())
 
     def create_execution_context(self, strategy):
@@ -161,7 +161,7 @@ class _Context:
     def execute_async_v3(self, stream):
         trt, (rows,) = import_tensorrt(), self._shapes["rows"]
         self._shapes |= {name: [rows, width] for name, width in self._engine.widths.items()}
-        self._shapes["predictions"][0] = rows
+        self._shapes[self._engine.graph.output[-1].name][0] = rows
         if not self._has_run:
             # As TensorRT may on its first run. A capture would not survive it.
             driver.call("cuMemFree", driver.call("cuMemAlloc", 1))

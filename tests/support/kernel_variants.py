@@ -18,6 +18,7 @@ from edgespec.backends.cuda.driver import Gpu
 from edgespec.backends.cuda.memory import KERNELS_OF_EVERY_MODEL, MemoryPlan
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import OPTIONAL_STEP_ROWS, STAGES, STEP_ROWS, StepTuning, Tuning
+from edgespec.bundle.ops import Input
 from edgespec.selftest.random_model import ExpertShape
 from edgespec.tree import Tree
 from tests.support import gpu
@@ -37,6 +38,11 @@ def _plans():
         with tempfile.TemporaryDirectory() as folder:
             model = RandomModel(Path(folder), bits, group_size).add_shared_direction()
             model.add_attention(2, 2, 256).add_attention(2, 2, 32)
+            for head_dim in (256, 32):
+                model.add_linear(3 * head_dim, expands=True)
+                model.add_tree_attention(1, 1, head_dim, False, window=9)
+            model.add_linear(model.hidden, expands=False).add_norm()
+            model.operators.append(Input("state", model.hidden, 0, model.newest))
             model.add_experts(ExpertShape(3, 8, top_k=1)).add_experts(ExpertShape(512, 1))
             plans.append(plan_of(model.finish().graph))
     return plans
@@ -64,7 +70,7 @@ def variants(architecture, exhaustive, tuned=False):
     if exhaustive:
         return sorted(names)
     wanted = (
-        r"\w+$|attend<16, 2|write_kv<16|(embed|head)<8, 32(>|, 64)|linear<4, 64, 64"
+        r"\w+$|attend\w*<16, 2|write_kv<16|(embed|head)<8, 32(>|, 64)|linear<4, 64, 64"
         r"|\w+_experts<4, 64, (64|\d>)"
     )
     return [*{n.partition("<")[0]: n for n in sorted(names) if re.match(wanted, n)}.values()]

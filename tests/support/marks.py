@@ -18,3 +18,10 @@ def is_in_sample(item):
     if not marker or item.callspec.params["isa"] in (HOST_ISAS[0], "portable"):
         return True
     return all(item.callspec.params[name] in kept for name, kept in marker.kwargs.items())
+
+
+def on_backends(*sampled):
+    """Parametrises the fixture `builder`. Each engine of tensorrt's takes seconds to build."""
+    names = "cpu", "onnxruntime", "cuda", "tensorrt"
+    cases = [name if name in (sampled or names[:3]) else exhaustive_only(name) for name in names]
+    return pytest.mark.parametrize("builder", cases, indirect=True)

@@ -11,7 +11,7 @@ from edgespec.backends.builder import Sharing
 from edgespec.backends.cpu.governor import ThreadGovernor
 from edgespec.backends.plan import Plan
 from edgespec.native import binding
-from edgespec.tree import Predictions, StateRows
+from edgespec.tree import MAX_TREE_ROWS, Predictions, StateRows
 
 
 class CpuBackend(Backend):
@@ -50,6 +50,8 @@ class CpuBackend(Backend):
         self.isa, self.threads, self.context = isa, threads, context
         self.vocab_size = self._model.vocab_size
         self.weight_bytes = weights.size
+        if self.plan.is_bidirectional:
+            self.prefill_rows = MAX_TREE_ROWS
         self.experts = self.plan.experts
         self.governor, self._is_steady = ThreadGovernor(threads), False
 

@@ -29,6 +29,7 @@ from edgespec.device.host import device_name, require_memory
 from edgespec.errors import BackendError
 from edgespec.native import binding
 from edgespec.storage.disk import sha256_of
+from edgespec.tree import STATE_ROWS
 
 ISA_VARIABLE = "EDGESPEC_CPU_ISA"
 
@@ -80,7 +81,7 @@ class CpuBuilder(Builder):
         return floats.get(weights, Tolerance(0.02, 4.0))
 
     def require_memory(self, graph: Graph, weight_bytes: int, context: int) -> None:
-        _require_memory(weight_bytes, cache_bytes_per_token(graph), context)
+        self._require_memory(weight_bytes, cache_bytes_per_token(graph), context)
 
     def pack(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
         target = as_cpu(self.sharing.target).plan if self.sharing else None
@@ -91,7 +92,7 @@ class CpuBuilder(Builder):
         plan = Plan.read(files)
         plan = plan if self.sharing else plan.with_taps(self.taps)
         token_bytes = _cache_bytes(plan.attentions, plan.cache_bits)
-        _require_memory(files.size(PACKED_FILE), token_bytes, context)
+        self._require_memory(files.size(PACKED_FILE), token_bytes, context)
         return CpuBackend(
             plan.records,
             load_weights(files, PACKED_FILE),
@@ -102,6 +103,15 @@ class CpuBuilder(Builder):
             dense_experts=self.dense_experts,
             state_width=self.taps.width,
             sharing=self.sharing,
+        )
+
+    def _require_memory(self, weight_bytes: int, token_bytes: int, context: int) -> None:
+        states = 0 if self.sharing else 4 * STATE_ROWS * self.taps.width
+        cache = 0 if self.sharing and self.sharing.caches else cache_slots(context) * token_bytes
+        require_memory(
+            weight_bytes + states + cache + _WORKING_BYTES,
+            f"The weights and a context of {context} tokens",
+            MEMORY_REMEDY,
         )
 
 
@@ -124,12 +134,4 @@ def _cache_bytes(attentions: Sequence[TreeAttention | Record], bits: int) -> int
     return sum(
         op.kv_heads * ((2 * op.head_dim + -op.head_dim % LANES) * bits // 8 + 8)
         for op in attentions
-    )
-
-
-def _require_memory(weight_bytes: int, token_bytes: int, context: int) -> None:
-    require_memory(
-        weight_bytes + cache_slots(context) * token_bytes + _WORKING_BYTES,
-        f"The weights and a context of {context} tokens",
-        MEMORY_REMEDY,
     )

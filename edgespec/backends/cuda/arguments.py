@@ -30,6 +30,8 @@ Step = _structure(
     (Rule, "rule"),
     (c_uint64 * MAX_TREE_ROWS, "ancestors"),
     (_INT * MAX_CHUNK_ROWS, "tokens"),
+    (_INT, "destination"),
+    (_INT * MAX_CHUNK_ROWS, "sources"),
 )
 Prediction = _structure("Prediction", (_INT * TOP_K, "ids"), (c_float * TOP_K, "probabilities"))
 Path = _structure("Path", (_INT, "length"), (_INT * MAX_TREE_ROWS, "rows tokens"))
@@ -53,6 +55,29 @@ PrepareArguments = _structure(
     (Consumer, "consumer"),
     (_ADDRESS, "values"),
     (_INT, "width"),
+)
+StateColumns = _structure("StateColumns", (_ADDRESS, "data"), (_INT, "stride width"))
+InputArguments = _structure(
+    "InputArguments",
+    (StepView, "step"),
+    (StateColumns, "states"),
+    (_ADDRESS, "otherwise output"),
+    (Consumer, "consumer"),
+)
+TapArguments = _structure(
+    "TapArguments",
+    (StepView, "step"),
+    (StateColumns, "states"),
+    (_ADDRESS, "input"),
+    (c_float, "scale"),
+)
+NormArguments = _structure(
+    "NormArguments",
+    (StepView, "step"),
+    (_ADDRESS, "input gain residual output"),
+    (Consumer, "consumer"),
+    (_INT, "width"),
+    (c_float, "epsilon scale"),
 )
 ProductArguments = _structure(
     "ProductArguments",
@@ -151,6 +176,7 @@ AccumulateArguments = _structure(
 KvCache = _structure("KvCache", (_ADDRESS, "data"), (_INT, "kv_heads capacity dims element_bytes"))
 Queries = _structure("Queries", (_ADDRESS, "data factors"), (_INT, "group tiles slices"))
 Partials = _structure("Partials", (_ADDRESS, "data"), (_INT, "blocks heads passes pass_dims"))
+Sight = _structure("Sight", (_INT, "window is_bidirectional"))
 WriteKvArguments = _structure(
     "WriteKvArguments",
     (StepView, "step"),
@@ -167,6 +193,7 @@ AttentionArguments = _structure(
     (Queries, "queries"),
     (Partials, "partials"),
     (_INT, "tree_slots warp_rows"),
+    (Sight, "sight"),
 )
 FinishArguments = _structure(
     "FinishArguments",
@@ -175,6 +202,7 @@ FinishArguments = _structure(
     (_ADDRESS, "output"),
     (Consumer, "consumer"),
     (_INT, "capacity head_dim"),
+    (Sight, "sight"),
 )
 KeepArguments = _structure("KeepArguments", (_ADDRESS, "step caches"))
 CopySlotsArguments = _structure(

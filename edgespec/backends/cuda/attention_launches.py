@@ -43,7 +43,11 @@ def attention_launches(here: Launcher) -> Iterator[Launch]:
     )
     grid = (divide_up(op.heads + 2 * op.kv_heads, 4), shape.rows, 1)
     yield here.launch(f"write_kv<{shape.cache_bits}>", grid, 128, 0, write)
+    if not here.link.is_read:
+        return
 
+    sight = arguments.Sight(op.window, op.bidirectional)
+    variant = "_with_options" if op.window or op.bidirectional else ""
     pass_slices = 2 - slices % 2
     passes, pass_dims = slices // pass_slices, pass_slices * _SLICE_BYTES // cache.element_bytes
     runs, kv_blocks = divide_up(tiles, _WARPS), shape.capacity // KV_BLOCK_TOKENS
@@ -62,15 +66,17 @@ def attention_launches(here: Launcher) -> Iterator[Launch]:
     warp_rows = divide_up(_TILE_QUERIES - 1, group) + 1 if may_branch else 1
     stage_bytes = (KV_BLOCK_TOKENS + tree_slots) * (_SLICE_BYTES + 8)
     yield here.launch(
-        f"attend<{shape.cache_bits}, {pass_slices}>",
+        f"attend{variant}<{shape.cache_bits}, {pass_slices}>",
         (blocks, runs, op.kv_heads * passes),
         32 * _WARPS,
         2 * stage_bytes + _WARPS * warp_rows * KV_BLOCK_TOKENS,
-        arguments.AttentionArguments(here.step, cache, queries, partials, tree_slots, warp_rows),
+        arguments.AttentionArguments(
+            here.step, cache, queries, partials, tree_slots, warp_rows, sight
+        ),
     )
 
     finish = arguments.FinishArguments(
-        here.step, partials, at.output, here.consumer(), shape.capacity, op.head_dim
+        here.step, partials, at.output, here.consumer(), shape.capacity, op.head_dim, sight
     )
     grid = (divide_up(op.heads * op.head_dim, 256), shape.rows, 1)
-    yield here.launch("finish_attention", grid, 128, 0, finish)
+    yield here.launch(f"finish_attention{variant}", grid, 128, 0, finish)

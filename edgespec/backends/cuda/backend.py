@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +13,14 @@ from edgespec.backends.cuda.chooser import Chooser
 from edgespec.backends.cuda.device import Device
 from edgespec.backends.cuda.executor import Executor
 from edgespec.backends.cuda.layout import FLOAT_BYTES, Layout
-from edgespec.backends.cuda.memory import PREDICTIONS_AT, RESULT_BYTES, ModelMemory
+from edgespec.backends.cuda.memory import PREDICTIONS_AT, ModelMemory
 from edgespec.backends.cuda.operands import EXPERTS_READ_AT, StepShape
+from edgespec.backends.cuda.transfers import PATH_RESULT_BYTES, PATH_STEP_BYTES, Transfers
 from edgespec.backends.cuda.tuning import Tuning
-from edgespec.backends.cursor import Cursor
+from edgespec.backends.cursor import Cursor, check_new_states, check_state_rows
 from edgespec.backends.plan import Plan
 from edgespec.sampling import Rule
-from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS, TOP_K, Predictions, Tree
-
-#: As the length of the host's copy of the path. Every graph that moves rows overwrites it.
-_NOT_MOVED = -1
+from edgespec.tree import MAX_TREE_ROWS, NO_STATES, TOP_K, Predictions, StateRows, Tree
 
 
 class GpuBackend(Backend):
@@ -38,32 +36,44 @@ class GpuBackend(Backend):
         context: int,
         dense_experts: bool,
         tuning: Tuning,
+        *,
+        chooses_tokens: bool,
+        lenders: "Sequence[GpuBackend]",
     ) -> None:
-        """Needs the device to be current."""
+        """Needs the device to be current. `lenders` are those whose caches it uses."""
         self.name, self.isa, self.context = executor.name, device.gpu.architecture, context
         self.gpu_name, self.experts = device.gpu.name, plan.experts
-        self.vocab_size = plan.operators[-1].output.width
+        self.vocab_size = plan.vocab_size
         self.device, self.plan, self.memory, self.executor = device, plan, memory, executor
-        self.shape = StepShape.of(device.gpu, memory.capacity, plan.cache_bits, dense_experts)
-        self._has_planes = Layout.of(plan.operators[-1].weight).has_planes
-        self._cursor = Cursor(context, self.vocab_size)
-        self._in_flight = False
+        self.shape = StepShape.of(
+            device.gpu, memory.capacity, plan.cache_bits, dense_experts, memory.state_width
+        )
+        self._has_planes = bool(self.vocab_size) and Layout.of(plan.operators[-1].weight).has_planes
+        self._uses_states = plan.state_width > 0
+        self._cursor: Cursor = Cursor(
+            context,
+            plan.embedded_ids,
+            has_head=bool(self.vocab_size),
+            is_bidirectional=plan.is_bidirectional,
+            lenders=[lender._cursor for lender in lenders],
+        )
         self._chosen: dict[int, int] = {}
 
-        self._step_bytes = device.allocate_pinned(ctypes.sizeof(arguments.Step))
-        self._step = arguments.Step.from_buffer(self._step_bytes.data)
-        self._step.rule.root = -1
-        self._result_bytes = device.allocate_pinned(RESULT_BYTES)
-        self._path = arguments.Path.from_buffer(self._result_bytes.data)
-        self._results = (
-            self._result_bytes[PREDICTIONS_AT:].view(np.int32).reshape(MAX_CHUNK_ROWS, -1)
-        )
+        self._own: Transfers = Transfers(device, plan, memory)
+        # TensorRT's warm-up writes a row, which must not be one that a lender has kept.
+        self._own.step.past = self._cursor.length
+        self._lent = [lender._own for lender in lenders]
+        # Collecting a lender would free its cache, and closing one closes this first.
+        self._lenders = lenders
+        for lender in lenders:
+            lender.device.on_close(device.close)
         self._experts_total, self._experts_before = device.allocate_pinned(4).view(np.uint32), 0
-        self._keep = kv_cache.keep_launch(memory.step, memory.cache_table, plan.attentions)
         addresses = {
             name: getattr(memory, name) for name in ("step", "logits", "predictions", "path")
         }
-        self._chooser = Chooser(device, self.vocab_size, context, memory.scratch, **addresses)
+        self._chooser = None
+        if chooses_tokens:
+            self._chooser = Chooser(device, self.vocab_size, context, memory.scratch, **addresses)
 
         self._keep_alone = device.capture(self._enqueue_keep_alone)
         self._graphs: dict[StepShape, Any] = {}
@@ -76,14 +86,27 @@ class GpuBackend(Backend):
         self.tuning, self.prefill_rows = tuning, tuning.prefill_rows
 
     def prefill(
-        self, tokens: Sequence[int], first_logit_row: int, rule: Rule | None = None
+        self,
+        tokens: Sequence[int],
+        first_logit_row: int,
+        rule: Rule | None = None,
+        states: StateRows = NO_STATES,
     ) -> Predictions:
-        self._last_step = first_logit_row, self._run(tokens, None, first_logit_row, rule)
+        self._last_step = first_logit_row, self._run(tokens, None, first_logit_row, states, rule)
         return self._last_step[1]
 
-    def verify(self, tree: Tree, rule: Rule | None = None) -> Predictions:
-        self._last_step = 0, self._run(tree.tokens, tree.parents, 0, rule)
-        return self._last_step[1]
+    def verify(
+        self,
+        tree: Tree,
+        rule: Rule | None = None,
+        states: StateRows = NO_STATES,
+        first_logit_row: int = 0,
+    ) -> Predictions:
+        # The device chooses from the root on.
+        rule = None if first_logit_row else rule
+        predictions = self._run(tree.tokens, tree.parents, first_logit_row, states, rule)
+        self._last_step = first_logit_row, predictions
+        return predictions
 
     def chosen(self, row: int) -> int | None:
         return self._chosen.get(row)
@@ -105,10 +128,8 @@ class GpuBackend(Backend):
         with self.device.current():
             past = self._cursor.length
             self._cursor.keep(path)
-            # Nothing reads the cache before the next step, so that step's graph moves the rows.
             if len(path) and path[-1] != len(path) - 1:
-                self._step.kept[: len(path)], self._path.length = path, _NOT_MOVED
-                self._step.kept_past, self._step.kept_count = past, len(path)
+                self._own.defer_keep(past, path)
 
     def rewind(self, length: int) -> None:
         self._cursor.rewind(length)
@@ -125,6 +146,27 @@ class GpuBackend(Backend):
         with self.device.current():
             self._copy_kv_block(self._cursor.restore(length), saved, restores=True)
 
+    def read_states(self, start: int, count: int) -> NDArray[np.float32]:
+        with self.device.current():
+            check_state_rows(start, count)
+            rows = np.empty((count, self.memory.state_width), np.float32)
+            if rows.size:
+                self.device.download(rows, self._state_row(start))
+                self.device.wait()
+        return rows
+
+    def write_states(self, start: int, rows: NDArray[np.float32]) -> None:
+        with self.device.current():
+            check_new_states(start, rows, self.memory.state_width)
+            if rows.size:
+                self.device.upload(self._state_row(start), rows)
+                self.device.wait()
+
+    def caches_to_lend(self) -> list[tuple[object, int]]:
+        """The form and the address of each."""
+        self._cursor.check_owns_cache()
+        return list(zip(kv_cache.cache_forms(self.plan), self.memory.caches, strict=True))
+
     def close(self) -> None:
         self.device.close()
 
@@ -132,29 +174,36 @@ class GpuBackend(Backend):
         return bandwidth.read_bandwidth(self.device, self.memory.weights, self.memory.weight_bytes)
 
     def _enqueue_keep_alone(self) -> None:
-        self.device.upload(self.memory.step, self._step_bytes[: arguments.Step.tokens.offset])
-        self.device.launch(self._keep)
-        self.device.download(self._result_bytes[: arguments.Path.rows.offset], self.memory.path)
+        self._own.upload_step(PATH_STEP_BYTES)
+        self.device.launch(self._own.keep_launch)
+        self._own.download_results(PATH_RESULT_BYTES)
+
+    def _enqueue_step(self, shape: StepShape) -> None:
+        """A lender's kept path is moved first, since this step's rows take the slots after it."""
+        device, own, rows = self.device, self._own, shape.rows
+        last = arguments.Step.sources if self._uses_states else arguments.Step.tokens
+        own.upload_step(last.offset + 4 * rows)
+        for lent in self._lent:
+            lent.upload_step(PATH_STEP_BYTES)
+        for keeper in self._lent or [own]:
+            device.launch(keeper.keep_launch)
+        self.executor.enqueue(shape)
+        for launch in self._chooser.launches(rows, shape.tuning.overlaps) if self._chooser else ():
+            device.launch(launch)
+        if self.experts:
+            device.download(self._experts_total, self.memory.scratch + EXPERTS_READ_AT)
+        size = PREDICTIONS_AT + rows * ctypes.sizeof(arguments.Prediction)
+        own.download_results(size if self.vocab_size else PATH_RESULT_BYTES)
+        for lent in self._lent:
+            lent.download_results(PATH_RESULT_BYTES)
 
     def _graph(self, shape: StepShape) -> Any:
-        device, memory, rows = self.device, self.memory, shape.rows
-
-        def enqueue() -> None:
-            device.upload(memory.step, self._step_bytes[: arguments.Step.tokens.offset + 4 * rows])
-            device.launch(self._keep)
-            self.executor.enqueue(shape)
-            for launch in self._chooser.launches(rows, shape.tuning.overlaps):
-                device.launch(launch)
-            if self.experts:
-                device.download(self._experts_total, memory.scratch + EXPERTS_READ_AT)
-            size = PREDICTIONS_AT + rows * ctypes.sizeof(arguments.Prediction)
-            device.download(self._result_bytes[:size], memory.path)
-
         if shape not in self._graphs:
             if self.executor.needs_warm_up:
-                enqueue()
-                device.wait()
-            self._graphs[shape] = device.capture(enqueue)
+                self._start_step()
+                self._enqueue_step(shape)
+                self._finish_step()
+            self._graphs[shape] = self.device.capture(lambda: self._enqueue_step(shape))
         return self._graphs[shape]
 
     def _run(
@@ -162,17 +211,21 @@ class GpuBackend(Backend):
         tokens: Sequence[int],
         parents: Sequence[int] | None,
         first_logit_row: int,
+        states: StateRows,
         rule: Rule | None = None,
     ) -> Predictions:
-        device, rows, step, path = self.device, len(tokens), self._step, self._path
+        device, chooser, own, rows = self.device, self._chooser, self._own, len(tokens)
+        step, path = own.step, own.path
         with device.current():
-            if self._in_flight:
-                self._finish_step()
+            self._finish_interrupted_step()
             self._chosen = {}
-            ancestors = self._cursor.begin(tokens, parents, first_logit_row)
-            rule = rule if first_logit_row < rows else None
+            ancestors = self._cursor.begin(tokens, parents, first_logit_row, states)
+            rule = rule if chooser and first_logit_row < rows else None
             step.past, step.rows, step.first_logit_row = self._cursor.length, rows, first_logit_row
             step.tokens[:rows] = tokens
+            if self._uses_states:
+                step.sources[:rows] = states.sources if len(states.sources) else [-1] * rows
+                step.destination = -1 if states.destination is None else states.destination
             step.is_chain = ancestors is None
             if ancestors is not None:
                 step.ancestors[:rows] = ancestors
@@ -181,18 +234,20 @@ class GpuBackend(Backend):
             )
             if step.is_coarse:
                 self._cursor.drop_logits()
-            step.rule = self._chooser.describe(rule, root=0 if parents else rows - 1)
+            if chooser:
+                step.rule = chooser.describe(rule, root=0 if parents else rows - 1)
             self._experts_before = int(self._experts_total[0])
             shape = self.shape(self.tuning, self.tuning.graph_for(rows))
-            self._in_flight = True
-            device.replay(self._graph(shape))
-            if rule and rule.masks:
+            graph = self._graph(shape)
+            self._start_step()
+            device.replay(graph)
+            if chooser and rule and rule.masks:
                 tree = Tree(list(tokens), list(parents)) if parents else Tree.chain([tokens[-1]])
-                self._chooser.choose_under_masks(rule, tree, shape.rows, shape.tuning.overlaps)
-                device.download(self._result_bytes[:PREDICTIONS_AT], self.memory.path)
+                chooser.choose_under_masks(rule, tree, shape.rows, shape.tuning.overlaps)
+                own.download_results(PREDICTIONS_AT)
             self._finish_step()
             self._chosen = dict(zip(path.rows[: path.length], path.tokens, strict=False))
-            results = self._results[first_logit_row:rows]
+            results = own.predictions[first_logit_row:rows]
             return Predictions(
                 results[:, :TOP_K].copy(), results[:, TOP_K:].view(np.float32).copy()
             )
@@ -201,10 +256,11 @@ class GpuBackend(Backend):
         device, memory = self.device, self.memory
         if host.nbytes != self.kv_block_bytes() or not host.flags.c_contiguous:
             raise ValueError("expected a contiguous array of a KV block's size")
-        if self._in_flight:
-            self._finish_step()
+        if not host.nbytes:
+            return
+        self._finish_interrupted_step()
         # The last path is still waiting for a step to move it.
-        self._in_flight = True
+        self._start_step()
         device.replay(self._keep_alone)
         if restores:
             device.upload(memory.packed_kv_block, host)
@@ -214,9 +270,23 @@ class GpuBackend(Backend):
             device.download(host, packed)
         self._finish_step()
 
+    def _state_row(self, row: int) -> int:
+        return self.memory.states + FLOAT_BYTES * self.memory.state_width * row
+
+    def _start_step(self) -> None:
+        for transfers in (self._own, *self._lent):
+            transfers.in_flight = True
+
+    def _finish_interrupted_step(self) -> None:
+        if any(transfers.in_flight for transfers in (self._own, *self._lent)):
+            self._finish_step()
+
     def _finish_step(self) -> None:
-        """Ctrl-C can come just before or after a replay, and a path must be moved exactly once."""
         self.device.wait(self.tuning.spin_s)
-        if self._path.length != _NOT_MOVED:
-            self._step.kept_count = 0
-        self._in_flight = False
+        for transfers in (self._own, *self._lent):
+            transfers.note_idle()
+
+
+def as_gpu(backend: Backend) -> GpuBackend:
+    """Programs that share anything have one builder, or its fallback."""
+    return cast(GpuBackend, backend)

@@ -35,22 +35,33 @@ class Device:
     By default it uses the primary context, which TensorRT and the rest of the program share.
     """
 
-    def __init__(self, gpu: Gpu, context: Any = None) -> None:
-        self.gpu = gpu
+    def __init__(self, gpu: Gpu, context: Any = None, owner: "Device | None" = None) -> None:
+        self.gpu, self._owner = gpu, owner
         self._driver = import_bindings("driver")
-        self._functions: dict[str, Any] = {}
+        self._functions: dict[str, Any] = dict(owner._functions) if owner else {}
         self._releases: list[Callable[[], object]] = []
-        self._context = context or primary_context()
+        self._context: Any = context or primary_context()
         self.close = weakref.finalize(self, _release, self._context, self._releases)
         # A daemon thread may still be inside a step at exit.
         self.close.atexit = False
         with self.current():
             flags = self._driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-            self.stream = self._own("cuStreamCreate", "cuStreamDestroy", int(flags))
+            self.stream: Any = (
+                owner.stream
+                if owner
+                else self._own("cuStreamCreate", "cuStreamDestroy", int(flags))
+            )
             # Waiting on this sleeps. Synchronising the stream would spin a core.
             flags = self._driver.CUevent_flags
             blocking = int(flags.CU_EVENT_BLOCKING_SYNC) | int(flags.CU_EVENT_DISABLE_TIMING)
             self._event = self._own("cuEventCreate", "cuEventDestroy", blocking)
+
+    def beside(self) -> "Device":
+        """On this stream and with its kernels, but with memory and graphs of its own."""
+        with self.current():
+            other = Device(self.gpu, self._context, owner=self)
+        self.on_close(other.close)
+        return other
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

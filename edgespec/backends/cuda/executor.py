@@ -27,11 +27,12 @@ class PlanExecutor(Executor):
         self._device = device
         buffers = {number: device.allocate(size) for number, size in sizes.buffer_bytes.items()}
         caches = iter(memory.caches)
-        shared = {name: getattr(memory, name) for name in ("step", "scratch", "predictions")}
+        names = "step", "scratch", "predictions", "states"
+        shared = {name: getattr(memory, name) for name in names}
 
         def addresses(op: Record) -> dict[str, int]:
             values = {name: buffers[value.buffer] for name, value in op.given(Role.VALUE).items()}
-            weights = {name: memory.weights + each.offset for name, each in op.weights.items()}
+            weights = {name: memory.address_of(each.offset) for name, each in op.weights.items()}
             output = buffers[op.output.buffer] if has_output(op.kind) else memory.logits
             cache = next(caches) if op.kind.cache_name else 0
             return shared | values | weights | {"output": output, "cache": cache}

@@ -15,6 +15,8 @@ class Intake:
     layout: Layout
     #: A router takes floats as well.
     router: Layout | None
+    #: Which of the two buffers holds the records, and where that is.
+    turn: int
     address: int
     gain: int
 
@@ -32,17 +34,19 @@ class Intake:
 
 @dataclass(frozen=True)
 class Link:
-    """An operator's place between its neighbours."""
+    """An operator's place between its neighbours. A Tap between two does not part them."""
 
     intake: Intake | None
     #: Whether it has an intake, and that takes the previous operator's output.
     follows: bool
     #: Of the next operator, if that takes this one's output.
     next_intake: Intake | None
+    #: Whether any operator reads its output.
+    is_read: bool
 
 
 def buffer_bytes(links: list[Link], turn: int) -> int:
-    intakes = [link.intake for link in links[turn::2] if link.intake]
+    intakes = [link.intake for link in links if link.intake and link.intake.turn == turn]
     return max(
         (_bytes(i.layout) + (_bytes(i.router) if i.router else 0) for i in intakes), default=1
     )

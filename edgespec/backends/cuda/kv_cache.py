@@ -21,6 +21,11 @@ def kv_cache_bytes(op: Record, capacity: int, bits: int) -> int:
     return int(cache.kv_heads * capacity * (2 * cache.dims * cache.element_bytes + 8))
 
 
+def cache_forms(plan: Plan) -> list[tuple[int, int, int]]:
+    """What a lender's caches must have in common with a borrower's."""
+    return [(op.kv_heads, op.head_dim, plan.cache_bits) for op in plan.attentions]
+
+
 def cache_table(plan: Plan, addresses: list[int], capacity: int) -> bytes:
     """What `keep_path` and `copy_slots` read. `addresses` are those of every kind of cache."""
     caches = [

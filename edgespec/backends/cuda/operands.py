@@ -20,7 +20,7 @@ class Operands(SimpleNamespace):
 
     def __init__(self, op: Record, addresses: Mapping[str, int]) -> None:
         fields = [field.name for field in fields_of(op.kind) if not field.is_number]
-        names = ["step", "scratch", "cache", "output", "predictions", *fields]
+        names = ["step", "scratch", "cache", "output", "predictions", "states", *fields]
         super().__init__(**{name: addresses.get(name, 0) for name in names})
 
 
@@ -36,16 +36,18 @@ class StepShape:
     tuning: StepTuning
     split_multiprocessors: int
     dense_experts: bool
+    #: Of the buffer of hidden states.
+    state_width: int
 
     @staticmethod
     def of(
-        gpu: Gpu, capacity: int, cache_bits: int, dense_experts: bool = False
+        gpu: Gpu, capacity: int, cache_bits: int, dense_experts: bool = False, state_width: int = 0
     ) -> "Callable[[Tuning, int], StepShape]":
         """A model's shape for each tuning and each of its graphs' rows."""
 
         def shape(tuning: Tuning, rows: int) -> StepShape:
             choices = tuning.steps[rows], tuning.split_multiprocessors
-            return StepShape(gpu, rows, capacity, cache_bits, *choices, dense_experts)
+            return StepShape(gpu, rows, capacity, cache_bits, *choices, dense_experts, state_width)
 
         return shape
 

@@ -13,9 +13,21 @@ from edgespec.backends.cuda.launcher import Launcher
 from edgespec.backends.cuda.layout import Layout
 from edgespec.backends.cuda.linear_launches import embed_launches, head_launches, linear_launches
 from edgespec.backends.cuda.operands import Operands, StepShape
+from edgespec.backends.cuda.state_launches import input_launches, norm_launches, tap_launches
 from edgespec.backends.plan import Plan
 from edgespec.backends.record import Record
-from edgespec.bundle.ops import Embed, Head, Linear, Operator, SparseExperts, TreeAttention
+from edgespec.bundle.ops import (
+    Embed,
+    Head,
+    Input,
+    Linear,
+    Norm,
+    Operator,
+    SparseExperts,
+    Tap,
+    TreeAttention,
+)
+from edgespec.bundle.ops.fields import Role
 from edgespec.bundle.tensors import Matrix
 
 
@@ -45,10 +57,15 @@ class GpuOperator:
     intake: tuple[str, ...] = ()
     #: From the operator, the cache's slots and its bits.
     cache_bytes: Callable[[Record, int, int], int] = lambda *_: 0
+    #: Whether it reads or writes the buffer of hidden states.
+    uses_states: bool = False
 
 
 GPU_OPERATORS: dict[type[Operator], GpuOperator] = {
     Embed: GpuOperator(embed_launches, _table_layout),
+    Input: GpuOperator(input_launches, uses_states=True),
+    Norm: GpuOperator(norm_launches),
+    Tap: GpuOperator(tap_launches, uses_states=True),
     Linear: GpuOperator(linear_launches, _linear_layout, ("weight",)),
     TreeAttention: GpuOperator(attention_launches, cache_bytes=kv_cache_bytes),
     SparseExperts: GpuOperator(expert_launches, _expert_layout, ("up", "router")),
@@ -67,21 +84,39 @@ class OperatorLaunches:
         self.scratch_bytes = here.scratch.used_bytes
 
 
-def links_of(plan: Plan, weights: int = 0, buffers: tuple[int, int] = (0, 0)) -> list[Link]:
+def links_of(
+    plan: Plan, address_of: Callable[[int], int] = int, buffers: tuple[int, int] = (0, 0)
+) -> list[Link]:
     """Two buffers take turns, since an operator still reads its own while it fills the next."""
-    ops = plan.operators
-    intakes = [_intake(op, weights, buffers[index % 2]) for index, op in enumerate(ops)]
+    ops = [op for op in plan.operators if op.kind is not Tap]
+    intakes = [_intake(op, address_of, index % 2, buffers) for index, op in enumerate(ops)]
     follows = [
         intake is not None and op.input.buffer == ops[index - 1].output.buffer
         for index, (op, intake) in enumerate(zip(ops, intakes, strict=True))
     ]
     handed = [intake if does else None for intake, does in zip(intakes, follows, strict=True)]
-    return [Link(*parts) for parts in zip(intakes, follows, [*handed[1:], None], strict=True)]
+    neighbours = zip(intakes, follows, [*handed[1:], None], strict=True)
+    return [
+        Link(None, False, None, False) if op.kind is Tap else Link(*next(neighbours), is_read)
+        for op, is_read in zip(plan.operators, _are_read(plan), strict=True)
+    ]
 
 
-def _intake(op: Record, weights: int, address: int) -> Intake | None:
+def _are_read(plan: Plan) -> list[bool]:
+    wanted: set[int] = set()
+    found = []
+    for op in reversed(plan.operators):
+        found.append(op.output.buffer in wanted)
+        wanted.discard(op.output.buffer)
+        wanted |= {value.buffer for value in op.given(Role.VALUE).values()}
+    return found[::-1]
+
+
+def _intake(
+    op: Record, address_of: Callable[[int], int], turn: int, buffers: tuple[int, int]
+) -> Intake | None:
     layouts = [Layout.of(getattr(op, field)) for field in GPU_OPERATORS[op.kind].intake]
     if not layouts:
         return None
-    gain = 0 if op.norm is None else weights + op.norm.offset
-    return Intake(layouts[0], layouts[1] if layouts[1:] else None, address, gain)
+    gain = 0 if op.norm is None else address_of(op.norm.offset)
+    return Intake(layouts[0], layouts[1] if layouts[1:] else None, turn, buffers[turn], gain)

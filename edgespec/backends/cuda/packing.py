@@ -45,14 +45,14 @@ class _MeasuringPacker(GpuPacker):
         return self._places[key]
 
 
-def plan_of(graph: Graph) -> Plan:
+def plan_of(graph: Graph, target: Plan | None = None) -> Plan:
     """The plan that packing gives, without reading a weight."""
-    return plan_and_size_of(graph)[0]
+    return plan_and_size_of(graph, target)[0]
 
 
-def plan_and_size_of(graph: Graph) -> tuple[Plan, int]:
+def plan_and_size_of(graph: Graph, target: Plan | None = None) -> tuple[Plan, int]:
     packer = _MeasuringPacker(WeightFile(Path()), io.BytesIO())
-    return make_plan(graph, packer), packer.end
+    return make_plan(graph, packer, target), packer.end
 
 
 def _runs_of_tiles(layout: Layout) -> list[range]:

@@ -1,24 +1,27 @@
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
+from edgespec.backends.base import Backend, cache_slots
 from edgespec.backends.build_files import BuildFiles
-from edgespec.backends.cursor import Cursor
+from edgespec.backends.builder import Sharing
+from edgespec.backends.cursor import Cursor, check_new_states, check_state_columns, check_state_rows
+from edgespec.backends.onnxruntime.description import Description
 from edgespec.backends.onnxruntime.layout import PASS_ROWS
 from edgespec.backends.onnxruntime.provider import Provider
 from edgespec.backends.onnxruntime.sessions import Sessions
+from edgespec.bundle.graph import Taps
 from edgespec.bundle.ops.forward import Ancestry
 from edgespec.errors import BackendError
-from edgespec.tree import MAX_TREE_ROWS, Predictions, StateRows, Tree
+from edgespec.tree import MAX_TREE_ROWS, STATE_ROWS, Predictions, StateRows, Tree
 
 
 class OnnxRuntimeBackend(Backend):
     """Row i of a step takes the i-th slot after the cached tokens, until `keep` moves it."""
 
     name = "onnxruntime"
-    prefill_rows = PASS_ROWS
     # The library chooses its order of summation by the shapes.
     exact = False
 
@@ -29,20 +32,42 @@ class OnnxRuntimeBackend(Backend):
         *,
         threads: int,
         context: int,
-        experts: int,
+        description: Description,
         dense_experts: bool,
+        taps: Taps,
+        sharing: Sharing | None,
     ) -> None:
-        # A tree takes a slot per row, so it may reach past the last position.
-        slots = context + MAX_TREE_ROWS
+        """With `sharing`, the `taps` are the target's."""
+        loans = [(_as_own(each), count) for each, count in sharing.caches] if sharing else []
+        self._ports = description.ports if sharing else description.ports.with_taps(taps)
+        self._states: NDArray[np.float32] = (
+            _as_own(sharing.target)._states
+            if sharing
+            else np.zeros((STATE_ROWS, taps.width), np.float32)
+        )
+        check_state_columns(self._ports.state_width, self._states.shape[1])
+        self._cursor: Cursor = Cursor(
+            context,
+            description.embedded_ids,
+            has_head=description.has_head,
+            is_bidirectional=description.is_bidirectional,
+            lenders=[lender._cursor for lender, _ in loans],
+        )
         self._sessions: Sessions | None = Sessions(
-            provider, files, threads, slots=slots + -slots % KV_BLOCK_TOKENS
+            provider,
+            files,
+            threads,
+            cache_slots(context),
+            [port.name for port in self._ports.taps],
+            [(lender._open_sessions(), count) for lender, count in loans],
         )
         self.isa, self.threads, self.context = provider.name, threads, context
         self.vocab_size = self._sessions.vocab_size
         self.on_gpu = provider.device == "cuda"
-        self._cursor = Cursor(context, self.vocab_size)
+        self.prefill_rows = MAX_TREE_ROWS if description.is_bidirectional else PASS_ROWS
         self._rows = 0
-        self.experts, self._dense_experts = experts, np.array([dense_experts], np.float32)
+        self.experts = description.experts
+        self._dense_experts = np.array([dense_experts], np.float32)
 
     @property
     def hardware(self) -> str:
@@ -77,6 +102,16 @@ class OnnxRuntimeBackend(Backend):
     def restore_kv_block(self, length: int, saved: NDArray[np.uint8]) -> None:
         self._open_sessions().restore_kv_block(self._cursor.restore(length), saved)
 
+    def read_states(self, start: int, count: int) -> NDArray[np.float32]:
+        self._open_sessions()
+        check_state_rows(start, count)
+        return self._states[start : start + count].copy()
+
+    def write_states(self, start: int, rows: NDArray[np.float32]) -> None:
+        self._open_sessions()
+        check_new_states(start, rows, self._states.shape[1])
+        self._states[start : start + len(rows)] = rows
+
     def close(self) -> None:
         self._sessions = None
 
@@ -88,9 +123,10 @@ class OnnxRuntimeBackend(Backend):
         states: StateRows,
     ) -> Predictions:
         sessions = self._open_sessions()
-        self._cursor.begin(tokens, parents, first_logit_row)
+        self._cursor.begin(tokens, parents, first_logit_row, states)
         tree = Tree.chain(list(tokens)) if parents is None else Tree(list(tokens), list(parents))
         ancestry, self._rows = Ancestry.of(tree.parents), len(tree)
+        given = self._ports.read(self._states, states, len(tree))
 
         ids, probabilities = [], []
         # The short pass goes first, so that the last one leaves the logits of the last 64 rows.
@@ -99,7 +135,10 @@ class OnnxRuntimeBackend(Backend):
             asked = range(max(first_logit_row, rows.start), stop)
             # Not every kernel takes an empty tensor, so the head gets at least one row.
             inputs = self._inputs(tree, ancestry, rows, asked or rows[-1:])
-            predictions = sessions.run_pass(inputs)
+            inputs |= {name: whole[rows.start : stop] for name, whole in given.items()}
+            predictions, tapped = sessions.run_pass(inputs)
+            if states.destination is not None:
+                self._ports.write(self._states, states.destination + rows.start, tapped)
             ids.append(predictions.ids[: len(asked)])
             probabilities.append(predictions.probabilities[: len(asked)])
         return Predictions(np.concatenate(ids), np.concatenate(probabilities))
@@ -110,10 +149,13 @@ class OnnxRuntimeBackend(Backend):
         span = self._cursor.length + rows.stop
         visible = np.ones((len(rows), span), np.bool_)
         visible[:, self._cursor.length :] = ancestry.visible[rows.start : rows.stop, : rows.stop]
+        positions = ancestry.positions[: rows.stop] + np.float32(self._cursor.length)
+        cached = np.arange(self._cursor.length, dtype=np.float32)
         return {
             "tokens": np.array(tree.tokens[rows.start : rows.stop], np.int64),
-            "positions": ancestry.positions[rows.start : rows.stop]
-            + np.float32(self._cursor.length),
+            "positions": positions[rows.start :],
+            "slot_positions": np.concatenate([cached, positions]),
+            "least_position": positions[rows.start, None].astype(np.int64),
             "slots": np.arange(span - len(rows), span, dtype=np.int64)[:, None],
             "span": np.array([span], np.int64),
             "visible": visible,
@@ -125,3 +167,8 @@ class OnnxRuntimeBackend(Backend):
         if self._sessions is None:
             raise BackendError("This model is closed; load it again.")
         return self._sessions
+
+
+def _as_own(backend: Backend) -> OnnxRuntimeBackend:
+    """Programs that share anything have one builder."""
+    return cast(OnnxRuntimeBackend, backend)

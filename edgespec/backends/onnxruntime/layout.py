@@ -9,12 +9,20 @@ A pass computes some rows, and writes their keys and values to cache slots of th
     visible     bool [rows, span]
     logit_rows  int64 [asked]
     dense_experts  float32 [1]     1 to compute every expert, or else 0
+    slot_positions float32 [span]  for a window
+    least_position int64 [1]       of the rows; for a window
+    has_state   bool [rows, 1]     for an Input
+
+An Input's columns come as `state.` and its output's name, and a Tap's value leaves as `tap.` and
+its name. The tapped pass is the same model with the residual stream of every layer as a further
+output, `stream.N`, so that one build serves any taps.
 
 A move copies the slots `sources` (int64 [moved]) to `slots` (int64 [moved, 1]). A read gives the
 slots `sources` of each cache as `rows.` and the cache's name, and a write takes them for `slots`.
 """
 
 PASS_FILE = "pass.onnx"
+TAPPED_PASS_FILE = "tapped-pass.onnx"
 MOVE_FILE = "move.onnx"
 READ_FILE = "read.onnx"
 WRITE_FILE = "write.onnx"
@@ -24,7 +32,10 @@ DATA_FILE = "data.bin"
 CACHE = "cache."
 UPDATED = "updated."
 ROWS = "rows."
-RESULTS = ("logits", "top_ids", "top_logits", "top_probabilities", "experts_read")
+STATE, HAS_STATE, TAP, STREAM = "state.", "has_state", "tap.", "stream."
+#: Of a pass with a Head.
+RESULTS = ("logits", "top_ids", "top_logits", "top_probabilities")
+EXPERTS_READ = "experts_read"
 
 # Attention's scores and the logits grow with the rows, so a longer chunk takes several passes.
 PASS_ROWS = 128

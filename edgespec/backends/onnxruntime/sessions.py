@@ -8,35 +8,60 @@ from numpy.typing import NDArray
 
 from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.backends.build_files import BuildFiles
+from edgespec.backends.cursor import lent_caches
 from edgespec.backends.onnxruntime.layout import (
     CACHE,
     DATA_FILE,
+    EXPERTS_READ,
     MOVE_FILE,
     PASS_FILE,
     READ_FILE,
     RESULTS,
     ROWS,
+    STREAM,
+    TAPPED_PASS_FILE,
     UPDATED,
     WRITE_FILE,
 )
 from edgespec.backends.onnxruntime.provider import Provider
-from edgespec.tree import Predictions
+from edgespec.tree import TOP_K, Predictions
 
 _CACHE_TYPES = {"tensor(float16)": np.float16, "tensor(float)": np.float32}
+_NO_ROWS = np.empty((0, TOP_K), np.float32)
 
 Inputs = Mapping[str, NDArray[Any]]
 
 
 class Sessions:
-    def __init__(self, provider: Provider, files: BuildFiles, threads: int, slots: int) -> None:
+    def __init__(
+        self,
+        provider: Provider,
+        files: BuildFiles,
+        threads: int,
+        slots: int,
+        taps: Sequence[str],
+        loans: Sequence[tuple["Sessions", int]],
+    ) -> None:
+        """`taps` are outputs to fetch. A loan is of the caches of so many attention operators."""
         files.checked_path(DATA_FILE)
-        session = provider.open_session(files.checked_path(PASS_FILE), threads)
-        caches = {
-            value.name: provider.allocate([slots, *value.shape[1:]], _CACHE_TYPES[value.type])
-            for value in session.get_inputs()
-            if value.name.startswith(CACHE)
-        }
-        self.vocab_size: int = next(v.shape[1] for v in session.get_outputs() if v.name == "logits")
+        has_streams = any(name.startswith(STREAM) for name in taps)
+        model = files.checked_path(TAPPED_PASS_FILE if has_streams else PASS_FILE)
+        session = provider.open_session(model, threads)
+        declared = [value for value in session.get_inputs() if value.name.startswith(CACHE)]
+        forms = [(_CACHE_TYPES[value.type], value.shape[1:]) for value in declared]
+        if loans:
+            offers = [(lender._caches, count * lender._per_attention) for lender, count in loans]
+            memory = lent_caches(offers, forms)
+        else:
+            memory = [provider.allocate([slots, *shape], dtype) for dtype, shape in forms]
+        self._caches: list[tuple[Any, Any]] = list(zip(forms, memory, strict=True))
+        # Keys and values, and in fp16 the scales of each.
+        self._per_attention: int = 4 if forms and forms[0][0] is np.float16 else 2
+        caches = {value.name: each for value, each in zip(declared, memory, strict=True)}
+        sizes = (value.shape[1] for value in session.get_outputs() if value.name == "logits")
+        self.vocab_size: int = next(sizes, 0)
+        self._taps = list(dict.fromkeys(taps))
+        self._results = [EXPERTS_READ, *self._taps, *(RESULTS if self.vocab_size else ())]
         self._provider = provider
         parts = [
             (ROWS + v.name, _CACHE_TYPES[v.type], (KV_BLOCK_TOKENS, *v.shape[1:]))
@@ -45,10 +70,10 @@ class Sessions:
         ]
         self._kv_block, self._parts = np.dtype(parts), [name for name, *_ in parts]
         self.kv_block_bytes = self._kv_block.itemsize
-        self._pass = _BoundSession(session, provider.device, caches, RESULTS)
+        self._pass = _BoundSession(session, provider.device, caches, self._results)
         # The library itself copies only whole tensors to and from a device.
         self._copiers: dict[str, _BoundSession] = {}
-        if caches:
+        if caches and not loans:
             for name, results in ((MOVE_FILE, []), (READ_FILE, self._parts), (WRITE_FILE, [])):
                 copier = provider.open_session(files.checked_path(name), threads=1)
                 self._copiers[name] = _BoundSession(copier, provider.device, caches, results)
@@ -57,18 +82,22 @@ class Sessions:
         self._device_logits: Any = None
         self._logits: NDArray[np.float32] | None = None
 
-    def run_pass(self, inputs: Inputs) -> Predictions:
+    def run_pass(self, inputs: Inputs) -> tuple[Predictions, dict[str, NDArray[np.float32]]]:
+        """With the tapped values, by name."""
         self._device_logits = self._logits = None
         with self._provider.explaining_errors():
-            self._device_logits, *top = self._pass.run(inputs)
-            ids, logits, probabilities, counts = (value.numpy() for value in top)
-        self.experts_read = int(counts.sum())
+            results = dict(zip(self._results, self._pass.run(inputs), strict=True))
+            self._device_logits = results.pop("logits", None)
+            found = {name: value.numpy() for name, value in results.items()}
+        self.experts_read = int(found[EXPERTS_READ].sum())
+        ids, logits, probabilities = (found.get(name, _NO_ROWS) for name in RESULTS[1:])
         # The CUDA provider's TopK leaves equal logits in the order of its threads.
         order = np.lexsort((ids, -logits))
-        return Predictions(
+        predictions = Predictions(
             np.take_along_axis(ids, order, 1).astype(np.int32),
             np.take_along_axis(probabilities, order, 1),
         )
+        return predictions, {name: found[name] for name in self._taps}
 
     def logits(self) -> NDArray[np.float32]:
         """Of the last pass's asked rows. They leave the device only if they are needed."""

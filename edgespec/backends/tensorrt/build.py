@@ -1,5 +1,6 @@
 """Building a TensorRT engine beside the packed weights, and opening it."""
 
+import hashlib
 import logging
 import os
 import signal
@@ -9,16 +10,18 @@ import time
 from pathlib import Path
 
 from edgespec.backends.build_files import BuildFiles, DamagedBuildError
+from edgespec.backends.builder import Builder, Sharing
 from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.build import CudaBuilder
 from edgespec.backends.cuda.device import Device
 from edgespec.backends.cuda.executor import Executor
 from edgespec.backends.cuda.memory import MemoryPlan, ModelMemory
+from edgespec.backends.cursor import LoanError
 from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import builder_process
 from edgespec.backends.tensorrt.builder_process import FAILURE, PROGRESS
 from edgespec.backends.tensorrt.library import MOST_REASON_LENGTH, OTHER_BACKEND, import_tensorrt
-from edgespec.bundle.graph import Graph
+from edgespec.bundle.graph import Graph, Taps
 from edgespec.device.host import require_memory
 from edgespec.errors import BackendError, EdgespecError, InterruptedBuildError, first_line
 
@@ -29,6 +32,7 @@ ENGINE_FILE = "engine.plan"
 # An estimate: the builder's own libraries. It runs before the weights are loaded.
 _BUILDER_BYTES = 1500 << 20
 _PROGRESS_INTERVAL_S = 5.0
+_TAPS_MARK = "-taps-"
 
 
 class TensorRtBuilder(CudaBuilder):
@@ -39,6 +43,20 @@ class TensorRtBuilder(CudaBuilder):
         super().__init__(threads)
         self.key["TensorRT version"] = import_tensorrt().__version__
 
+    def with_taps(self, taps: Taps) -> Builder:
+        return self._named_after_its_taps(super().with_taps(taps))
+
+    def with_sharing(self, sharing: Sharing) -> Builder:
+        return self._named_after_its_taps(super().with_sharing(sharing))
+
+    def _named_after_its_taps(self, twin: Builder) -> Builder:
+        """They are nodes of the engine, so each choice of them has a build of its own."""
+        taps, twin.target = twin.taps, twin.target.partition(_TAPS_MARK)[0]
+        if taps.layers and not twin.sharing:
+            digest = hashlib.sha256(repr((taps.layers, taps.scale)).encode()).hexdigest()
+            twin.target += _TAPS_MARK + digest[:8]
+        return twin
+
     def require_memory(self, graph: Graph, weight_bytes: int, context: int) -> None:
         require_memory(
             _BUILDER_BYTES, "TensorRT's builder and its libraries", "pass --backend cuda"
@@ -48,7 +66,7 @@ class TensorRtBuilder(CudaBuilder):
     def open(self, files: BuildFiles, context: int) -> GpuBackend:
         try:
             return super().open(files, context)
-        except (EdgespecError, DamagedBuildError, OSError):
+        except (EdgespecError, DamagedBuildError, LoanError, OSError):
             raise
         # The bindings of an untried version may raise anything, and `auto` must still fall back.
         except Exception as error:

@@ -10,7 +10,8 @@ from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import tensors
 from edgespec.backends.tensorrt.tensors import NAMESPACE, Slot
 from edgespec.bundle.onnx_graph import make_model
-from edgespec.bundle.ops.fields import Role, has_output
+from edgespec.bundle.ops import Head
+from edgespec.bundle.ops.fields import Role
 
 
 def engine_graph(plan: Plan) -> onnx.ModelProto:
@@ -19,25 +20,28 @@ def engine_graph(plan: Plan) -> onnx.ModelProto:
     held: dict[int, str] = {}
     layers = itertools.count()
     for index, op in enumerate(plan.operators):
-        names = {name: name for name in (tensors.ROWS, "step", "scratch")}
+        names = {name: name for name in (tensors.ROWS, "step", "scratch", "states")}
         names |= {name: held[value.buffer] for name, value in op.given(Role.VALUE).items()}
         names |= {name: tensors.weight_name(each.offset) for name, each in op.weights.items()}
         if op.kind.cache_name:
             names["cache"] = tensors.cache_name(next(layers))
-        slots = tensors.input_slots(op)
+        after_width = 0
+        if index and (previous := f"value_{index - 1}") not in names.values():
+            names["after"], after_width = previous, tensors.output_width(plan.operators[index - 1])
+        slots = tensors.input_slots(op, after_width)
         for operand, slot in slots.items():
             if names[operand] not in declared:
                 declared.add(names[operand])
                 graph.input.append(_value(names[operand], slot))
 
-        if has_output(op.kind):
+        if index < len(plan.operators) - 1:
             outputs = [f"value_{index}"]
             held[op.output.buffer] = outputs[0]
             declared.add(outputs[0])
         else:
-            outputs = ["logits", "predictions"]
+            outputs = ["logits", "predictions"] if op.kind is Head else [tensors.LAST]
             graph.output.extend(map(_value, outputs, tensors.output_slots(op).values()))
-        fields: dict[str, Any] = tensors.to_fields(op, plan.cache_bits)
+        fields: dict[str, Any] = tensors.to_fields(op, plan.cache_bits, after_width)
         node = helper.make_node(
             op.kind.__name__,
             [names[operand] for operand in slots],

@@ -4,12 +4,14 @@ from typing import Any
 
 from edgespec.backends.cuda.device import Device
 from edgespec.backends.cuda.executor import Executor
+from edgespec.backends.cuda.layout import FLOAT_BYTES
 from edgespec.backends.cuda.memory import ModelMemory
 from edgespec.backends.cuda.operands import StepShape
 from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import plugins, tensors
 from edgespec.backends.tensorrt.library import OTHER_BACKEND, create, import_tensorrt, take_error
 from edgespec.errors import BackendError
+from edgespec.tree import MAX_CHUNK_ROWS
 
 
 class EngineExecutor(Executor):
@@ -44,11 +46,16 @@ class EngineExecutor(Executor):
             tensors.ROWS: memory.step,
             "step": memory.step,
             "scratch": memory.scratch,
-            "logits": memory.logits,
-            "predictions": memory.predictions,
             **self._caches,
-            **{tensors.weight_name(offset): memory.weights + offset for offset in offsets},
+            **{tensors.weight_name(offset): memory.address_of(offset) for offset in offsets},
         }
+        if plan.state_width:
+            self._addresses["states"] = memory.states
+        if plan.vocab_size:
+            self._addresses |= {"logits": memory.logits, "predictions": memory.predictions}
+        else:
+            floats = MAX_CHUNK_ROWS * tensors.output_width(plan.operators[-1])
+            self._addresses[tensors.LAST] = device.allocate(FLOAT_BYTES * floats)
 
     def enqueue(self, shape: StepShape) -> None:
         if shape.rows not in self._contexts:

@@ -61,26 +61,26 @@ def launching_on(execution: Execution) -> Iterator[None]:
 class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IPluginV3OneRuntime):  # type: ignore[misc, name-defined]
     """It offers one format and no tactics, so there is nothing for the builder to choose."""
 
-    def __init__(self, op: Record, cache_bits: int) -> None:
+    def __init__(self, op: Record, cache_bits: int, after_width: int) -> None:
         # The bindings free a plugin once too often when it goes, so none ever does.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         trt.IPluginV3.__init__(self)
         trt.IPluginV3OneCore.__init__(self)
         trt.IPluginV3OneBuildV2.__init__(self)
         trt.IPluginV3OneRuntime.__init__(self)
-        self._op, self._cache_bits = op, cache_bits
-        self._inputs, self._outputs = tensors.input_slots(op), tensors.output_slots(op)
+        self._op, self._cache_bits, self._after_width = op, cache_bits, after_width
+        self._inputs, self._outputs = tensors.input_slots(op, after_width), tensors.output_slots(op)
         self.plugin_name = op.kind.__name__
         self.plugin_version = tensors.PLUGIN_VERSION
         self.plugin_namespace = tensors.NAMESPACE
         self.num_outputs = len(self._outputs)
-        self._fields = _Fields(tensors.to_fields(op, cache_bits))
+        self._fields = _Fields(tensors.to_fields(op, cache_bits, after_width))
 
     def get_capability_interface(self, capability: Any) -> "Plugin":
         return self
 
     def clone(self) -> "Plugin":
-        return Plugin(self._op, self._cache_bits)
+        return Plugin(self._op, self._cache_bits, self._after_width)
 
     def get_output_data_types(self, input_types: list[Any]) -> list[Any]:
         return [_data_type(slot) for slot in self._outputs.values()]
@@ -181,10 +181,10 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc, name-defined]
         self.field_names = self._fields.collection
 
     def create_plugin(self, name: str, fields: Any, phase: Any) -> Plugin:
-        op, cache_bits = tensors.from_fields({field.name: int(field.data[0]) for field in fields})
+        op, *numbers = tensors.from_fields({field.name: int(field.data[0]) for field in fields})
         if op.kind.__name__ != self.name:
             raise ValueError(f"a {self.name} node has the record of another operator")
-        return Plugin(op, cache_bits)
+        return Plugin(op, *numbers)
 
 
 def _data_type(slot: Slot) -> Any:
