@@ -32,9 +32,10 @@ from edgespec.storage.paths import cache_home, user_path
 _CONTEXT = 512
 _SCORED_TOKENS = 384
 _TOKENS_PER_ANSWER = 64
+_LOW_SHARE = 0.25
 _NO_OVERRIDES = Reading()
 _CAUSES = (
-    "it was trained for another model or fine-tune, the target's quantiser rotated its residual "
+    "it was made for another model or fine-tune, the target's quantiser rotated its residual "
     "stream, or the head reads other layers (--taps)"
 )
 
@@ -101,7 +102,7 @@ def import_head(
 
                 best, tried = choose_reading(plan.designs, measure)
             if not trusted:
-                _refuse_near_chance(plan.name, target.name, tried)
+                _refuse_near_chance(plan.name, target.name, tried[best])
             design, share = plan.designs[best], tried[best].share
             manifest = dataclasses.replace(manifest, design=design, agreement=share)
             (folder / MANIFEST_FILE).write_text(manifest.to_json())
@@ -166,11 +167,10 @@ def _texts(bundle: Bundle, context: int) -> Iterator[Text]:
             return
 
 
-def _refuse_near_chance(head: str, target: str, tried: dict[Reading, Agreement]) -> None:
-    if all(agreement.is_near_chance for agreement in tried.values()):
-        best = max(tried.values(), key=lambda agreement: agreement.share)
+def _refuse_near_chance(head: str, target: str, best: Agreement) -> None:
+    if best.is_near_chance:
         raise ExportError(
-            f"The first guess of {head} agrees with {target} on at most {best.share:.1%} of "
+            f"The first guess of {head} agrees with {target} on {best.share:.1%} of "
             f"tokens, which is near chance ({best.chance:.1%}), so probably {_CAUSES}; give its "
             "own target's bundle, make a head with `edgespec train`, or add --trust to keep it."
         )
@@ -186,3 +186,5 @@ def _findings(
     for reading, agreement in tried.items():
         if reading not in (best, stated):
             yield f"Not clearly better with {reading}: {agreement}"
+    if tried[best].share < _LOW_SHARE:
+        yield f"That is low. Unless its training was short, {_CAUSES}."

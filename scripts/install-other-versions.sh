@@ -1,9 +1,8 @@
 #!/bin/sh
 # Installs the versions of NVIDIA's packages that JetPack has, each in a folder of its own under
-# build/versions, since one environment can hold only one of each.
+# build/versions, since one environment can hold only one of each. Two libraries that run draft
+# heads, with which the tests compare ours, go there too, since they pin older transformers.
 set -eu
-
-[ "$(uname -m)" = x86_64 ] || exit 0
 
 install() {
     folder="build/versions/$1"
@@ -14,6 +13,9 @@ install() {
     mv "$folder.partial" "$folder"
 }
 
+install head-oracles speculators==0.9.0 dflash==0.1.0 loguru==0.7.3
+
+[ "$(uname -m)" = x86_64 ] || exit 0
 install cuda-12.6 cuda-bindings==12.9.11 nvidia-cuda-nvrtc-cu12==12.6.85
 install tensorrt-10.3 tensorrt-cu12-bindings==10.3.0
 install tensorrt-10.13 tensorrt-cu13-bindings==10.13.3.9

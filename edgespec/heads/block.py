@@ -21,14 +21,18 @@ _SHORTLIST = 64
 class BlockHead(DraftHead):
     def __init__(self, files: HeadBundle, target: Backend, programs: Mapping[str, Backend]) -> None:
         super().__init__(files, target, programs)
-        block, hidden = files.manifest.design.block, files.manifest.target.hidden_size
+        block, state = (
+            files.manifest.design.block,
+            np.zeros_like(target.read_states(_MASK_STATE, 1)),
+        )
         assert block
+        # The head's own width, which may not be the target's.
+        hidden = min(block.mask_embedding.shape[0], state.shape[1])
         self._block, self._program = block, programs["block"]
         self.most_levels = block.rows - block.first_slot
         if not (is_vector(block.mask_embedding, hidden) and self._markov_fits(target.vocab_size)):
             raise files.damaged(MANIFEST_FILE, "its block does not fit")
         self._markov = [_Table(files.weights, matrix) for matrix in block.markov or ()]
-        state = np.zeros_like(target.read_states(_MASK_STATE, 1))
         state[0, :hidden] = files.weights.read(block.mask_embedding)
         target.write_states(_MASK_STATE, state)
         self._shortlists: dict[int, tuple[NDArray[np.intp], Floats]] = {}

@@ -10,7 +10,7 @@ from edgespec.bundle.target import Target
 from edgespec.errors import ExportError, OptionError
 from edgespec_export.heads.builder import HeadBuilder
 from edgespec_export.heads.checkpoint import HeadCheckpoint, open_checkpoint
-from edgespec_export.heads.fit import check_fit, other_target
+from edgespec_export.heads.fit import check_fit
 from edgespec_export.heads.layer_config import USUAL_ROPE_BASE, layer_config
 from edgespec_export.heads.method import Method, Statement
 from edgespec_export.heads.methods import METHODS
@@ -45,7 +45,7 @@ def plan_head(
 ) -> HeadExport:
     """With `has_doubts`, there is a design for every likely reading of what is not overridden."""
     checkpoint = open_checkpoint(name, revision)
-    method = _method_of(checkpoint)
+    method, settings = _method_of(checkpoint), checkpoint.settings
     check_fit(checkpoint, target, method.target_width(checkpoint))
     statement = method.read(checkpoint, target)
     choices = _choices(checkpoint, target, statement, overrides)
@@ -55,7 +55,13 @@ def plan_head(
     head = HeadBuilder(checkpoint, target, Store(weights), original)
     designs = {each: method.build(head, each) for each in readings[: None if has_doubts else 1]}
     checkpoint.check_all_used(statement.layout)
-    return HeadExport(checkpoint.name, statement.layout, designs, head.store, list(head.notes))
+    notes = list(head.notes)
+    if overrides.taps is None and readings[0].taps != statement.reading.taps:
+        notes.append(f"It implies {Reading(statement.reading.taps)}, which the target cannot have.")
+    longest = target.bundle.manifest.sizes.max_context
+    if statement.has_rope and (own := settings.count("max_position_embeddings", longest)) < longest:
+        notes.append(f"It was made for {own} positions, and may guess worse in longer texts.")
+    return HeadExport(checkpoint.name, statement.layout, designs, head.store, notes)
 
 
 def _method_of(checkpoint: HeadCheckpoint) -> Method:
@@ -108,11 +114,10 @@ def _taps(
     listed = dict.fromkeys([stated, *(statement.other_taps or ())])
     if possible := [taps for taps in listed if statement.are_possible(taps, layers)]:
         return possible
-    if max(stated) >= layers:
-        raise other_target(checkpoint, target, f"{max(stated)} layers or more", layers)
     raise ExportError(
-        f"{checkpoint.name} would have the taps {','.join(map(str, stated))}, which a model of "
-        f"{layers} layers cannot give; give --taps {statement.tap_rule(layers)}."
+        f"{checkpoint.name} reads the layers {','.join(map(str, stated))} of "
+        f"{checkpoint.settings.target_name}, but {target.name} has {layers} layers; give that "
+        f"model's bundle as --for, or give --taps {statement.tap_rule(layers)}."
     )
 
 

@@ -41,13 +41,13 @@ class Settings:
         return tuple(ids) or None
 
     @property
-    def target_name(self) -> str | None:
+    def target_name(self) -> str:
         verifier = self._part("speculators_config").get("verifier")
         names = [verifier.get("name_or_path") if isinstance(verifier, dict) else None]
         names += map(self.top.get, _TARGET_FIELDS)
-        name = next((name for name in names if name and isinstance(name, str)), None)
+        name = next((name for name in names if name and isinstance(name, str)), "another model")
         # A folder on its trainer's machine says little, apart from its last part.
-        return Path(name).name if name and name.startswith(("/", ".")) else name
+        return Path(name).name if name.startswith(("/", ".")) else name
 
     def _part(self, name: str) -> Mapping[str, Any]:
         part = self.top.get(name) or {}

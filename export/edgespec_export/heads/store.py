@@ -52,8 +52,8 @@ class Store:
         return place
 
     def write(self, path: Path, progress: Progress) -> None:
-        stage, done = f"Writing {self.weights} weights", 0
-        progress(stage, done, self.bytes)
+        stage = f"Writing {self.weights} weights"
+        progress(stage, 0, self.bytes)
         with path.open("wb") as file:
             for name, entry in self._entries.items():
                 tensors = entry.place.tensors if isinstance(entry.place, Matrix) else [entry.place]

@@ -11,7 +11,7 @@ from edgespec.bundle.tensors import Floats, Tensor
 from edgespec.errors import ExportError
 from edgespec.tree import TOP_K
 from edgespec_export.heads.builder import HeadBuilder
-from edgespec_export.heads.fit import check_vocabulary
+from edgespec_export.heads.fit import MOST_PADDING, check_vocabulary
 from edgespec_export.parts import Size
 
 EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -138,7 +138,7 @@ def _target_ids(head: HeadBuilder, name: str) -> torch.Tensor | None:
             return None
         offsets = torch.zeros(rows, dtype=torch.int64)
     ids = offsets.long() + torch.arange(len(offsets))
-    most = checkpoint.settings.count("vocab_size", size)
+    most = checkpoint.settings.count("vocab_size", size + MOST_PADDING)
     is_map = not offsets.is_floating_point() and len(ids.unique()) == len(ids)
     if not is_map or ids.min() < 0 or ids.max() >= most or (ids < size).sum() < TOP_K:
         raise ExportError(

@@ -8,6 +8,7 @@ from edgespec_export.heads.adapter import adapter, is_adapter
 from edgespec_export.heads.builder import HeadBuilder
 from edgespec_export.heads.checkpoint import HeadCheckpoint
 from edgespec_export.heads.fit import check_fit
+from edgespec_export.heads.layer_config import layer_config
 from edgespec_export.heads.method import Method, Statement
 
 _USUAL_EXIT = 3
@@ -30,7 +31,9 @@ def read(checkpoint: HeadCheckpoint, target: Target) -> Statement:
 
 def build(head: HeadBuilder, reading: Reading) -> Design:
     assert reading.taps
-    programs, base = {}, reading.rope_base
+    # As stated, each adapter has its own.
+    is_stated = reading.rope_base == layer_config(head.checkpoint.settings).rope_base
+    programs, base = {}, None if is_stated else reading.rope_base
     for index, (prefix, names) in enumerate(_PROGRAMS.items()):
         tap, column = reading.taps[index], index * head.target.hidden_size
         programs |= adapter(head, prefix, names, tap=tap, column=column, rope_base=base)
