@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import edgespec
+from edgespec import head_import
 from edgespec.bench.questions import read_questions
 from edgespec.device import records
 from edgespec.native import binding
@@ -22,8 +23,10 @@ from edgespec.opening import open_bundle, open_tokenizer
 from edgespec.server.settings import read_settings
 from edgespec.storage.paths import cache_home
 from edgespec.tree import TOP_K, Predictions, Tree
+from tests.support import heads
 from tests.support.checkpoints import edit_manifest
 from tests.support.graphs import VOCAB_SIZE, RandomModel
+from tests.support.marks import exhaustive_only
 from tests.support.targets import REPOSITORY
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -89,6 +92,47 @@ def test_a_bundle_whose_checksums_hide_the_damage(name, rounds, tmp_path):
         answer(bundle)
 
     assert refusals(bundle / name, (bundle / name).read_bytes(), rounds, use) > 0
+
+
+@pytest.mark.parametrize(
+    ("method", "name"),
+    [
+        ("eagle3", "manifest.json"),
+        ("dspark", "manifest.json"),
+        ("kangaroo", "manifest.json"),
+        *(exhaustive_only(method, "weights.bin") for method in ("eagle3", "dspark", "kangaroo")),
+        *(exhaustive_only(method, "manifest.json") for method in ("eagle", "medusa")),
+    ],
+)
+def test_a_draft_head_never_changes_the_answer(method, name, bundle, rounds, tmp_path):
+    head = heads.random_head(tmp_path / "head", method, bundle, vocabulary=99)
+    expected, whole, outcomes = answer(bundle), (head / name).read_bytes(), set()
+    for data in mutations(whole, rounds):
+        (head / name).write_bytes(data)
+        files = {name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}}
+        with contextlib.suppress(ValueError, RecursionError):
+            edit_manifest(head, **{"files": files} if name == "weights.bin" else {})
+        try:
+            drafter = "dflash" if method == "dspark" else method
+            assert answer(bundle, draft_head=head, drafter=drafter) == expected
+            outcomes.add("worked")
+        except edgespec.EdgespecError:
+            outcomes.add("refused")
+    assert outcomes == {"worked", "refused"}
+
+
+@pytest.mark.parametrize(
+    "method", ["eagle3", *map(exhaustive_only, ["eagle", "medusa", "dflash", "dspark", "kangaroo"])]
+)
+def test_a_draft_heads_config(method, bundle, rounds, tmp_path, monkeypatch):
+    monkeypatch.setattr(head_import, "_SCORED_TOKENS", 1)
+    folder = heads.random_checkpoint(tmp_path / "source", method, bundle, vocabulary=99)
+    path = folder / "config.json"
+
+    def use():
+        head_import.import_head(str(folder), bundle, tmp_path / "head", trusted=True)
+
+    assert refusals(path, path.read_bytes(), rounds // 2, use) > 0
 
 
 def test_a_damaged_cache_never_changes_the_answer(rounds):

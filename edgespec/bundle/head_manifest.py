@@ -1,4 +1,4 @@
-"""A draft head's manifest.json. docs/bundle-format.md lists the keys."""
+"""A draft head's manifest.json. docs/draft-heads.md lists the keys."""
 
 import dataclasses
 from dataclasses import dataclass

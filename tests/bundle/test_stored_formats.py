@@ -26,6 +26,18 @@ def test_bundle_format_2():
     assert result.token_ids == [58, 185, 173, 126, 185, 345]
 
 
+def test_head_format_1():
+    with contextlib.ExitStack() as closing:
+        model = open_model(DATA / "bundle-v1", LoadOptions(draft_head=DATA / "head-v1"))
+        target = closing.enter_context(contextlib.closing(model.backend))
+        head = model.open_head(closing)
+        target.prefill([5, 6, 7], 3, None, head.place(3))
+        target.keep(range(3))
+        head.commit(range(3), [6, 7, 8])
+        guesses = [head.guess([-1], [8]), head.guess([0], [9])]
+    assert [each.ids[0, :3].tolist() for each in guesses] == [[155, 353, 269], [89, 163, 148]]
+
+
 def test_record_format_1():
     (record,), unreadable = read_records(DATA / "runs-v1.jsonl")
     assert (record.model, record.weights, record.new_tokens, unreadable) == ("v1", "int4", 6, 0)
