@@ -7,10 +7,9 @@ import string
 from pathlib import Path
 
 import edgespec
-from edgespec.priming.dialogues import DIALOGUES
+from edgespec.priming.dialogues import DIALOGUES, PATTERNS
 
-_PATTERNS = Path(__file__).with_name("dialogue_patterns.json")
-# Questions dealt from each of that file's sets.
+# Questions dealt from each set of patterns.
 _COUNTS = 560, 1060
 _ANSWER_TOKENS = 120
 # Greedy answers repeat themselves, and so would teach fewer contexts.
@@ -18,7 +17,7 @@ _TEMPERATURE = 0.5
 
 
 def questions() -> list[str]:
-    sets = zip(json.loads(_PATTERNS.read_bytes()), _COUNTS, strict=True)
+    sets = zip(json.loads(PATTERNS.read_bytes()), _COUNTS, strict=True)
     return list(dict.fromkeys(q for choices, count in sets for q in _dealt(choices, count)))
 
 

@@ -16,10 +16,11 @@ from edgespec.bundle.reader import bundle_id
 from edgespec.export_cache import export_stamp
 from edgespec.storage.cache_lock import is_locked
 
-Kind = Literal["export", "build", "tuning", "leftover"]
+Kind = Literal["export", "build", "tuning", "training", "leftover"]
 
 _ID = re.compile(r"[0-9a-f]{20}")
 _BUILD = re.compile(rf"(weights|{'|'.join(BACKENDS)})-.+")
+_TRAINING = re.compile(r"training-(own|[0-9a-f]{12})")
 # A Hub id, or a file's name with a digest of its place.
 _EXPORT = re.compile(r".+--.+|.+-[0-9a-f]{12}")
 _LEFTOVER = re.compile(r"\..+\.(partial|earlier|json\.\d+)|\.selftest-\w+")
@@ -110,6 +111,8 @@ def _builds(folder: Path, is_bundle_gone: bool) -> Iterator[Part]:
     for path in _children(folder):
         if path.name == TUNING_FILE:
             yield _part("tuning", path)
+        elif _TRAINING.fullmatch(path.name):
+            yield _part("training", path, "its bundle is gone" if is_bundle_gone else None)
         elif _BUILD.fullmatch(path.name):
             # A file here is the note of a build that failed.
             is_sound = path.is_file() or is_usable(path)

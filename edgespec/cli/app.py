@@ -19,6 +19,7 @@ from edgespec.cli.selftest import selftest
 from edgespec.cli.serve import serve
 from edgespec.cli.service import service
 from edgespec.cli.stats import stats
+from edgespec.cli.train import train
 from edgespec.cli.tune import tune
 from edgespec.cli.warm import warm
 from edgespec.errors import OptionError
@@ -33,7 +34,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(info, export, build, tune, run, serve, kit),
+    *(info, export, train, build, tune, run, serve, kit),
     *(bench, warm, datastore, doctor, selftest, stats),
 ):
     app.command()(command)

@@ -95,6 +95,7 @@ def _holds(entry: Entry) -> str:
         *["export"] * ("export" in kinds),
         *(backends or ["packed weights" if builds else "failed build"] * ("build" in kinds)),
         *["tuning"] * ("tuning" in kinds),
+        *["training data"] * ("training" in kinds),
         *["unfinished files"] * ("leftover" in kinds),
     ]
     return ", ".join(words)

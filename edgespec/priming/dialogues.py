@@ -17,6 +17,8 @@ from edgespec.tree import TOP_K, Predictions
 
 #: `python -m benchmarks.write_dialogues` writes it.
 DIALOGUES = Path(__file__).with_name("dialogues.jsonl")
+#: What its questions are made from.
+PATTERNS = Path(__file__).with_name("dialogue_patterns.json")
 
 # With a tokenizer that splits English finely, the table would otherwise outgrow 20 MB.
 _MOST_ANSWER_TOKENS = 170_000

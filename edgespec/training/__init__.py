@@ -1,0 +1,1 @@
+"""The side of `edgespec train` that runs the target. The side with torch is the exporter's."""

@@ -1,0 +1,64 @@
+"""The processes that train together: one, or those of `accelerate launch`."""
+
+import ctypes
+import datetime
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list, reduce
+
+T = TypeVar("T")
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Team:
+    def __init__(self, patience_s: float, threads: int) -> None:
+        """The others may have to wait for `patience_s` while one makes the data."""
+        self._state = PartialState(timeout=datetime.timedelta(seconds=patience_s))
+        torch.set_num_threads(threads)
+        _keep_freed_memory()
+        self.device: torch.device = self._state.device
+        self.size: int = self._state.num_processes
+        self.rank: int = self._state.process_index
+        self.leads: bool = self._state.is_main_process
+        self.is_first_on_machine: bool = self._state.is_local_main_process
+        self.on_gpu = self.device.type == "cuda"
+        #: Of the products. Where bfloat16 is emulated, it is far slower than float32.
+        self.dtype = torch.bfloat16 if self._has_bfloat16() else torch.float32
+
+    def _has_bfloat16(self) -> bool:
+        if self.on_gpu:
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        return bool(torch.cpu._is_avx512_bf16_supported())
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
+    def free_gpu_bytes(self) -> int:
+        return int(torch.cuda.mem_get_info(self.device)[0])
+
+    def wait(self) -> None:
+        self._state.wait_for_everyone()
+
+    def leaders(self, value: T) -> T:
+        """The leader's value, for everyone."""
+        shared: T = broadcast_object_list([value])[0]
+        return shared
+
+    def average_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
+        if self.size > 1:
+            means = reduce([parameter.grad for parameter in parameters], "mean")
+            for parameter, mean in zip(parameters, means, strict=True):
+                parameter.grad = mean
+
+    def disband(self) -> None:
+        self._state.destroy_process_group()
+
+
+def _keep_freed_memory() -> None:
+    """glibc would return each large tensor to the kernel, and fault the next one in again."""
+    for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+        ctypes.CDLL(None).mallopt(setting, 1 << 30)
