@@ -14,6 +14,7 @@ import torch
 from edgespec import ExportError, head_import
 from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.reading import Reading
+from edgespec.heads.agreement import Agreement
 from edgespec.load_options import LoadOptions
 from edgespec.opening import open_model
 from edgespec.tree import TOP_K, Tree
@@ -60,13 +61,18 @@ def target(request, target_of):
     return target_of(getattr(request, "param", "llama"))
 
 
-on_both_targets = pytest.mark.parametrize("target", ["llama", "granite"], indirect=True)
+on_both_targets = pytest.mark.parametrize(
+    "target", [exhaustive_only("llama"), "granite"], indirect=True
+)
 
 
 @pytest.fixture(autouse=True)
-def _quickly(monkeypatch):
-    monkeypatch.setattr(head_import, "_SCORED_TOKENS", 1)
-    monkeypatch.setattr(head_import, "_TOKENS_PER_ANSWER", 1)
+def _without_trials(monkeypatch):
+    """They would build each head a second time. test_import.py has them."""
+    nothing = Agreement(np.zeros(0, bool), None, 0.0)
+    monkeypatch.setattr(
+        head_import, "_trials", lambda *_: contextlib.nullcontext(lambda _: nothing)
+    )
     with torch.no_grad():
         yield
 
@@ -169,7 +175,11 @@ SWITCHES = [
 
 @pytest.mark.parametrize(
     ("target", "switches"),
-    [*(("llama", each) for each in SWITCHES), ("granite", SWITCHES[0]), ("granite", SWITCHES[3])],
+    [
+        *(("llama", each) for each in SWITCHES),
+        exhaustive_only("granite", SWITCHES[0]),
+        ("granite", SWITCHES[3]),
+    ],
     indirect=["target"],
     ids=str,
 )
@@ -226,7 +236,7 @@ def test_eagle3_in_other_layouts(make, target, fields, taps, layout):
     "wrong",
     [
         Reading(taps=(1, 5, 8)),
-        Reading(taps=(3, 7, 10)),
+        exhaustive_only(Reading(taps=(3, 7, 10))),
         Reading(norm_output=True),
         Reading(rope_base=10_000.0),
     ],
@@ -405,7 +415,8 @@ REFERENCES = [
 @pytest.mark.parametrize(
     ("target", "method", "options"),
     [
-        *(("llama", *each) for each in REFERENCES),
+        *(("llama", *each) for each in REFERENCES[1::2]),
+        *(exhaustive_only("llama", *each) for each in REFERENCES[::2]),
         *(("granite", *each) for each in REFERENCES[::2]),
         *(exhaustive_only("granite", *each) for each in REFERENCES[1::2]),
     ],
@@ -458,7 +469,9 @@ def test_cats_in_a_folder_for_each_adapter(make, target, tmp_path):
     assert_matches(tmp_path / "both", target, reference.cats, **options)
 
 
-@pytest.mark.parametrize(("weights", "most"), [("fp16", 0.02), ("int8", 0.2), ("int4", 2.0)])
+@pytest.mark.parametrize(
+    ("weights", "most"), [exhaustive_only("fp16", 0.02), ("int8", 0.2), ("int4", 2.0)]
+)
 def test_rounding_keeps_a_head_near_its_oracle(make, target, weights, most):
     folder = make("eagle3")
     head = imported(folder, target, weights=weights)

@@ -129,7 +129,7 @@ def _two_adapters(name: str, folder: Folder) -> HeadCheckpoint:
     if (folder.path / ADAPTER_CONFIG).exists():
         raise ExportError(f"{name} is a LoRA adapter and no draft head; leave out --for.")
     folder.fetch([f"{each}/{CONFIG}" for names in ADAPTER_FOLDERS.values() for each in names])
-    settings, tensors = {}, {}
+    settings, tensors = dict[str, Settings](), dict[str, torch.Tensor]()
     for role, names in ADAPTER_FOLDERS.items():
         found = next((each for each in names if (folder.path / each / CONFIG).exists()), None)
         if found is None:

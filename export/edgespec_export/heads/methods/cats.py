@@ -1,6 +1,7 @@
 """CATS: two of Kangaroo's adapters, one that drafts and a deeper one that corrects the draft."""
 
 from edgespec.bundle.head_manifest import Design
+from edgespec.bundle.program import Program
 from edgespec.bundle.reading import Reading
 from edgespec.bundle.target import Target
 from edgespec_export.heads import tables
@@ -33,7 +34,7 @@ def build(head: HeadBuilder, reading: Reading) -> Design:
     assert reading.taps
     # As stated, each adapter has its own.
     is_stated = reading.rope_base == layer_config(head.checkpoint.settings).rope_base
-    programs, base = {}, None if is_stated else reading.rope_base
+    programs, base = dict[str, Program](), None if is_stated else reading.rope_base
     for index, (prefix, names) in enumerate(_PROGRAMS.items()):
         tap, column = reading.taps[index], index * head.target.hidden_size
         programs |= adapter(head, prefix, names, tap=tap, column=column, rope_base=base)
