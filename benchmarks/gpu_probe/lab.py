@@ -54,7 +54,7 @@ class Lab(CudaBuilder):
             return dict(sorted(zip(names, pool.map(compiled, names), strict=True)))
 
     def write(self, graph: Graph, folder: Path) -> None:
-        plan = plan_of(graph)
+        plan = plan_of(graph, self._target_plan)
         plan.write(folder)
         cubins = self.cubins(kernels_of(plan, self.gpu, self.tunings_for(plan)))
         (folder / "kernels.json").write_text(compiler.cubins_to_json(cubins))

@@ -254,7 +254,9 @@ class CpuModel:
         self._library = _library()
         self._state_width: int = target._state_width if target else state_width
         sizes = _ints([threads, context, cache_bits, dense_experts, state_width])
-        lent = (_LentCaches * len(caches))(*((owner._open_handle(), n) for owner, n in caches))
+        lent = (_LentCaches * len(caches))(
+            *(_LentCaches(owner._open_handle(), n) for owner, n in caches)
+        )
         self._library.es_cpu_create(
             _CpuOptions(isa.encode(), *sizes),
             plan,
@@ -285,6 +287,8 @@ class CpuModel:
     ) -> Predictions:
         if len(states.sources) not in (0, len(tokens)):
             raise ValueError("every row needs one hidden state")
+        if states.destination == ABSENT:
+            raise ValueError("a row lies outside the hidden states")
         if parents is not None and len(parents) != len(tokens):
             raise ValueError("every row needs one parent")
         if not 0 <= first_logit_row <= len(tokens):

@@ -109,7 +109,7 @@ def _operators(
         model.add_norm(scale=0.5, residual=model.newest)
         return model.finish()
 
-    def attention(folder: Path, **options: int) -> RandomModel:
+    def attention(folder: Path, options: dict[str, int]) -> RandomModel:
         model = start(folder, shape.qkv_width)
         model.add_tree_attention(shape.heads, shape.kv_heads, shape.head_dim, True, **options)
         return end(model, attended)
@@ -145,7 +145,12 @@ def _operators(
             ("TreeAttention with a window", {"window": _WINDOW}),
             ("TreeAttention of a block", {"window": 2 * _WINDOW, "bidirectional": True}),
         ]:
-            yield name, sizes, functools.partial(attention, **options), 2 * KV_BLOCK_TOKENS - 5
+            yield (
+                name,
+                sizes,
+                functools.partial(attention, options=options),
+                2 * KV_BLOCK_TOKENS - 5,
+            )
 
 
 def _expert_layers(shape: Shape) -> list[tuple[int, ExpertShape]]:

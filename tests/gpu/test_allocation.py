@@ -99,8 +99,8 @@ def test_thor_tries_what_its_memory_could_hold(emulator, monkeypatch, caplog):
     monkeypatch.setattr(host, "available_memory", lambda: 50_000_000)
     emulator["capability"] = 110
     with device_of(emulator, integrated=True) as device:
-        build._require_memory(device, SIZE, 8)
+        build._require_memory(device, 100_000_000, 8)
         assert "only 50 MB is available. Thor does not count" in caplog.text
         assert "drop_caches" in caplog.text
         with pytest.raises(TooLittleMemoryError, match="only 50 MB is available; close"):
-            build._require_memory(device, host.total_memory(), 8)
+            build._require_memory(device, host.total_memory() + 1, 8)

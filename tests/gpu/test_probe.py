@@ -20,6 +20,8 @@ from benchmarks.gpu_probe.torch_operators import Int4Product
 from edgespec.backends.cuda import packing
 from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.memory import KERNELS_OF_EVERY_MODEL
+from edgespec.selftest.checks import all_checks
+from edgespec.selftest.shapes import SHAPES
 from tests.support import kernel_variants
 from tests.support.targets import REPOSITORY
 
@@ -274,3 +276,10 @@ def test_it_installs_from_the_wheels_without_a_network(emulator, tmp_path):
     assert sorted(built["wheels"]) == sorted(path.name for path in (tmp_path / "wheels").iterdir())
     assert {name for name in stages if stages[name]["status"] != "passed"} <= {"rival", "tools"}
     assert stages["rival"]["skipped"] == {"PyTorch": "it is not installed"}
+
+
+def test_the_correctness_stage_can_run_draft_heads(session):
+    """A rehearsal stops before that check."""
+    lab = Lab(session.settings)
+    check = next(c for c in all_checks(lab, SHAPES["tiny"]) if c.operator == "Input and Tap")
+    assert check.run(lab.work).problem is None

@@ -3,16 +3,19 @@
 import contextlib
 import ctypes
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from edgespec.backends.builder import Sharing
-from edgespec.backends.cuda import arguments, build
+from edgespec.backends.cuda import arguments, build, compiler
 from edgespec.backends.cuda.chooser import chooser_scratch_bytes
 from edgespec.backends.cuda.device import Device
-from edgespec.backends.cuda.memory import PREDICTIONS_AT
+from edgespec.backends.cuda.memory import PREDICTIONS_AT, kernels_of
 from edgespec.backends.cuda.packing import plan_of
+from edgespec.backends.cuda.tuning import StepTuning, Tuning
+from edgespec.backends.cuda.tuning_file import Tuned
 from edgespec.backends.plan import PACKED_FILE
 from edgespec.backends.tensorrt.engine_graph import engine_graph
 from edgespec.bundle.graph import NO_TAPS, Taps
@@ -132,6 +135,22 @@ def test_the_memory_check_asks_for_what_is_allocated(
         beside = tapped.with_sharing(Sharing(target, ((target, 1),)))
         with open_in_just_enough(beside, like_kangaroo(tmp_path / "head", model)) as program:
             assert program.verify(TREE).ids.shape == (4, 8)
+
+
+@on_cuda
+def test_a_head_needs_no_kernel_of_its_targets_tuning(builder, model, tmp_path):
+    gpu, default = builder.gpu, Tuning.default(builder.gpu, has_experts=False)
+    tuning = replace(default.with_step(8, StepTuning(stages=2, warp_tiles=2)), spin_s=0.001)
+    kernels = kernels_of(plan_of(model.graph), gpu, [tuning])
+    cubins = compiler.compile_kernels(kernels, gpu.architecture)
+    tuned = builder.with_tuning(Tuned(tuning, 1, cubins, "label")).with_taps(TAPS)
+    head = RandomProgram(tmp_path / "head", model).add_input(0, HIDDEN)
+    head.bits = 16
+    head.add_mlp(20)
+    with contextlib.closing(model.open(tuned, 100)) as target:
+        program = head.finish().open(tuned.with_sharing(Sharing(target)), 100)
+        assert (target.tuning, program.tuning) == (tuning, replace(default, spin_s=0.001))
+        assert program.verify(TREE).ids.shape == (4, 8)
 
 
 @on_cuda

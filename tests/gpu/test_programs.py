@@ -212,7 +212,7 @@ def test_bad_state_rows_are_refused_in_the_same_words(opened, model, tmp_path):
         (outside, lambda: program.verify(tree, states=StateRows([0, STATE_ROWS]))),
         (outside, lambda: program.verify(tree, states=StateRows([-2, 0]))),
         (outside, lambda: target.verify(tree, states=StateRows(destination=STATE_ROWS - 1))),
-        (outside, lambda: target.prefill([1], 0, states=StateRows(destination=-2))),
+        (outside, lambda: target.prefill([1], 0, states=StateRows(destination=-1))),
         (outside, lambda: program.read_states(STATE_ROWS, 1)),
         (outside, lambda: program.read_states(-1, 1)),
         (outside, lambda: program.read_states(1, -1)),

@@ -77,7 +77,7 @@ def _a_record_survives_serialising(trt):
 
     places = {"input": ValueRecord(0, 512), "frequencies": VectorRecord(2**33, 128)}
     op = Record.of(TreeAttention("x", "y", 4, 2, 64, 0.1, frequencies=None), 1, places)
-    fields = Plugin(op, 16).clone().get_fields_to_serialize()
+    fields = Plugin(op, 16, 45).clone().get_fields_to_serialize()
     gc.collect()
     restored = CREATORS["TreeAttention"].create_plugin("a", fields, trt.TensorRTPhase.RUNTIME)
     stored = {field.name: int(field.data[0]) for field in restored.get_fields_to_serialize()}

@@ -103,7 +103,7 @@ class CudaBuilder(Builder):
     def require_memory(self, graph: Graph, weight_bytes: int, context: int) -> None:
         sizes = self._sizes(self._with_own_taps(plan_of(graph, self._target_plan)), context)
         with contextlib.closing(self._device()) as device, device.current():
-            _require_memory(device, weight_bytes, sizes, context)
+            _require_memory(device, weight_bytes + _bytes_besides_weights(sizes), context)
 
     def write(self, graph: Graph, folder: Path) -> None:
         plan = plan_of(graph, self._target_plan)
@@ -138,7 +138,9 @@ class CudaBuilder(Builder):
         )
         try:
             with device.current():
-                _require_memory(device, files.size(PACKED_FILE), sizes, context)
+                _require_memory(
+                    device, files.size(PACKED_FILE) + _bytes_besides_weights(sizes), context
+                )
                 for kernel in sorted(cubins.keys() - device.kernels):
                     device.load_kernel(kernel, cubins[kernel].symbol, cubins[kernel].image)
                 memory = ModelMemory(
@@ -194,9 +196,12 @@ def gpu_footprint(plan: Plan, packed_bytes: int, gpu: driver.Gpu, context: int) 
     return Footprint(packed_bytes, kv_cache, sizes.total_bytes - kv_cache + _WORKING_BYTES)
 
 
-def _require_memory(device: Device, weight_bytes: int, sizes: MemoryPlan, context: int) -> None:
+def _bytes_besides_weights(sizes: MemoryPlan) -> int:
     working = _WORKING_BYTES if sizes.duties.chooses_tokens else _PROGRAM_WORKING_BYTES
-    needed = weight_bytes + sizes.total_bytes + working
+    return sizes.total_bytes + working
+
+
+def _require_memory(device: Device, needed: int, context: int) -> None:
     purpose = f"The weights and a context of {context} tokens"
     # On a Jetson, CUDA counts the page cache as used.
     if device.gpu.integrated:
