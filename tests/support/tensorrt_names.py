@@ -81,7 +81,7 @@ def _a_record_survives_serialising(trt):
     gc.collect()
     restored = CREATORS["TreeAttention"].create_plugin("a", fields, trt.TensorRTPhase.RUNTIME)
     stored = {field.name: int(field.data[0]) for field in restored.get_fields_to_serialize()}
-    return stored == tensors.to_fields(op, 16)
+    return stored == tensors.to_fields(op, 16, 45)
 
 
 if __name__ == "__main__":
