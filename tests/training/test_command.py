@@ -22,6 +22,7 @@ from edgespec.training import plan
 from edgespec.training.locks import holding
 from edgespec.training.texts import read_texts
 from edgespec_export import training
+from edgespec_export.training import methods
 from edgespec_export.training.optimiser import Optimiser
 from tests.support.commands import EDGESPEC, assert_one_sentence, in_process
 from tests.support.training import LAYERS
@@ -48,8 +49,9 @@ def agreement(done):
     return [float(share) / 100 for share in re.findall(r"([\d.]+)%", line)]
 
 
-def test_a_head_learns_a_rule(train, ruled, tmp_path):
-    done = train(minutes=2.5)
+def test_a_head_learns_a_rule(train, ruled, tmp_path, monkeypatch):
+    monkeypatch.setitem(methods.BATCH_ROWS, False, 256)
+    done = train(minutes=2)
     assert min(agreement(done)) > 0.9
     assert "% done; held-out agreement: token 1" in done.stderr
     assert re.search(r"from [\d.]+ to [\d.]+ tokens/s", done.stdout)

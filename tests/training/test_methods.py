@@ -20,7 +20,7 @@ from edgespec_export.training.batches import Packer
 from edgespec_export.training.methods import choose_vocabulary, make_head
 from edgespec_export.training.optimiser import Optimiser
 from edgespec_export.training.saving import save_checkpoint
-from tests.support import checkpoints, sharing
+from tests.support import checkpoints, head_oracles, sharing
 from tests.support.marks import exhaustive_only
 
 CPU = torch.device("cpu")
@@ -40,7 +40,7 @@ def target(request, tmp_path_factory):
         model = checkpoints.random_model(request.param, num_hidden_layers=8)
         export_bundle(str(checkpoints.save(tmp_path_factory.mktemp("deep"), model)), output, "fp32")
 
-    path = sharing.run_folder(tmp_path_factory) / f"deep-{request.param}"
+    path = sharing.run_folder(tmp_path_factory) / f"trainee-{request.param}"
     return Target(Bundle(sharing.made_once(path, make)))
 
 
@@ -89,6 +89,25 @@ def test_the_imported_head_guesses_as_the_trained_one(method, target, tmp_path):
             close = pytest.approx(found.probabilities[0], rel=0.05)
             assert expected[found.ids[0].tolist()].numpy() == close, guess.name
             assert expected.topk(8).values.numpy() == close, guess.name
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.exhaustive
+def test_speculators_reads_an_eagle3_checkpoint_as_it_was_trained(target, tmp_path):
+    head, batch = random_head("eagle3", target, tmp_path)
+    save_checkpoint(tmp_path / "checkpoint", head)
+    package = head_oracles.library("speculators")
+    package.SpeculatorModelConfig.from_pretrained(tmp_path / "checkpoint")
+    model = checkpoints.random_model(target.bundle.manifest.source.family, num_hidden_layers=8)
+    oracle = head_oracles.speculators_model(tmp_path / "checkpoint", model)
+    tokens, root = TEXTS[1].tokens, 13
+    row = len(TEXTS[0].answer) + root - TEXTS[1].prompt_tokens
+    with torch.no_grad():
+        for guess in head(batch):
+            drafted = tokens[root + 1 : root + 1 + guess.depth]
+            expected = head_oracles.speculators_eagle3(oracle, model)(tokens[: root + 1], drafted)
+            found = head.logits(guess.states[row + guess.depth])
+            torch.testing.assert_close(found, expected - expected.mean(), rtol=0, atol=0.02)
 
 
 @pytest.mark.parametrize("method", ["eagle3", "medusa", "kangaroo", "cats"])

@@ -72,7 +72,7 @@ class Head(torch.nn.Module):  # type: ignore[misc]
         raise NotImplementedError
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        return self.state_dict() | {"lm_head.weight": self.frozen.rows, "d2t": self.d2t}
+        return {**self.state_dict(), "lm_head.weight": self.frozen.rows, "d2t": self.d2t}
 
     @property
     def d2t(self) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list, reduce
+from accelerate.utils import broadcast_object_list, reduce, send_to_device
 
 T = TypeVar("T")
 
@@ -17,7 +17,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 class Team:
     def __init__(self, patience_s: float, threads: int) -> None:
         """The others may have to wait for `patience_s` while one makes the data."""
-        self._state = PartialState(timeout=datetime.timedelta(seconds=patience_s))
+        timeout = datetime.timedelta(seconds=patience_s)
+        self._state = PartialState(cpu=not torch.cuda.is_available(), timeout=timeout)
         torch.set_num_threads(threads)
         _keep_freed_memory()
         self.device: torch.device = self._state.device
@@ -44,8 +45,8 @@ class Team:
         self._state.wait_for_everyone()
 
     def leaders(self, value: T) -> T:
-        """The leader's value, for everyone."""
-        shared: T = broadcast_object_list([value])[0]
+        """The leader's value, for everyone. Tensors would otherwise land on the leader's GPU."""
+        shared: T = broadcast_object_list([send_to_device(value, "cpu")])[0]
         return shared
 
     def average_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
