@@ -10,7 +10,13 @@ from edgespec.device.pacing import check_max_celsius
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.merged import MergedRacer
-from edgespec.drafters.select import DEFAULT_DRAFTER, DRAFTERS, drafter_class, readers_of
+from edgespec.drafters.select import (
+    DEFAULT_DRAFTER,
+    DRAFTERS,
+    drafter_class,
+    drafters_for,
+    readers_of,
+)
 from edgespec.errors import OptionError
 from edgespec.ranges import check_integer
 from edgespec.storage.paths import cache_home
@@ -49,6 +55,8 @@ class LoadOptions:
     prefix_cache_mb: int | str = 0
     max_celsius: float | None = None
     record: bool = True
+    #: Whether cached builds are made again.
+    rebuild: bool = False
     #: The folder of exports and builds.
     cache: Path = field(default_factory=cache_home)
 
@@ -80,14 +88,23 @@ class LoadOptions:
     def has_reader_of(self, file: str) -> bool:
         if _is_custom(self.chosen_drafter) and file == "drafter_state":
             return True
-        return any(name in readers_of(file) for name in self.named_drafters())
+        return any(name in readers_of(file) for name in self._named_drafters())
 
-    def named_drafters(self) -> list[DrafterChoice]:
+    def _named_drafters(self) -> list[DrafterChoice]:
         return [d for d in (self.chosen_drafter, *self.other_drafters) if not _is_custom(d)]
+
+    def check_head_method(self, method: str) -> None:
+        usable = drafters_for(method)
+        for name in self._named_drafters():
+            if name in readers_of("draft_head") and name not in usable:
+                raise OptionError(
+                    f"The drafter {name} cannot use {self.draft_head}, whose method is {method}; "
+                    f"choose from {', '.join(usable)}."
+                )
 
     def _check_drafters(self) -> None:
         """Each drafter must have what it needs, and each file a drafter that reads it."""
-        for name in self.named_drafters():
+        for name in self._named_drafters():
             for file in drafter_class(name).needs:
                 if not getattr(self, file):
                     raise OptionError(f"The drafter {name} needs {_LACKING[file]}.")
@@ -95,6 +112,7 @@ class LoadOptions:
             if getattr(self, file) and not self.has_reader_of(file):
                 # The others read a file only together with another.
                 readers = [n for n in readers_of(file) if set(DRAFTERS[n].needs) <= {file}]
+                readers = [n for n in readers if not DRAFTERS[n].head_methods]
                 raise OptionError(
                     f"--{file.replace('_', '-')} would not be used; leave it out, or choose "
                     f"{' or '.join(readers)} as the drafter."

@@ -16,7 +16,7 @@ from edgespec.device.host import process_memory
 from edgespec.drafters import stored
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.draft_model import ModelWithCache
-from edgespec.drafters.select import Resources, drafters_for, make_drafter, readers_of
+from edgespec.drafters.select import Resources, make_drafter, readers_of
 from edgespec.errors import BundleError, OptionError
 from edgespec.load_options import DrafterChoice, LoadOptions, Location
 from edgespec.model import Model
@@ -56,7 +56,6 @@ class ModelFactory:
                 draft_model = self._open_draft_model(small, programs) if small else None
             with self._counted_as("draft_head"):
                 self._head = target.open_head(programs) if target.open_head else None
-            self._check_head()
             self._closing.push(programs.pop_all())
         self.resources = Resources(vocab_size, datastore, draft_model, prior, self._head)
 
@@ -132,15 +131,6 @@ class ModelFactory:
             return ChanceTreeSizer(self.row_costs(), follows_times=follows_times)
         costs = {n: cost for n, cost in self.row_costs().items() if n >= drafter.least_rows}
         return MeasuredTreeSizer(costs) if costs else TreeSizer(drafter.least_rows)
-
-    def _check_head(self) -> None:
-        usable = drafters_for(self._head.method) if self._head else []
-        for name in self._options.named_drafters():
-            if self._head and name in readers_of("draft_head") and name not in usable:
-                raise OptionError(
-                    f"The drafter {name} cannot use {self._options.draft_head}, whose method is "
-                    f"{self._head.method}; choose from {', '.join(usable)}."
-                )
 
     def _open_draft_model(
         self, location: Location, closing: contextlib.ExitStack

@@ -57,6 +57,7 @@ def open_model(
     """
     if options.draft_head and not head:
         head = HeadBundle(user_path(options.draft_head), cache=options.cache)
+        options.check_head_method(head.manifest.design.method)
     builder = choose_builder(options.backend, resolve_threads(options.threads))
     builder.dense_experts = options.dense_experts
     opened = open_bundle(bundle, options.cache)
@@ -73,9 +74,13 @@ def open_model(
     elif taps:
         builder = builder.with_taps(taps_of(manifest, taps))
     release_free_memory()
-    engine = open_backend(builder, opened, context=context)
+    engine = open_backend(builder, opened, context=context, rebuild=options.rebuild)
     read_prior = functools.partial(open_prior, opened)
-    its_head = functools.partial(open_head, head, opened, builder, engine) if head else None
+    its_head = (
+        functools.partial(open_head, head, opened, builder, engine, rebuild=options.rebuild)
+        if head
+        else None
+    )
     return LoadedModel(
         manifest, tokenizer, encoder, template is not None, builder, engine, read_prior, its_head
     )

@@ -45,6 +45,13 @@ class Footprint:
     kv_cache: int
     working: int
 
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(
+            self.weights + other.weights,
+            self.kv_cache + other.kv_cache,
+            self.working + other.working,
+        )
+
 
 @dataclass(frozen=True)
 class Sharing:

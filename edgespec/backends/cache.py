@@ -59,7 +59,9 @@ def open_backend(
         return with_fallback(builder, lambda one: _Cache(one, source).open(context, rebuild))
 
 
-def open_program(builder: Builder, bundle: Bundle, head: HeadBundle, name: str) -> Backend:
+def open_program(
+    builder: Builder, bundle: Bundle, head: HeadBundle, name: str, *, rebuild: bool = False
+) -> Backend:
     """One of a draft head's, whose builds lie with its target's. The caches must be empty."""
     assert builder.sharing
     context = builder.sharing.target.context
@@ -73,7 +75,7 @@ def open_program(builder: Builder, bundle: Bundle, head: HeadBundle, name: str) 
         context,
     )
     with using_cache(bundle.cache):
-        return with_fallback(builder, lambda one: _Cache(one, source).open(context, False))
+        return with_fallback(builder, lambda one: _Cache(one, source).open(context, rebuild))
 
 
 def is_usable(folder: Path) -> bool:
@@ -161,7 +163,8 @@ class _Cache:
         if isinstance(failure, dict) and failure.get("key") == self._builder.key:
             raise BackendError(
                 f"{str(failure.get('reason')).rstrip('.')} (this is remembered from an earlier "
-                "start; `edgespec build BUNDLE --force` or `service install` tries again)."
+                "start; `edgespec build BUNDLE --force`, with any --draft-head, or `service "
+                "install` tries again)."
             )
 
     def _make(self, context: int, repack: bool) -> BuildFiles:

@@ -112,7 +112,8 @@ def _builds(folder: Path, is_bundle_gone: bool) -> Iterator[Part]:
         if path.name == TUNING_FILE:
             yield _part("tuning", path)
         elif _TRAINING.fullmatch(path.name):
-            yield _part("training", path, "its bundle is gone" if is_bundle_gone else None)
+            # Never stale: it took hours, and serves the bundle wherever that has moved.
+            yield _part("training", path)
         elif _BUILD.fullmatch(path.name):
             # A file here is the note of a build that failed.
             is_sound = path.is_file() or is_usable(path)

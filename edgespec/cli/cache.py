@@ -89,11 +89,13 @@ def _title(entry: Entry) -> str:
 def _holds(entry: Entry) -> str:
     """Packed weights belong to the builds beside them, so they are named only without one."""
     builds = [p.path.name for p in entry.parts if p.kind == "build" and p.path.suffix != ".json"]
-    backends = [name for name in builds if not name.startswith("weights-")]
+    backends = [name for name in builds if not name.startswith("weights-") and "-head-" not in name]
+    heads = len({name.split("-head-")[1].partition("-")[0] for name in builds if "-head-" in name})
     kinds = {part.kind for part in entry.parts}
     words = [
         *["export"] * ("export" in kinds),
         *(backends or ["packed weights" if builds else "failed build"] * ("build" in kinds)),
+        *[f"{heads} draft head{'s' * (heads > 1)}"] * bool(heads),
         *["tuning"] * ("tuning" in kinds),
         *["training data"] * ("training" in kinds),
         *["unfinished files"] * ("leftover" in kinds),

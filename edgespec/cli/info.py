@@ -5,11 +5,13 @@ from typing import Annotated
 import typer
 
 from edgespec import export_cache
+from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import (
     AdapterFlag,
     BitsFlag,
     ContextFlag,
+    DraftHeadFlag,
     LongContextFlag,
     RevisionFlag,
     StoredWeightsFlag,
@@ -35,6 +37,7 @@ def info(
     revision: RevisionFlag = None,
     long_context: LongContextFlag = False,
     context: ContextFlag = None,
+    draft_head: DraftHeadFlag = None,
     board: Annotated[
         str | None, typer.Option(metavar="B", help=f"Only this Jetson: {', '.join(JETSONS)}.")
     ] = None,
@@ -51,6 +54,8 @@ def info(
     path = user_path(model)
     options = {"bits": bits, "adapter": adapter, "revision": revision, "long_context": long_context}
     if export_cache.is_repository(model) or export_cache.is_exportable(path):
+        if draft_head:
+            raise OptionError(f"A draft head is sized with a bundle; export {model} first.")
         outline = export_cache.outline(model, weights, **options)
         report = report_on(outline, context, jetson)
     else:
@@ -61,7 +66,8 @@ def info(
                     f"{model} is a bundle, which --{flag.replace('_', '-')} cannot change; "
                     f"omit it, or give the model itself, {bundle.manifest.source.model}."
                 )
-        report = report_on_bundle(bundle, context, jetson)
+        head = HeadBundle(user_path(draft_head), reads_weights=False) if draft_head else None
+        report = report_on_bundle(bundle, context, jetson, head)
     fields = dataclasses.asdict(report)
     memory = fields.pop("memory")
     emit(json.dumps(memory | fields) if as_json else as_text(report))

@@ -137,7 +137,8 @@ class Decoder:
     def _reuse(self, wanted: list[int], caller: Caller) -> int:
         head, held, self.cached = self._head, self.cached, []
         if head and held:
-            head.catch_up()
+            if self.prefixes.bytes or self._holder == caller.name:
+                head.catch_up()
             held = held[: head.length]
         reused = self.prefixes.switch(held, self._holder, wanted, caller)
         if head:

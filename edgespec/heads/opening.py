@@ -31,6 +31,8 @@ def open_head(
     builder: Builder,
     target: Backend,
     closing: contextlib.ExitStack,
+    *,
+    rebuild: bool = False,
 ) -> DraftHead:
     """`target` has the head's taps, and its cache is emptied. `closing` gets the programs."""
     design, programs = files.manifest.design, dict[str, Backend]()
@@ -42,7 +44,7 @@ def open_head(
             caches.append((programs[program.cache_of], count))
         beside = builder.with_sharing(Sharing(target, tuple(caches)))
         try:
-            programs[name] = open_program(beside, bundle, files, name)
+            programs[name] = open_program(beside, bundle, files, name, rebuild=rebuild)
         except ValueError as error:
             raise files.damaged(MANIFEST_FILE, first_line(error)) from error
         closing.callback(programs[name].close)

@@ -15,8 +15,10 @@ from pathlib import Path
 
 from edgespec.backends.check import CHECK_CONTEXT
 from edgespec.backends.select import GPU_BACKENDS, choose_builder, require_tunable
+from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.manifest import MANIFEST_FILE, WEIGHTS_FILE
 from edgespec.bundle.reader import Bundle, bundle_id
+from edgespec.drafters.select import readers_of
 from edgespec.errors import OptionError, SetupError, TooLittleMemoryError, import_extra
 from edgespec.load_options import LoadOptions
 from edgespec.opening import resolve_context
@@ -27,6 +29,7 @@ from edgespec.service.release import Release, head_within
 from edgespec.service.systemctl import Systemd
 from edgespec.service.unit import HIDDEN, as_drop_in, unit_text, with_next_config, with_usual_config
 from edgespec.storage.atomic import replacing_file, replacing_folder
+from edgespec.storage.paths import user_path
 from edgespec.storage.text import read_text
 from edgespec.tuner.run import Progress, tune_bundle, tuning_path
 
@@ -115,7 +118,16 @@ class Installer:
         previous = self._layout.installed().previous
         if previous is None:
             raise SetupError("No earlier bundle is kept; install the one that you want.")
-        return self.install(self._layout.bundles / previous, python=python)
+        source, config = self._layout.bundles / previous, self._layout.config
+        table = read_toml(config) if config.exists() else {}
+        if table.get("drafter") in readers_of("draft_head") and not (
+            head_within(source) or "draft_head" in table
+        ):
+            raise SetupError(
+                f"The earlier bundle has no draft head for the drafter {table['drafter']}; remove "
+                f"that line from {config}, and roll back again."
+            )
+        return self.install(source, python=python)
 
     def uninstall(self, *, purge: bool) -> None:
         layout = self._layout
@@ -315,6 +327,9 @@ def service_settings(config: Path, draft_head: Path | None = None) -> Settings:
                 f"{config}: {key} is {value!r}; give the service an absolute path, outside "
                 f"{', '.join(HIDDEN)}."
             )
+    if draft_head:
+        method = HeadBundle(user_path(draft_head), reads_weights=False).manifest.design.method
+        settings.load_options().check_head_method(method)
     return settings
 
 

@@ -26,7 +26,7 @@ def service_status(root: Path | None) -> dict[str, object]:
         "enabled": layout.enabled.is_symlink(),
         "model": model(bundles.bundle),
         "bundle": bundles.bundle,
-        "draft_head": bool(head_within(layout.bundles / bundles.bundle))
+        "has_own_draft_head": bool(head_within(layout.bundles / bundles.bundle))
         if bundles.bundle
         else None,
         "previous_model": model(bundles.previous),

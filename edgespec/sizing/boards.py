@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from edgespec.backends.builder import Footprint
 from edgespec.backends.cuda.build import gpu_footprint
 from edgespec.backends.cuda.driver import Gpu
 from edgespec.backends.cuda.kv_cache import kv_cache_bytes
@@ -13,6 +14,7 @@ from edgespec.bundle.ops import Head, SparseExperts
 from edgespec.device.board import JETSONS, Jetson
 from edgespec.errors import OptionError
 from edgespec.selftest.timing import weight_bytes_per_step
+from edgespec.sizing.head import NO_HEAD
 from edgespec.sizing.memory import Memory, peak_memory
 
 #: About what an idle JetPack holds.
@@ -41,7 +43,10 @@ def named_jetson(name: str) -> Jetson:
 
 
 class GpuEstimate:
-    def __init__(self, graph: Graph, context: int, prior_bytes: int) -> None:
+    def __init__(
+        self, graph: Graph, context: int, prior_bytes: int, head: Footprint = NO_HEAD
+    ) -> None:
+        self._head = head
         self._graph, self._context, self._prior_bytes = graph, context, prior_bytes
         self._plan, self._packed_bytes = plan_and_size_of(graph)
         #: The weights that a greedy step of one row reads.
@@ -49,7 +54,9 @@ class GpuEstimate:
 
     def memory(self, gpu: Gpu) -> Memory:
         footprint = gpu_footprint(self._plan, self._packed_bytes, gpu, self._context)
-        return peak_memory(footprint, self._graph.vocab_size, self._prior_bytes, on_gpu=True)
+        return peak_memory(
+            footprint + self._head, self._graph.vocab_size, self._prior_bytes, on_gpu=True
+        )
 
     def fit(self, jetson: Jetson, is_this_machine: bool) -> BoardFit:
         plan, needed = self._plan, self.memory(Gpu.of(jetson)).memory_bytes

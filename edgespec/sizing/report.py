@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from edgespec.backends.cpu.build import cpu_footprint
 from edgespec.backends.cuda.build import CudaBuilder
 from edgespec.backends.select import choose_builder
+from edgespec.bundle.head_bundle import HeadBundle, target_record
 from edgespec.bundle.manifest import PRIOR_FILE, Sizes, Source
 from edgespec.bundle.outline import Outline
 from edgespec.bundle.reader import Bundle
 from edgespec.device.board import JETSONS, Jetson, find_jetson
 from edgespec.device.system_files import system_root
 from edgespec.errors import BackendError
-from edgespec.opening import resolve_context
+from edgespec.opening import open_tokenizer, resolve_context
 from edgespec.sizing.boards import BoardFit, GpuEstimate
 from edgespec.sizing.contents import Contents, Format, formats_of
+from edgespec.sizing.head import NO_HEAD, head_footprint
 from edgespec.sizing.memory import Memory, peak_memory
 
 logger = logging.getLogger(__name__)
@@ -38,23 +40,32 @@ class Report:
     bundle: Contents | None
 
 
-def report_on_bundle(bundle: Bundle, context: int | None, board: Jetson | None) -> Report:
+def report_on_bundle(
+    bundle: Bundle, context: int | None, board: Jetson | None, head: HeadBundle | None = None
+) -> Report:
     manifest = bundle.manifest
+    if head:
+        head.check_is_for(target_record(manifest, open_tokenizer(bundle).fingerprint))
     outline = Outline(manifest.source, manifest.weights, manifest.sizes, bundle.read_graph())
-    return report_on(outline, context, board, Contents.of(manifest))
+    return report_on(outline, context, board, Contents.of(manifest), head)
 
 
 def report_on(
-    outline: Outline, context: int | None, board: Jetson | None, contents: Contents | None = None
+    outline: Outline,
+    context: int | None,
+    board: Jetson | None,
+    contents: Contents | None = None,
+    head: HeadBundle | None = None,
 ) -> Report:
     """Without a `board`, for every one."""
     graph, context = outline.graph, resolve_context(context, outline)
     prior_bytes = contents.files.get(PRIOR_FILE, 0) if contents else _PRIOR_BYTES
-    on_gpu, at_hand = GpuEstimate(graph, context, prior_bytes), find_jetson(system_root())
+    added = head_footprint(head, graph, context) if head else NO_HEAD
+    on_gpu, at_hand = GpuEstimate(graph, context, prior_bytes, added), find_jetson(system_root())
     if builder := _gpu_builder():
         memory = on_gpu.memory(builder.gpu)
     else:
-        footprint = cpu_footprint(graph, context)
+        footprint = cpu_footprint(graph, context) + added
         memory = peak_memory(footprint, graph.vocab_size, prior_bytes, on_gpu=False)
     return Report(
         source=outline.source,

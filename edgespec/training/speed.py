@@ -1,5 +1,6 @@
 """Decoding with a new head against the default without one, on this machine."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,8 +8,10 @@ from pathlib import Path
 from time import monotonic
 
 from edgespec.decoding.results import Result
+from edgespec.drafters.merged import MergedRacer
+from edgespec.drafters.select import DEFAULT_DRAFTER
 from edgespec.load_options import LoadOptions
-from edgespec.loading import load_with
+from edgespec.loading import open_factory
 
 _ANSWER_TOKENS, _WARM_UP_TOKENS = 128, 16
 
@@ -32,17 +35,19 @@ def compare_speed(
     """None if no answer was long enough to time. The two take turns to go first."""
     if not prompts:
         return None
-    with (
-        load_with(bundle, options) as without_head,
-        load_with(bundle, dataclasses.replace(options, draft_head=head)) as with_head,
-    ):
+    with contextlib.closing(
+        open_factory(bundle, dataclasses.replace(options, draft_head=head))
+    ) as factory:
         results: tuple[list[Result], list[Result]] = [], []
-        sides = list(zip((without_head, with_head), results, strict=True))
+        models = (factory.model(name, None) for name in (DEFAULT_DRAFTER, MergedRacer.name))
+        sides = list(zip(models, results, strict=True))
         for model, _ in sides:
             model.generate([0], raw=True, max_tokens=_WARM_UP_TOKENS, temperature=0)
         end = monotonic() + seconds
         for prompt in prompts:
             for model, own in sides:
+                # Both use one copy of the model, and so one KV cache.
+                model.forget_cache()
                 own.append(
                     model.generate(prompt, raw=True, max_tokens=_ANSWER_TOKENS, temperature=0)
                 )

@@ -257,3 +257,31 @@ def test_the_service_switches_a_bundle_and_its_head_together(target, bundle, hea
     assert served_head() is None
     installer.roll_back()
     assert served_head() == with_head
+
+
+def test_a_configured_drafter_must_suit_the_installed_head(target, head_of, tmp_path):
+    layout, config = Layout(tmp_path / "root"), tmp_path / "edgespec.toml"
+    installer = Installer(layout, None)
+    installer.install(target)
+    config.write_text('drafter = "medusa"\n')
+    with pytest.raises(edgespec.OptionError, match="method is eagle3"):
+        installer.install(target, config, draft_head=head_of("eagle3"))
+    installer.install(target, config, draft_head=head_of("medusa"))
+    with pytest.raises(edgespec.EdgespecError, match="remove that line"):
+        installer.roll_back()
+
+
+def test_build_info_and_cache_know_of_heads(target, head_of, fresh_home, command):
+    flags = "--draft-head", head_of("cats")
+    assert command("build", target, *flags).returncode == 0
+    built = {path: path.stat().st_mtime_ns for path in fresh_home.rglob("*-head-*/packed.bin")}
+    assert command("build", target, *flags, "--force").returncode == 0
+    assert [path.stat().st_mtime_ns > before for path, before in built.items()] == [True] * 4
+    listed = command("cache", "list").stdout
+    assert "1 draft head" in listed
+    assert "-head-" not in listed
+    alone, both = (json.loads(command("info", target, "--json", *f).stdout) for f in ((), flags))
+    added = (head_of("cats") / "weights.bin").stat().st_size
+    assert both["weights_bytes"] == alone["weights_bytes"] + added
+    assert both["kv_cache_bytes"] == alone["kv_cache_bytes"] * (LAYERS + 2) / LAYERS
+    assert both["boards"][0]["memory_bytes"] > alone["boards"][0]["memory_bytes"] + added

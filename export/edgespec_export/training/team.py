@@ -2,6 +2,7 @@
 
 import ctypes
 import datetime
+import gc
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, reduce, send_to_device
 
 T = TypeVar("T")
+from edgespec.device.host import release_free_memory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -57,6 +59,10 @@ class Team:
 
     def disband(self) -> None:
         self._state.destroy_process_group()
+        # The bundle runs next, and a Jetson has one memory for both.
+        gc.collect()
+        torch.cuda.empty_cache()
+        release_free_memory()
 
 
 def _keep_freed_memory() -> None:
