@@ -20,7 +20,10 @@ MOST_BYTES = 60_000_000
 # (59 MB) do not fit, so the machine must have them. PyTorch for CUDA brings NVRTC.
 BUILD_TOOLS = ("scikit_build_core", "packaging", "pathspec", "ninja")
 # Ours only where the system has none: its own suit its driver and its PyTorch.
-LIBRARIES = ("numpy", "psutil", "tokenizers", "cuda_bindings", "cuda_pathfinder")
+LIBRARIES = (
+    *("boltons", "msgspec", "numpy", "platformdirs", "psutil", "tokenizers"),
+    *("cuda_bindings", "cuda_pathfinder"),
+)
 _GLIBC_MINORS = range(17, 29)
 
 

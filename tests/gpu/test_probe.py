@@ -1,7 +1,9 @@
 """The probe's stages, rehearsed on the emulator. No speed is asserted."""
 
+import importlib.metadata
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -241,6 +243,15 @@ def test_a_tool_that_watches_nothing_never_passes(session, install_tool, says, f
     assert all(check["problem"] for check in session.results["checks"])
     assert len(problems(session)) == failed
     assert set(session.results["skipped"]) == skipped
+
+
+def test_the_wheels_hold_each_of_our_dependencies_that_the_stages_import():
+    stages = ", ".join(["as_orin", "correctness", "inventory", "limits", "speed", "tools", "tuner"])
+    script = f"import sys; from benchmarks.gpu_probe import {stages}; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True)
+    required = [line for line in importlib.metadata.requires("edgespec") if "extra ==" not in line]
+    ours = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in required}
+    assert {"numpy"} < ours & set(imported.split()) <= set(wheels.LIBRARIES)
 
 
 def python_for_the_wheels():
