@@ -10,8 +10,9 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, reduce, send_to_device
 
-T = TypeVar("T")
 from edgespec.device.host import release_free_memory
+
+T = TypeVar("T")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
