@@ -4,11 +4,13 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 
 from edgespec.bench.questions import Question
+from edgespec.bundle.head_manifest import HeadManifest
+from edgespec.bundle.manifest import MANIFEST_FILE
 from edgespec.bundle.replacing import check_replaceable
 from edgespec.bundle.target import Target
 from edgespec.device.host import require_memory
@@ -16,6 +18,7 @@ from edgespec.errors import ResourceError, TooLittleMemoryError
 from edgespec.head_import import import_head
 from edgespec.load_options import LoadOptions
 from edgespec.opening import open_bundle, resolve_threads
+from edgespec.storage.atomic import replacing_file
 from edgespec.storage.cache_lock import using_cache
 from edgespec.storage.disk import format_bytes
 from edgespec.training.data_set import DataSet, Progress, unseen_prompts
@@ -82,7 +85,7 @@ def train(
         team.disband()
         if outcome is None:
             return None
-        import_head(
+        manifest = import_head(
             str(checkpoint),
             bundle.path,
             order.output,
@@ -90,6 +93,7 @@ def train(
             trusted=True,
             threads=options.threads,
         )
+        _record_agreement(order.output, manifest, outcome)
         # Only now, so that a failed import does not cost the training.
         state.unlink()
     return Trained(outcome, checkpoint, unseen_prompts(texts), bundle.path, budget)
@@ -98,6 +102,13 @@ def train(
 def measure(order: Order, trained: Trained) -> Comparison | None:
     seconds = trained.budget.measuring
     return compare_speed(trained.bundle, order.output, trained.prompts, seconds, order.options)
+
+
+def _record_agreement(head: Path, manifest: HeadManifest, outcome: Outcome) -> None:
+    """The import measures on dialogues that the head was trained on."""
+    held_out = replace(manifest, agreement=next(iter(outcome.agreement.values())))
+    with replacing_file(head / MANIFEST_FILE) as file:
+        file.write(held_out.to_json().encode())
 
 
 def _require_writable(output: Path) -> None:

@@ -53,6 +53,8 @@ def test_a_head_learns_a_rule(train, ruled, tmp_path, monkeypatch):
     monkeypatch.setitem(methods.BATCH_ROWS, False, 256)
     done = train(minutes=2)
     assert min(agreement(done)) > 0.9
+    manifest = json.loads((tmp_path / "head" / "manifest.json").read_text())
+    assert manifest["agreement"] == pytest.approx(agreement(done)[0], abs=0.0005)
     assert "% done; held-out agreement: token 1" in done.stderr
     assert re.search(r"from [\d.]+ to [\d.]+ tokens/s", done.stdout)
     checkpoint = Path(re.search("checkpoint is in (.+)", done.stdout)[1])
