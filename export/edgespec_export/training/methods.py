@@ -71,8 +71,8 @@ def head_bytes(method: str, target: Target, on_gpu: bool) -> tuple[int, int]:
         stored = sum(tensor.numel() for tensor in head.tensors().values())
     # Weights, gradients, momenta and casts; the target's two tables; what four steps keep per row.
     floats = 5 * weights + 2 * (shape.vocab_size + size) * shape.hidden
-    # Batches differ in size, which leaves the heap about four times as large as one needs.
-    floats += 4 * BATCH_ROWS[on_gpu] * 4 * (2 * size + 4 * shape.mlp + 32 * shape.hidden)
+    # Batches differ in size, which leaves the heap about six times as large as one needs.
+    floats += 6 * BATCH_ROWS[on_gpu] * 4 * (2 * size + 4 * shape.mlp + 32 * shape.hidden)
     # A saved state and the one that replaces it, the checkpoint, and the head.
     return 4 * floats, 4 * (4 * weights + 2 * stored)
 
