@@ -42,22 +42,17 @@ class ChanceTreeSizer(TreeSizer):
         self._mean_tokens, self._mean_cost = 1.2, 1.0
         #: In steps of one row. A draft head makes it count.
         self._mean_drafting = 0.0
-        self._step_seconds = 0.0
+        self._row_seconds = 0.0
 
     @property
-    def price(self) -> float | None:
-        return self._yield / self._step_seconds if self._step_seconds else None
-
-    @property
-    def _yield(self) -> float:
-        """Tokens in the time of a step of one row."""
-        return self._mean_tokens / (self._mean_cost + self._mean_drafting)
+    def step_seconds(self) -> float | None:
+        return self._row_seconds * (self._mean_cost + self._mean_drafting) or None
 
     def rows_to_verify(self, draft: Tree) -> Tree:
         if draft.chances is None:
             return draft
         expected = list(itertools.accumulate(draft.chances))
-        price = self._yield
+        price = self._mean_tokens / (self._mean_cost + self._mean_drafting)
         sizes = SIZES[: SIZES.index(_padded(len(draft))) + 1]
         gains = [expected[min(n, len(draft)) - 1] - price * self.costs[n] for n in sizes]
         best = gains.index(max(gains))
@@ -95,7 +90,7 @@ class ChanceTreeSizer(TreeSizer):
             n: 1 + slope * max(cost / base - 1, _LEAST_ROW_COST * (n - 1))
             for n, cost in self.costs.items()
         } | {1: 1.0}
-        self._step_seconds = self._level = self._level * base
+        self._row_seconds = self._level = self._level * base
         drafting = min(drafting_s / self._level, _MOST_DRAFTING)
         self._mean_drafting += _YIELD_RATE * (drafting - self._mean_drafting)
         # More rows never cost less, which also carries the news to sizes that are not in use.

@@ -55,7 +55,7 @@ class GrammarDrafter(Drafter):
         self._ahead = count = len(forced)
         if count + 1 >= budget:
             return Tree.chain([self._root, *forced][:budget])
-        self._inner.price = self.price
+        self._inner.step_seconds = self.step_seconds
         guesses = self._inner.draft(budget - count)
         check_draft(guesses, [self._root, *forced][-1], budget - count, self._constraint.vocab_size)
         try:

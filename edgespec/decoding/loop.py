@@ -45,7 +45,7 @@ class Decoder:
         """Adds one or more tokens to the current answer."""
         self.current = None
         known = len(generation.history)
-        budget, self.drafter.price = self.sizer.rows_to_draft(), self.sizer.price
+        budget, self.drafter.step_seconds = self.sizer.rows_to_draft(), self.sizer.step_seconds
         start = time.perf_counter()
         draft = self.drafter.draft(budget)
         check_draft(draft, generation.history[-1], budget, self.backend.vocab_size)

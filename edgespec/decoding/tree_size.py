@@ -24,8 +24,8 @@ class TreeSizer:
         self._rows = rows
 
     @property
-    def price(self) -> float | None:
-        """Tokens per second of late, if it follows times."""
+    def step_seconds(self) -> float | None:
+        """Of a recent step with its drafting, if it follows times."""
         return None
 
     def begin(self) -> None:

@@ -32,9 +32,9 @@ class Drafter(ABC):
     most_rows = MAX_TREE_ROWS
     #: How the target chooses its tokens. It is set before each `begin`.
     sampling = Sampling()
-    #: What a second of drafting costs, in tokens. It is set before each `draft`, and is None where
-    #: drafts must not depend on times.
-    price: float | None = None
+    #: How long a step has taken of late. It is set before each `draft`, and is None where drafts
+    #: must not depend on times.
+    step_seconds: float | None = None
     #: For one that reads a draft head: the methods of those that it can use. Empty is any.
     head_methods: tuple[str, ...] = ()
 

@@ -13,7 +13,9 @@ struct Runtime {
       : pool(threads),
         state_width(width),
         target_weights(weights),
-        states(sizeof(float) * ES_STATE_ROWS * width) {}
+        states(sizeof(float) * ES_STATE_ROWS * width) {
+    states.prefer_huge_pages();
+  }
 
   float* state_rows(int start, int count) const {
     require(start >= 0 && count >= 0 && start <= ES_STATE_ROWS - count,
@@ -24,7 +26,7 @@ struct Runtime {
   ThreadPool pool;
   const int state_width;
   const Bytes target_weights;
-  const Pages states;
+  Pages states;
 };
 
 // One model's keys and values, [KV block][layer][head], so that a short context touches few pages.

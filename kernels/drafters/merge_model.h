@@ -38,7 +38,7 @@ class MergeModel {
   const std::vector<Entry>& estimate(const Evidence& evidence, const Guesses& guesses);
   // Must follow `estimate`. Also learns what the head's guesses were worth.
   void learn(int32_t winner, float importance);
-  // The tokens that guesses have added below such a row, where it was reached.
+  // The right children that guesses have added below such a row, where it was reached.
   float gain(int depth, float best_alone) const;
 
   OnlineWeights<kWeights> weights;

@@ -214,7 +214,7 @@ ES_API int es_adaptive_merge_with_head(EsAdaptive* drafter, const float* weights
 ES_API int es_adaptive_merging_weights(EsAdaptive* drafter, float* weights);
 
 // Up to ES_TOP_K rows of the last draft, less than `levels` deep, for which a head could guess
-// next; with the tokens that this is expected to add, most first. A parent is the number of a row
+// next; with the right children that this should add, most first. A parent is the number of a row
 // that has guesses, or -1 for the root's.
 ES_API int es_adaptive_frontier(EsAdaptive* drafter, int32_t levels, int32_t* parents,
                                 int32_t* tokens, float* gains, int32_t* count);

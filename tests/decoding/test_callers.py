@@ -13,6 +13,7 @@ from edgespec.decoding.speculators import MOST_REMEMBERED_CALLERS
 from edgespec.drafters.pld import PromptLookup
 from edgespec.drafters.select import readers_of
 from tests.support import checkpoints
+from tests.support.heads import random_head
 
 END = 0
 GUESSES = ["9", "4", "48", "483", "48319"]
@@ -85,8 +86,10 @@ def test_callers_keep_their_own_prompts_and_get_the_plain_answers(bundle):
 
 
 @pytest.mark.parametrize("drafter", readers_of("drafter_state"))
-def test_a_drafter_remembers_only_its_own_callers_text(bundle, drafter):
-    model = edgespec.load(bundle, drafter=drafter, tree_size=16)
+def test_a_drafter_remembers_only_its_own_callers_text(bundle, drafter, tmp_path):
+    has_head = drafter in readers_of("draft_head")
+    head = random_head(tmp_path / "head", "eagle", bundle) if has_head else None
+    model = edgespec.load(bundle, drafter=drafter, tree_size=16, draft_head=head)
 
     def steps(caller):
         return model.generate("Why?", max_tokens=40, temperature=0, caller=caller).steps

@@ -139,14 +139,17 @@ import gc, json, sys, numpy as np, psutil
 from edgespec.drafters.select import Resources, make_drafter
 from edgespec.tree import Tree
 from tests.support.drafters import predicting
+from tests.support.guessers import FunctionGuesser
+resources = Resources(5008, draft_head=FunctionGuesser())
 gc.disable()  # it would only slow the test, and could hide cycles
-drafter, random, sizes = make_drafter(sys.argv[1], Resources(5008)), np.random.default_rng(0), []
+drafter, random, sizes = make_drafter(sys.argv[1], resources), np.random.default_rng(0), []
 for request in range(1000):
     tokens = random.integers(5000, size=1000).tolist()
     drafter.begin(tokens[:40])
     drafter.observe(Tree.chain(tokens[39:79]), predicting(tokens[40:80]))
     drafter.extend(tokens[40:])
     drafter.draft(64)
+    resources.draft_head.calls.clear()
     sizes.append(psutil.Process().memory_info().rss)
 print(json.dumps([max(sizes[:300]), max(sizes)]))
 """

@@ -8,6 +8,7 @@ import pytest
 from edgespec.drafters import sam, token_recycling
 from edgespec.drafters.datastore import Datastore
 from edgespec.drafters.draft_model import DraftModel, ModelWithCache
+from edgespec.drafters.growing import fixed_nodes
 from edgespec.drafters.lookahead import Lookahead
 from edgespec.drafters.pia import Pia
 from edgespec.drafters.pld import PromptLookup
@@ -38,8 +39,8 @@ def test_pld_skips_a_short_continuation_and_bytes_that_only_look_alike():
 
 
 def test_token_recycling_fills_its_published_tree():
-    assert len(token_recycling._nodes(token_recycling._SHAPE, 1000)) == 80
-    assert len(token_recycling._nodes(sam._RECYCLING_SHAPE, 1000)) == 60
+    assert len(fixed_nodes(token_recycling._SHAPE, 1000)) == 80
+    assert len(fixed_nodes(sam._RECYCLING_SHAPE, 1000)) == 60
     drafter = TokenRecycling(100)
     assert len(drafted(drafter, [1])) == 1
     drafter.observe(Tree([1, 10, 1], [-1, 0, 0]), predicting([50, 20, 10]))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 import edgespec
+import edgespec_export
 from edgespec.bundle.reader import Bundle
 from edgespec.bundle.reference import run_graph
 from edgespec_export import export_bundle
@@ -310,9 +312,13 @@ def test_the_reported_cost_of_quantisation(checkpoint, bundles):
     assert kl == sorted(kl)
     assert quality["fp32"].top1_agreement == 1 > quality["int4"].top1_agreement
 
-    # The same figure, from the native kernels and other tokens.
-    original = original_logits(transformers.AutoModelForCausalLM.from_pretrained(checkpoint))
-    p, q = (torch.tensor(x).log_softmax(-1) for x in (original, logits_of(bundles["int4"])))
+    # The same figure, from the native kernels and the text after that which export compared.
+    # Random tokens would not do, since int4 is fitted to text.
+    text = (Path(edgespec_export.__file__).parent / "texts/comparison.txt").read_text("utf-8")
+    tokens = checkpoints.encode(text)[quality["int4"].tokens :][:300]
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    both = original_logits(model, tokens), logits_of(bundles["int4"], tokens)
+    p, q = (torch.tensor(x).log_softmax(-1) for x in both)
     assert float((p.exp() * (p - q)).sum(-1).mean()) == pytest.approx(kl[-1], rel=0.3)
 
 

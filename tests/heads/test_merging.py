@@ -19,7 +19,7 @@ REPEATED = NOVEL[:40] * 300
 
 
 class Simulation:
-    """A step takes a second, in which a usual drafter yields about one token."""
+    """A step takes a second."""
 
     def __init__(self, monkeypatch, text, knows, round_seconds):
         self.text, self.knows, self.round_seconds, self.clock = text, knows, round_seconds, 0.0
@@ -34,12 +34,12 @@ class Simulation:
         token = self.text[self.head.history_length + len(path) - 1]
         return ([token, *ids[ids != token][:7]] if self.knows else ids), SHARES
 
-    def run(self, drafter, steps, price=1.0):
+    def run(self, drafter, steps, step_seconds=1.0):
         """Tokens per step."""
         drafter.begin(self.text[:1])
         length = 1
         for _ in range(steps):
-            drafter.price, self.clock = price, self.clock + 1
+            drafter.step_seconds, self.clock = step_seconds, self.clock + 1
             tree = drafter.draft(8)
             check_draft(tree, self.text[length - 1], 8, VOCAB_SIZE)
             # After a wrong token, the target goes another way.
@@ -72,10 +72,10 @@ def test_a_head_that_does_not_pay_rests_but_is_still_probed(
     simulation = Simulation(monkeypatch, text, knows, round_seconds)
     alone = simulation.run(AdaptiveRacer(VOCAB_SIZE), 500)
     drafter = MergedRacer(VOCAB_SIZE, simulation.head)
-    simulation.run(drafter, 400, price=alone)
+    simulation.run(drafter, 400)
     simulation.head.calls.clear()
     simulation.text = text[::-1] if text is NOVEL else text
-    assert simulation.run(drafter, 1000, price=alone) >= 0.99 * alone
+    assert simulation.run(drafter, 1000) >= 0.99 * alone
     assert 0 < round_seconds * len(simulation.head.calls) <= 0.01 * 1000
 
 
@@ -87,24 +87,23 @@ def test_a_resting_head_wakes_when_it_starts_to_pay(monkeypatch):
     assert simulation.run(drafter, 800) > 2
 
 
-def test_without_a_price_the_drafts_do_not_depend_on_times(monkeypatch):
+def test_without_a_steps_time_the_drafts_do_not_depend_on_times(monkeypatch):
     runs = [Simulation(monkeypatch, NOVEL, True, seconds) for seconds in (0.001, 50)]
     for simulation in runs:
         monkeypatch.setattr(merged, "time", simulation)
-        simulation.run(MergedRacer(VOCAB_SIZE, simulation.head), 30, price=None)
+        simulation.run(MergedRacer(VOCAB_SIZE, simulation.head), 30, step_seconds=None)
     assert runs[0].head.calls == runs[1].head.calls != []
 
 
-def test_the_sizers_price_counts_the_time_of_drafting():
-    def price(drafting_s, follows_times=True):
+def test_the_sizer_counts_the_time_of_drafting():
+    def seconds(drafting_s, follows_times=True):
         sizer = ChanceTreeSizer({1: 1.0, 2: 1.1}, follows_times=follows_times)
         for _ in range(400):
             sizer.learn_time(1, 0.01, drafting_s)
-            sizer.learn(None, [1, 2, 3])
-        return sizer.price
+        return sizer.step_seconds
 
-    assert (price(0.0), price(0.005)) == pytest.approx((3 / 0.01, 3 / 0.015), rel=0.01)
-    assert price(0.0, follows_times=False) is None
+    assert (seconds(0.0), seconds(0.005)) == pytest.approx((0.01, 0.015), rel=0.01)
+    assert seconds(0.0, follows_times=False) is None
 
 
 @pytest.mark.parametrize(
