@@ -24,7 +24,8 @@ _UNTIMED_COST = 0.02
 # The share of the time for rounds that seem not to pay, which is how that estimate is corrected.
 _PROBING_SHARE = 0.003
 _PROBES_IN_A_RUN, _MOST_CREDIT = 3, 2.0
-_USUAL_WAITING = 8
+# Tokens since the head last ran. After the second, even weighing a round waits for the next probe.
+_USUAL_WAITING, _LONGEST_WAKEFUL = 8, 48
 _TIME_RATE = 0.05
 # They touch new memory, and take many times as long.
 _COLD_ROUNDS = 3
@@ -65,7 +66,9 @@ class MergedRacer(AdaptiveRacer):
         self._waiting += len(tokens)
 
     def draft(self, budget: int) -> Tree:
-        levels = self._head.levels(self._length) if budget > 1 else 0
+        has_rested = self._waiting > _LONGEST_WAKEFUL and self.step_seconds is not None
+        is_asleep = has_rested and not self._can_probe(self._cost(0))
+        levels = 0 if is_asleep or budget == 1 else self._head.levels(self._length)
         # Two rows are enough to decide on the root's round, which is likely if one has just run.
         is_hasty = levels and self._waiting <= _USUAL_WAITING
         tree = self._native.draft(2 if is_hasty else budget)
@@ -95,11 +98,14 @@ class MergedRacer(AdaptiveRacer):
         profits = list(map(operator.sub, itertools.accumulate(gains), costs))
         if (best := max(profits)) > 0:
             return profits.index(best) + 1
-        # Probes come in runs, to reach a deeper row and a root with nothing to catch up on.
-        wanted = costs[0] * (1 if self._is_probing else _PROBES_IN_A_RUN)
-        self._is_probing = bool(self.step_seconds) and self._credit >= min(wanted, _MOST_CREDIT)
+        self._is_probing = self._can_probe(costs[0])
         self._credit -= costs[0] * self._is_probing
         return int(self._is_probing)
+
+    def _can_probe(self, cost: float) -> bool:
+        """Probes come in runs, to reach a deeper row and a root with nothing to catch up on."""
+        wanted = cost * (1 if self._is_probing else _PROBES_IN_A_RUN)
+        return self.step_seconds is not None and self._credit >= min(wanted, _MOST_CREDIT)
 
     def _cost(self, rows: int) -> float:
         """In steps. A size that has not been timed is taken to cost as the next smaller one."""
