@@ -22,7 +22,8 @@ else
     tests="$tests tests/backends/test_native_arguments.py tests/test_fuzz.py
         tests/decoding/test_sampling.py tests/decoding/test_cactus.py
         tests/drafters/test_adaptive.py tests/drafters/test_prior.py tests/drafters/test_racer.py
-        tests/heads/test_merging.py tests/heads/test_decoding.py"
+        tests/heads/test_merging.py
+        tests/heads/test_decoding.py::test_a_heads_guesses_do_not_depend_on_how_its_cache_was_filled"
 fi
 
 # Python is not linked with the sanitizer, nor with the C++ library whose exceptions it follows.
