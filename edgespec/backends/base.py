@@ -67,7 +67,7 @@ class Backend(ABC):
 
         A `rule` is for the token after the last row.
         """
-        self._last_step = first_logit_row, self._run(tokens, None, first_logit_row, states)
+        self._last_step = first_logit_row, self._run(tokens, None, first_logit_row, states, rule)
         return self._last_step[1]
 
     def verify(
@@ -80,7 +80,7 @@ class Backend(ABC):
         """Runs a tree of up to 64 rows. Plain decoding is a tree of one."""
         self._last_step = (
             first_logit_row,
-            self._run(tree.tokens, tree.parents, first_logit_row, states),
+            self._run(tree.tokens, tree.parents, first_logit_row, states, rule),
         )
         return self._last_step[1]
 
@@ -126,8 +126,9 @@ class Backend(ABC):
         parents: Sequence[int] | None,
         first_logit_row: int,
         states: StateRows,
+        rule: Rule | None,
     ) -> Predictions:
-        """Without `parents`, the rows are a chain."""
+        """Without `parents`, the rows are a chain. A backend may leave the `rule` to `choose`."""
 
     @abstractmethod
     def logits(self, row: int) -> NDArray[np.float32]:

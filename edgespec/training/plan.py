@@ -1,9 +1,9 @@
 """How a training spends its time, and how much text it may come to."""
 
-import time
 from dataclasses import dataclass
 
 from edgespec.backends.base import Backend
+from edgespec.decoding.row_costs import time_step
 from edgespec.tree import Tree
 
 #: For the command's help, which must not wait for torch.
@@ -49,9 +49,5 @@ class Budget:
 def expected_tokens(backend: Backend, seconds: float) -> int:
     """That writing adds to the data set in this time. Leaves the KV cache empty."""
     backend.rewind(0)
-    times = []
-    for _ in range(_TIMED_STEPS):
-        start = time.perf_counter()
-        backend.verify(Tree.chain([0]))
-        times.append(time.perf_counter() - start)
+    times = [time_step(backend, Tree.chain([0])) for _ in range(_TIMED_STEPS)]
     return int(_TOKENS_PER_STEP * seconds / min(times))

@@ -11,6 +11,7 @@ from edgespec.backends.builder import Sharing
 from edgespec.backends.cpu.governor import ThreadGovernor
 from edgespec.backends.plan import Plan
 from edgespec.native import binding
+from edgespec.sampling import Rule
 from edgespec.tree import MAX_TREE_ROWS, Predictions, StateRows
 
 
@@ -112,6 +113,7 @@ class CpuBackend(Backend):
         parents: Sequence[int] | None,
         first_logit_row: int,
         states: StateRows,
+        rule: Rule | None,
     ) -> Predictions:
         # The threads are the target's, and so is the choice of how many.
         if self._target:

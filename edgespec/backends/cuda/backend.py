@@ -20,7 +20,7 @@ from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.cursor import Cursor, check_new_states, check_state_rows
 from edgespec.backends.plan import Plan
 from edgespec.sampling import Rule
-from edgespec.tree import MAX_TREE_ROWS, NO_STATES, TOP_K, Predictions, StateRows, Tree
+from edgespec.tree import MAX_TREE_ROWS, TOP_K, Predictions, StateRows, Tree
 
 
 class GpuBackend(Backend):
@@ -84,29 +84,6 @@ class GpuBackend(Backend):
     def retune(self, tuning: Tuning) -> None:
         """To one that it was opened for. A graph is captured at its first use, and then kept."""
         self.tuning, self.prefill_rows = tuning, tuning.prefill_rows
-
-    def prefill(
-        self,
-        tokens: Sequence[int],
-        first_logit_row: int,
-        rule: Rule | None = None,
-        states: StateRows = NO_STATES,
-    ) -> Predictions:
-        self._last_step = first_logit_row, self._run(tokens, None, first_logit_row, states, rule)
-        return self._last_step[1]
-
-    def verify(
-        self,
-        tree: Tree,
-        rule: Rule | None = None,
-        states: StateRows = NO_STATES,
-        first_logit_row: int = 0,
-    ) -> Predictions:
-        # The device chooses from the root on.
-        rule = None if first_logit_row else rule
-        predictions = self._run(tree.tokens, tree.parents, first_logit_row, states, rule)
-        self._last_step = first_logit_row, predictions
-        return predictions
 
     def chosen(self, row: int) -> int | None:
         return self._chosen.get(row)
@@ -212,8 +189,11 @@ class GpuBackend(Backend):
         parents: Sequence[int] | None,
         first_logit_row: int,
         states: StateRows,
-        rule: Rule | None = None,
+        rule: Rule | None,
     ) -> Predictions:
+        if parents is not None and first_logit_row:
+            # In a tree, the device chooses from the root on.
+            rule = None
         device, chooser, own, rows = self.device, self._chooser, self._own, len(tokens)
         step, path = own.step, own.path
         with device.current():

@@ -15,6 +15,7 @@ from edgespec.backends.onnxruntime.sessions import Sessions
 from edgespec.bundle.graph import Taps
 from edgespec.bundle.ops.forward import Ancestry
 from edgespec.errors import BackendError
+from edgespec.sampling import Rule
 from edgespec.tree import MAX_TREE_ROWS, STATE_ROWS, Predictions, StateRows, Tree
 
 
@@ -121,6 +122,7 @@ class OnnxRuntimeBackend(Backend):
         parents: Sequence[int] | None,
         first_logit_row: int,
         states: StateRows,
+        rule: Rule | None,
     ) -> Predictions:
         sessions = self._open_sessions()
         self._cursor.begin(tokens, parents, first_logit_row, states)
