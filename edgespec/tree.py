@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 MAX_TREE_ROWS = 64
 MAX_CHUNK_ROWS = 512
 TOP_K = 8
-#: Of the buffer of hidden states: for a chunk and a tree of the target's, and for a head's own.
-STATE_ROWS = 768
+#: The buffer of hidden states has rows for a target's chunk and tree, and for a head's own.
+#: From this one on, it holds what the host gives to the target's step.
+FIRST_GIVEN_ROW = 768
+STATE_ROWS = FIRST_GIVEN_ROW + MAX_CHUNK_ROWS
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,19 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.backends.mapped_table import MappedTable
 from edgespec.errors import BackendError
 from edgespec.native import binding
 from edgespec.sampling import Rule, Sampling
-from edgespec.tree import MAX_TREE_ROWS, NO_STATES, Predictions, StateRows, Tree
+from edgespec.tree import (
+    FIRST_GIVEN_ROW,
+    MAX_CHUNK_ROWS,
+    MAX_TREE_ROWS,
+    NO_STATES,
+    Predictions,
+    StateRows,
+    Tree,
+)
 
 # Attention sums each KV block apart, so checks must cross the end of one.
 KV_BLOCK_TOKENS = 128
@@ -49,6 +58,8 @@ class Backend(ABC):
     is_tuned = False
     #: Routed experts, over all layers.
     experts = 0
+    #: Of a MappedEmbed. Each step gives its rows to the plan's Input.
+    table: MappedTable | None = None
     _last_step: tuple[int, Predictions]
 
     @property
@@ -65,8 +76,9 @@ class Backend(ABC):
     ) -> Predictions:
         """Runs a chain of up to 512 rows. Predicts for the rows from `first_logit_row` on.
 
-        A `rule` is for the token after the last row.
+        A `rule` is for the token after the last row. A recurrent model keeps all rows or none.
         """
+        states = self._with_table_rows(tokens, states)
         self._last_step = first_logit_row, self._run(tokens, None, first_logit_row, states, rule)
         return self._last_step[1]
 
@@ -78,11 +90,21 @@ class Backend(ABC):
         first_logit_row: int = 0,
     ) -> Predictions:
         """Runs a tree of up to 64 rows. Plain decoding is a tree of one."""
+        states = self._with_table_rows(tree.tokens, states)
         self._last_step = (
             first_logit_row,
             self._run(tree.tokens, tree.parents, first_logit_row, states, rule),
         )
         return self._last_step[1]
+
+    def _with_table_rows(self, tokens: Sequence[int], states: StateRows) -> StateRows:
+        if self.table is None or not 0 < len(tokens) <= MAX_CHUNK_ROWS:
+            return states
+        looked_up = self.table.rows(tokens)
+        rows = np.zeros((len(tokens), self.read_states(0, 0).shape[1]), np.float32)
+        rows[:, : looked_up.shape[1]] = looked_up
+        self.write_states(FIRST_GIVEN_ROW, rows)
+        return StateRows(range(FIRST_GIVEN_ROW, FIRST_GIVEN_ROW + len(rows)), states.destination)
 
     def chosen(self, row: int) -> int | None:
         """The token after a row, if the last step has already chosen it by its rule."""
@@ -143,8 +165,26 @@ class Backend(ABC):
         """Appends these rows of the last step, root first, to the cache."""
 
     @abstractmethod
-    def rewind(self, length: int) -> None:
-        """Forgets all but the first `length` tokens of the cache."""
+    def rewind(self, length: int) -> int:
+        """Forgets all but the first `length` tokens of the cache. Returns the length it reached.
+
+        A recurrent state cannot be undone. So it reaches 0, unless it is at `length` already.
+        """
+
+    def snapshot_bytes(self) -> int:
+        """Of the recurrent state. 0 if the model has none."""
+        return 0
+
+    def save_snapshot(self, to: NDArray[np.uint8]) -> None:
+        """Copies the recurrent state after the kept tokens. The last step can no longer be kept."""
+        raise NotImplementedError
+
+    def restore_snapshot(self, length: int, saved: NDArray[np.uint8]) -> None:
+        """Puts back the state after `length` tokens, and ends the cache there.
+
+        The KV cache must hold at least those tokens.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def kv_block_bytes(self) -> int:
@@ -156,7 +196,10 @@ class Backend(ABC):
 
     @abstractmethod
     def restore_kv_block(self, length: int, saved: NDArray[np.uint8]) -> None:
-        """Puts back the KV block with the last of `length` tokens, and ends the cache there."""
+        """Puts back the KV block with the last of `length` tokens, and ends the cache there.
+
+        A recurrent model then has no state, until a snapshot is restored or it is rewound.
+        """
 
     @abstractmethod
     def read_states(self, start: int, count: int) -> NDArray[np.float32]:

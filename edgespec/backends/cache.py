@@ -18,6 +18,7 @@ from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles, DamagedBuildError
 from edgespec.backends.builder import Builder, code_digest, with_fallback
 from edgespec.backends.check import CHECK_CONTEXT, check_build, check_program
+from edgespec.backends.mapped_table import MappedTable, with_table_as_input, write_table_place
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.manifest import WEIGHTS_FILE
@@ -130,7 +131,10 @@ class _Cache:
 
     def _open(self, files: BuildFiles, context: int) -> Backend:
         self._builder.forget_pages(self._source.weights)
-        return self._builder.open(files, context)
+        table = MappedTable.of(files, self._source.weights.path)
+        backend = self._builder.open(files, context)
+        backend.table = table
+        return backend
 
     def _open_if_sound(self, context: int) -> Backend | None:
         """An engine that does not load is an error: it is as it was written, and would be again."""
@@ -170,15 +174,19 @@ class _Cache:
     def _make(self, context: int, repack: bool) -> BuildFiles:
         """The build enters the cache only once it has passed its check."""
         builder, source = self._builder, self._source
-        start, graph = time.perf_counter(), source.read_graph()
+        start, stored = time.perf_counter(), source.read_graph()
+        graph = with_table_as_input(stored)
         builder.require_operators(graph)
         builder.require_tools()
-        builder.require_memory(graph, source.weights.path.stat().st_size, context)
+        on_disk = stored.weight_bytes - graph.weight_bytes
+        weight_bytes = source.weights.path.stat().st_size - on_disk
+        builder.require_memory(graph, weight_bytes, context)
         self._remove_builds_of_other_code()
         try:
             with replacing_folder(self._build, _REMEDY) as staging:
                 logger.info("Building for %s, once.", builder.target)
                 builder.write(graph, staging)
+                write_table_place(stored, staging)
                 own, weights = BuildFiles.of(staging), self._packed_weights(graph, repack)
                 with contextlib.closing(self._open(own | weights, source.check_context)) as trial:
                     source.check(trial, builder, graph)
@@ -212,7 +220,7 @@ class _Cache:
                 files.check()
                 return files
         with replacing_folder(self._weights, _REMEDY) as staging:
-            require_disk(staging, self._source.weights.path.stat().st_size, _REMEDY)
+            require_disk(staging, graph.weight_bytes, _REMEDY)
             self._builder.pack(graph, self._source.weights, staging)
             checksums = BuildFiles.of(staging).by_name
             (staging / _DESCRIPTION_FILE).write_text(

@@ -32,6 +32,7 @@ class Cursor:
         has_head: bool,
         is_bidirectional: bool,
         lenders: "Sequence[Cursor]",
+        is_recurrent: bool = False,
     ) -> None:
         """With `lenders`, whose caches it uses, it has their length and cannot change it."""
         for lender in lenders:
@@ -42,6 +43,8 @@ class Cursor:
         self._context: int = context
         self._embedded_ids, self._lenders = embedded_ids, lenders
         self._has_head, self._is_bidirectional = has_head, is_bidirectional
+        self._is_recurrent, self._has_state = is_recurrent, True
+        self._keeps_all_or_none = False
         self._parents: Sequence[int] = ()
         self._with_logits = range(0)
 
@@ -55,6 +58,7 @@ class Cursor:
         """Returns a bit mask per row, of itself and its ancestors; or None for a chain."""
         rows = len(tokens)
         self._end_at(self._lenders[0].length if self._lenders else self.length)
+        self._check_has_state()
         if len(states.sources) not in (0, rows):
             raise ValueError("every row needs one hidden state")
         if parents is not None and len(parents) != rows:
@@ -80,6 +84,7 @@ class Cursor:
         if self._is_bidirectional and not levels == rows <= MAX_TREE_ROWS:
             raise ValueError("bidirectional attention takes a chain of up to 64 rows")
         self._parents = range(-1, rows - 1) if parents is None else tuple(parents)
+        self._keeps_all_or_none = self._is_recurrent and parents is None
         kept = rows if rows <= MAX_TREE_ROWS else _CHAIN_LOGIT_ROWS
         self._with_logits = range(max(first_logit_row, rows - kept), rows)
         return None if levels == rows else masks
@@ -89,13 +94,34 @@ class Cursor:
         for parent, row in zip([-1, *path], path, strict=False):
             if not 0 <= row < len(self._parents) or self._parents[row] != parent:
                 raise ValueError("the path is not one of the last step")
+        if self._keeps_all_or_none and 0 < len(path) < len(self._parents):
+            raise ValueError("a recurrent model keeps all of a chain or none")
         self._end_at(self.length + len(path))
 
-    def rewind(self, length: int) -> None:
+    def rewind(self, length: int) -> int:
+        """Returns the length reached. At 0, a recurrent state must be made zero."""
         self.check_owns_cache()
         if not 0 <= length <= self.length:
             raise ValueError("the cache cannot be rewound to a greater length")
+        is_lost = self._is_recurrent and (length < self.length or not self._has_state)
+        self._end_at(0 if is_lost else length)
+        self._has_state = True
+        return self.length
+
+    def save_snapshot(self) -> None:
+        self._check_has_state()
+        self._end_at(self.length)
+
+    def restore_snapshot(self, length: int) -> None:
+        self.check_owns_cache()
+        if not 0 <= length <= self.length:
+            raise ValueError("the cache does not reach that snapshot")
         self._end_at(length)
+        self._has_state = True
+
+    def _check_has_state(self) -> None:
+        if not self._has_state:
+            raise ValueError("the recurrent state has not been restored")
 
     def check_owns_cache(self) -> None:
         if self._lenders:
@@ -113,6 +139,7 @@ class Cursor:
         if not 1 <= length <= self._context or kv_block * KV_BLOCK_TOKENS > self.length:
             raise ValueError("the cache does not reach that KV block")
         self._end_at(length)
+        self._has_state = not self._is_recurrent
         return kv_block
 
     def drop_logits(self) -> None:

@@ -44,6 +44,10 @@ class Plan:
         return [op for op in self.operators if op.kind is TreeAttention]
 
     @property
+    def is_recurrent(self) -> bool:
+        return any(op.kind.is_recurrent for op in self.operators)
+
+    @property
     def experts(self) -> int:
         """Over all layers."""
         return sum(op.experts for op in self.operators if op.kind is SparseExperts)

@@ -3,7 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 
-from edgespec.bundle.ops import Embed, Head, Operator, Tap
+from edgespec.bundle.ops import (
+    Embed,
+    Head,
+    MappedEmbed,
+    Operator,
+    SharedAttention,
+    Tap,
+    TreeAttention,
+)
 from edgespec.bundle.tensors import Matrix, Tensor, is_borrowed
 
 
@@ -33,6 +41,10 @@ class Graph:
     def weight_bytes(self) -> int:
         """Without those that it borrows."""
         return sum(weight.nbytes for weight in self.weights if not is_borrowed(weight))
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(op.is_recurrent for op in self.operators)
 
     @property
     def layer_starts(self) -> list[int]:
@@ -81,8 +93,8 @@ NO_TAPS = Taps()
 
 
 def layer_starts(kinds: Sequence[type[Operator]]) -> list[int]:
-    """The index of each layer's first operator, which precedes its cache's; then of the Head."""
-    return [*(at - 1 for at, kind in enumerate(kinds) if kind.cache_name), len(kinds) - 1]
+    """The index of each layer's first operator; then of the Head."""
+    return [*(at - 1 for at, kind in enumerate(kinds) if kind.marks_layer), len(kinds) - 1]
 
 
 def check_graph(graph: Graph) -> None:
@@ -90,6 +102,10 @@ def check_graph(graph: Graph) -> None:
     kinds = [type(op) for op in graph.operators]
     if kinds[:1] != [Embed] or kinds[-1] is not Head:
         raise ValueError("it must start with Embed and end with Head")
+    if kinds.count(MappedEmbed) > 1:
+        raise ValueError("it may have only one MappedEmbed")
+    if any(isinstance(op, SharedAttention) and op.past_only for op in graph.operators):
+        raise ValueError("only a draft head has attention that is `past_only`")
     check_shapes(graph)
 
 
@@ -97,7 +113,14 @@ def check_shapes(graph: Graph) -> None:
     if not graph.operators or any(isinstance(op, Head) for op in graph.operators[:-1]):
         raise ValueError("it must have operators, and a Head only as the last")
     widths: dict[str, int] = {}
+    caches: list[tuple[int, int]] = []
     for index, op in enumerate(graph.operators):
         if not op.fits(widths):
             raise ValueError(f"the shapes of operator {index} do not fit")
+        if isinstance(op, TreeAttention):
+            caches.append((op.kv_heads, op.head_dim))
+        elif isinstance(op, SharedAttention) and not op.past_only:
+            source = caches[op.source : op.source + 1]
+            if source != [(op.kv_heads, op.head_dim)]:
+                raise ValueError(f"operator {index} does not fit the cache that it reads")
         widths[op.output] = op.output_width

@@ -76,6 +76,22 @@ class Matrix:
         parts = (tensor.rows(start, count) for tensor in self.tensors)
         return Matrix(self.bits, self.group_size, self.inputs, *parts)
 
+    def dequantise(
+        self,
+        values: NDArray[Any],
+        scales: NDArray[np.float16] | None = None,
+        offsets: NDArray[np.float16] | None = None,
+    ) -> Floats:
+        """From the same rows of each of its tensors."""
+        if self.bits == 4:
+            values = unpack_nibbles(values)
+        groups = values.astype(np.float32, copy=False).reshape(len(values), self.groups, -1)
+        if scales is not None:
+            groups *= scales.astype(np.float32)[..., None]
+        if offsets is not None:
+            groups += offsets.astype(np.float32)[..., None]
+        return groups.reshape(len(values), -1)[:, : self.inputs]
+
     def is_well_formed(self) -> bool:
         if self.bits not in WEIGHT_BITS.values() or self.group_size not in GROUP_SIZES:
             return False
@@ -132,15 +148,7 @@ class WeightFile:
         return flat.reshape(stop - start, *rest)
 
     def dequantise(self, matrix: Matrix, start: int = 0, stop: int | None = None) -> Floats:
-        values = self.read(matrix.values, start, stop)
-        if matrix.bits == 4:
-            values = unpack_nibbles(values)
-        groups = values.astype(np.float32, copy=False).reshape(len(values), matrix.groups, -1)
-        if matrix.scales is not None:
-            groups *= self.read(matrix.scales, start, stop).astype(np.float32)[..., None]
-        if matrix.offsets is not None:
-            groups += self.read(matrix.offsets, start, stop).astype(np.float32)[..., None]
-        return groups.reshape(len(values), -1)[:, : matrix.inputs]
+        return matrix.dequantise(*(self.read(tensor, start, stop) for tensor in matrix.tensors))
 
 
 class WeightWriter:

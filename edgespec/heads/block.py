@@ -11,9 +11,9 @@ from edgespec.bundle.manifest import MANIFEST_FILE
 from edgespec.bundle.ops.base import is_vector
 from edgespec.bundle.tensors import Floats, Matrix, WeightFile
 from edgespec.heads.base import DraftHead
-from edgespec.tree import STATE_ROWS, TOP_K, Predictions, StateRows, Tree
+from edgespec.tree import FIRST_GIVEN_ROW, TOP_K, Predictions, StateRows, Tree
 
-_MASK_STATE = STATE_ROWS - 1
+_MASK_STATE = FIRST_GIVEN_ROW - 1
 # A bias by the previous token is added only to so many of a slot's best logits.
 _SHORTLIST = 64
 

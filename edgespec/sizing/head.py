@@ -6,7 +6,7 @@ from edgespec.backends.cpu.build import cache_bytes_per_token
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.manifest import WEIGHTS_FILE
-from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS, STATE_ROWS
+from edgespec.tree import FIRST_GIVEN_ROW, MAX_CHUNK_ROWS, MAX_TREE_ROWS
 
 NO_HEAD = Footprint(0, 0, 0)
 
@@ -16,7 +16,7 @@ _ROW_BUFFERS = 2
 
 def head_footprint(head: HeadBundle, target: Graph, context: int) -> Footprint:
     design, hidden = head.manifest.design, head.manifest.target.hidden_size
-    floats, token_bytes = STATE_ROWS * (len(design.taps) * hidden + design.spare_width), 0
+    floats, token_bytes = FIRST_GIVEN_ROW * (len(design.taps) * hidden + design.spare_width), 0
     for name, program in design.programs.items():
         graph = head.graph(name, target)
         widest = max(op.output_width for op in graph.operators[:-1])

@@ -13,7 +13,7 @@ extern "C" {
 #define ES_API __attribute__((visibility("default")))
 
 enum { ES_MAX_TREE_ROWS = 64, ES_MAX_CHUNK_ROWS = 512, ES_TOP_K = 8, ES_MAX_EXPERTS = 512 };
-enum { ES_CHAIN_LOGIT_ROWS = 16, ES_STATE_ROWS = 768 };
+enum { ES_CHAIN_LOGIT_ROWS = 16, ES_STATE_ROWS = 1280 };
 enum { ES_OK = 0, ES_INVALID = 1, ES_OUT_OF_MEMORY = 2 };
 
 ES_API const char* es_last_error(void);

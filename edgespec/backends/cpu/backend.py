@@ -65,8 +65,9 @@ class CpuBackend(Backend):
     def keep(self, path: Sequence[int]) -> None:
         self._model.keep(path)
 
-    def rewind(self, length: int) -> None:
+    def rewind(self, length: int) -> int:
         self._model.rewind(length)
+        return length
 
     def kv_block_bytes(self) -> int:
         return self._model.kv_block_bytes()

@@ -108,8 +108,8 @@ class GpuBackend(Backend):
             if len(path) and path[-1] != len(path) - 1:
                 self._own.defer_keep(past, path)
 
-    def rewind(self, length: int) -> None:
-        self._cursor.rewind(length)
+    def rewind(self, length: int) -> int:
+        return self._cursor.rewind(length)
 
     def kv_block_bytes(self) -> int:
         return kv_cache.packed_kv_block_bytes(self.plan)

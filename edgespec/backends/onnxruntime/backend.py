@@ -89,9 +89,9 @@ class OnnxRuntimeBackend(Backend):
             slots = past + np.arange(len(path), dtype=np.int64)
             sessions.move(past + np.array(path, np.int64), slots)
 
-    def rewind(self, length: int) -> None:
+    def rewind(self, length: int) -> int:
         self._open_sessions()
-        self._cursor.rewind(length)
+        return self._cursor.rewind(length)
 
     def kv_block_bytes(self) -> int:
         return self._open_sessions().kv_block_bytes

@@ -19,6 +19,10 @@ class Operator(ABC):
     step_inputs: ClassVar[tuple[str, ...]] = ()
     #: If it keeps something between steps, the `kv` of `past_kv.N`.
     cache_name: ClassVar[str] = ""
+    #: Whether what it keeps is a recurrent state, which cannot be rewound.
+    is_recurrent: ClassVar[bool] = False
+    #: Whether each layer has one, straight after the layer's first operator.
+    marks_layer: ClassVar[bool] = False
     #: The fields that its node holds even at their defaults, in the node's order.
     always_written: ClassVar[tuple[str, ...]] = ()
 

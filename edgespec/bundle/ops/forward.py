@@ -1,5 +1,6 @@
 """What the operators' NumPy definitions share."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,8 @@ from edgespec.tree import NO_STATES, StateRows
 
 _OUTPUTS_AT_A_TIME = 4096
 
+#: Each TreeAttention's keys and values, as [KV heads, rows, head_dim].
+Caches = list[tuple[Floats, Floats]]
 Product = Callable[[Floats, Matrix, WeightFile], Floats]
 #: From a SparseExperts and its router's logits to each row's experts and gates.
 Router = Callable[[Any, WeightFile, Floats], tuple[NDArray[np.bool_], Floats]]
@@ -24,6 +27,17 @@ def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
 
 def silu(x: Floats) -> Floats:
     activated: Floats = x / (1 + np.exp(np.minimum(-x, 80)))
+    return activated
+
+
+def sigmoid(x: Floats) -> Floats:
+    activated: Floats = 1 / (1 + np.exp(np.minimum(-x, 80)))
+    return activated
+
+
+def gelu(x: Floats) -> Floats:
+    """The tanh form."""
+    activated: Floats = x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     return activated
 
 
@@ -47,6 +61,13 @@ class Ancestry:
         return Ancestry(visible)
 
     @property
+    def parents(self) -> list[int]:
+        """-1 for a root."""
+        above = np.tril(self.visible, -1) * np.arange(1, len(self.visible) + 1)
+        parents: list[int] = (above.max(axis=1) - 1).tolist()
+        return parents
+
+    @property
     def positions(self) -> Floats:
         positions: Floats = (self.visible.sum(axis=1) - 1).astype(np.float32)
         return positions
@@ -65,6 +86,8 @@ class ForwardPass:
     #: The buffer of hidden states, and the rows of it that this pass uses.
     states: Floats = field(default_factory=lambda: np.empty((0, 0), np.float32))
     state_rows: StateRows = NO_STATES
+    #: Those so far. A program that only reads its target's starts with them.
+    caches: Caches = field(default_factory=list)
 
     def normalise(self, x: Floats, gain: Tensor | None, epsilon: float) -> Floats:
         """RMSNorm, if there is a gain."""

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from edgespec.bundle.ops.base import Operator, TensorType, is_vector
 from edgespec.bundle.ops.forward import ForwardPass
 from edgespec.bundle.tensors import Floats, Matrix, Tensor
@@ -17,6 +19,8 @@ class Head(Operator):
     weight: Matrix
     norm: Tensor
     epsilon: float
+    #: Unless it is 0, a logit z becomes soft_cap * tanh(z / soft_cap).
+    soft_cap: float = 0.0
 
     step_inputs = ("logit_rows",)
 
@@ -40,9 +44,11 @@ class Head(Operator):
         return (
             self.weight.is_well_formed()
             and widths.get(self.input) == self.weight.inputs
+            and self.soft_cap >= 0
             and is_vector(self.norm, self.weight.inputs)
         )
 
     def compute(self, values: Mapping[str, Floats], forward: ForwardPass) -> Floats:
         x = forward.normalise(values[self.input], self.norm, self.epsilon)
-        return forward.multiply(x, self.weight, forward.weights)
+        z = forward.multiply(x, self.weight, forward.weights)
+        return self.soft_cap * np.tanh(z / self.soft_cap) if self.soft_cap else z

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgespec.bundle.ops.base import Operator, is_vector
-from edgespec.bundle.ops.forward import ForwardPass, silu
+from edgespec.bundle.ops.forward import ForwardPass, gelu, silu
 from edgespec.bundle.tensors import Floats, Matrix, Tensor
 
 
@@ -14,7 +14,7 @@ from edgespec.bundle.tensors import Floats, Matrix, Tensor
 class Linear(Operator):
     """Optional RMSNorm, a matrix multiplication, then optional bias, SwiGLU and residual.
 
-    With SwiGLU, the first half of the matrix's outputs is the gate.
+    With SwiGLU, the first half of the matrix's outputs is the gate. `gelu` makes that GeGLU.
     """
 
     input: str
@@ -25,6 +25,7 @@ class Linear(Operator):
     bias: Tensor | None = None
     swiglu: bool = False
     residual: str | None = None
+    gelu: bool = False
 
     always_written = ("norm", "bias", "residual", "epsilon", "swiglu")
 
@@ -39,6 +40,7 @@ class Linear(Operator):
             and is_vector(self.norm, self.weight.inputs)
             and is_vector(self.bias, self.weight.outputs)
             and not (self.swiglu and self.weight.outputs % 2)
+            and (self.swiglu or not self.gelu)
             and (self.residual is None or widths.get(self.residual) == self.output_width)
         )
 
@@ -49,5 +51,5 @@ class Linear(Operator):
             y = y + forward.weights.read(self.bias)
         if self.swiglu:
             gate, up = np.split(y, 2, axis=1)
-            y = silu(gate) * up
+            y = (gelu if self.gelu else silu)(gate) * up
         return y if self.residual is None else y + values[self.residual]

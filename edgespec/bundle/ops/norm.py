@@ -12,7 +12,7 @@ from edgespec.bundle.tensors import Floats, Tensor
 
 @dataclass(frozen=True)
 class Norm(Operator):
-    """Optional RMSNorm, a factor, and an optional residual."""
+    """Optional RMSNorm, a factor, and an optional residual with a factor of its own."""
 
     input: str
     output: str
@@ -21,6 +21,9 @@ class Norm(Operator):
     epsilon: float = 0.0
     scale: float = 1.0
     residual: str | None = None
+    #: So many equal slices of a row are normalised apart, with one gain.
+    groups: int = 1
+    residual_scale: float = 1.0
 
     always_written = ("gain", "residual", "epsilon", "scale")
 
@@ -30,8 +33,13 @@ class Norm(Operator):
 
     def fits(self, widths: Mapping[str, int]) -> bool:
         are_as_wide = all(widths.get(name) == self.width for name in self.reads)
-        return are_as_wide and is_vector(self.gain, self.width)
+        divides = self.groups > 0 and self.width % self.groups == 0
+        return are_as_wide and divides and is_vector(self.gain, self.width // self.groups)
 
     def compute(self, values: Mapping[str, Floats], forward: ForwardPass) -> Floats:
-        y = forward.normalise(values[self.input], self.gain, self.epsilon) * np.float32(self.scale)
-        return y if self.residual is None else y + values[self.residual]
+        x = values[self.input]
+        y = forward.normalise(x.reshape(len(x), self.groups, -1), self.gain, self.epsilon)
+        y = y.reshape(x.shape) * np.float32(self.scale)
+        if self.residual is None:
+            return y
+        return y + values[self.residual] * np.float32(self.residual_scale)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.bundle.ops.base import Operator, is_vector
-from edgespec.bundle.ops.forward import ForwardPass, product, rms_norm, silu
+from edgespec.bundle.ops.forward import ForwardPass, gelu, product, rms_norm, silu
 from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile
 
 MAX_EXPERTS = 512
@@ -22,8 +22,8 @@ class SparseExperts(Operator):
 
     `up` and `down` hold one expert after another. If `up` has twice the rows that `down` has
     inputs, an expert is gated, and its first half goes through the activation. The activation is
-    SiLU, after an optional mean has been taken off and an optional RMSNorm. That mean is one more
-    row of the router.
+    SiLU or `gelu`, after an optional mean has been taken off and an optional RMSNorm. That mean is
+    one more row of the router.
     """
 
     input: str
@@ -39,6 +39,7 @@ class SparseExperts(Operator):
     norm: Tensor | None = None
     epsilon: float = 0.0
     residual: str | None = None
+    gelu: bool = False
 
     always_written = (
         *("norm", "gate_scales", "activation_norm", "residual"),
@@ -93,7 +94,8 @@ class SparseExperts(Operator):
             projected = forward.multiply(x[rows], up, weights)
             mean = logits[rows, -1:] if self.subtracts_mean else np.float32(0)
             z = forward.normalise(projected[:, :inner] - mean, self.activation_norm, self.epsilon)
-            activated = silu(z) * projected[:, inner:] if self.is_gated else silu(z)
+            z = (gelu if self.gelu else silu)(z)
+            activated = z * projected[:, inner:] if self.is_gated else z
             y[rows] += forward.multiply(activated * gates[rows, expert][:, None], down, weights)
         return y
 
