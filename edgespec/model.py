@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable, Generator
 from datetime import datetime, timezone
@@ -125,12 +124,14 @@ class Model:
         prompt and no drafter.
         """
         generation = self.input_processor.make(prompt, system, raw, options)
-        if cancel is not None and not hasattr(cancel, "is_set"):
-            raise OptionError(f"cancel is {cancel!r}; give a threading.Event.")
-        if not isinstance(caller, str | None):
-            raise OptionError(f"caller is of type {type(caller).__name__}; give a string.")
-        who = OWNER if caller is None else Caller(caller, self._control_tokens(generation.history))
-        return self._chunks(generation, who, (cancel or threading.Event()).is_set)
+        return self._chunks(self._request(generation, cancel, caller), pauses_in_prefill=False)
+
+    def steps(
+        self, generation: Generation, cancel: Cancellation, caller: str, chunk_rows: int | None
+    ) -> Generator[Chunk, None, None]:
+        """For a scheduler: as `stream`, with an empty chunk after each chunk of the prefill."""
+        request = self._request(generation, cancel, caller, chunk_rows)
+        return self._chunks(request, pauses_in_prefill=True)
 
     def check(self) -> None:
         """Raises BackendError unless the bundle's reference logits are reproduced, here and now."""
@@ -178,27 +179,45 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _request(
+        self,
+        generation: Generation,
+        cancel: Cancellation | None,
+        caller: str | None,
+        chunk_rows: int | None = None,
+    ) -> Request:
+        if cancel is not None and not hasattr(cancel, "is_set"):
+            raise OptionError(f"cancel is {cancel!r}; give a threading.Event.")
+        if not isinstance(caller, str | None):
+            raise OptionError(f"caller is of type {type(caller).__name__}; give a string.")
+        who = OWNER if caller is None else Caller(caller, self._control_tokens(generation.history))
+        return Request(
+            self._decoder,
+            generation,
+            who,
+            (cancel or threading.Event()).is_set,
+            self.pacer,
+            self._speculators,
+            self.drafter,
+            chunk_rows,
+        )
+
     def _control_tokens(self, tokens: list[int]) -> set[int]:
         tokenizer, end_ids = self._target.tokenizer, self._target.manifest.end_ids
         return {token for token in set(tokens) if token in end_ids or tokenizer.is_silent(token)}
 
-    def _chunks(
-        self, generation: Generation, caller: Caller, cancelled: Callable[[], bool]
-    ) -> Generator[Chunk, None, None]:
-        # Under Cactus the draft steers the text, so one visitor's words must not reach another's.
-        choose = (
-            self._speculators.for_one_answer if generation.cactus_delta else self._speculators.of
-        )
-        speculate = functools.partial(choose, caller.name)
-        request = Request(
-            self._decoder, generation, caller, cancelled, self.pacer, speculate, self.drafter
-        )
+    def _chunks(self, request: Request, *, pauses_in_prefill: bool) -> Generator[Chunk, None, None]:
+        generation = request.generation
         with self.monitor.watching() as watch:
             try:
                 while True:
                     # Never held across a yield, so that an abandoned stream blocks nobody.
                     with self._lock:
                         request.advance()
+                        while not (
+                            pauses_in_prefill or generation.chosen or generation.finish_reason
+                        ):
+                            request.advance()
                     if generation.finish_reason:
                         break
                     yield generation.take_chunk()
@@ -206,6 +225,8 @@ class Model:
                 generation.finish("error")
                 raise
             finally:
+                # Also for a stream that was left, whose keys and values need not be kept.
+                generation.finish_reason = generation.finish_reason or "cancelled"
                 result = request.result(watch)
                 if self._records:
                     self.recorder.append(self._record_of(result))

@@ -43,6 +43,9 @@ def serve(
     prefix_cache_mb: Annotated[
         str | None, typer.Option(metavar="N|auto", help="Memory for earlier prompts.")
     ] = None,
+    prefill_chunk: Annotated[
+        int | None, typer.Option(metavar="N", help="Prompt tokens between two interruptions.")
+    ] = None,
     max_celsius: flags.MaxCelsiusFlag = None,
     no_record: Annotated[bool, typer.Option("--no-record", help="Write no run records.")] = False,
     backend: flags.OptionalBackendFlag = None,
@@ -72,6 +75,7 @@ def serve(
         "timeout_s": timeout_s,
         "drain_s": drain_s,
         "prefix_cache_mb": prefix_cache_mb and parse_text("prefix_cache_mb", prefix_cache_mb),
+        "prefill_chunk": prefill_chunk,
         "max_celsius": max_celsius,
         "record": False if no_record else None,
         "backend": backend,

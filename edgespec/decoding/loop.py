@@ -1,7 +1,7 @@
 """The decoding loop. Plain decoding is the same loop with trees of one row."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from edgespec.backends.base import Backend
 from edgespec.decoding.caller import OWNER, Caller
@@ -38,8 +38,12 @@ class Decoder:
         #: The tokens whose keys and values the backend holds. An interrupt may leave it with more.
         self.cached: list[int] = []
         self._holder = OWNER.name
-        #: The generation that `step` can continue.
+        #: The generation that `prefill` or `step` can continue.
         self.current: Generation | None = None
+        #: Those that lost the cache before their end, each with the rows that it had.
+        self._interrupted: dict[Generation, int] = {}
+        #: Of the current prompt, the first row whose prediction the drafter is to see.
+        self._first_predicted = 0
 
     def step(self, generation: Generation) -> None:
         """Adds one or more tokens to the current answer."""
@@ -75,50 +79,67 @@ class Decoder:
                 return path
             path.append(child)
 
-    def start(
-        self, generation: Generation, cancelled: Callable[[], bool], caller: Caller = OWNER
-    ) -> int:
-        """Computes what the cache lacks of the answer's history, and adds one token.
+    def start(self, generation: Generation, caller: Caller = OWNER) -> int:
+        """Gives the cache to a new or an interrupted answer, and keeps the one that loses it.
 
-        Returns the number of tokens that were in the cache already.
+        Returns the number of its tokens that are in the cache already.
         """
-        self.current = None
-        history = generation.history
+        history, computed = generation.history, self._interrupted.get(generation, 0)
         # Cached rows are not observed, so an earlier request would shape the drafts, and the text.
         may_reuse = not (generation.cactus_delta and (self.drafter.observes_prompt or self._head))
         # The last token is always computed, for its logits.
-        reused = self._reuse(history[:-1] if may_reuse else [], caller)
-        # Under Cactus, a draft that knew the noise would break the bound on the divergence.
-        self.drafter.sampling = Sampling() if generation.cactus_delta else generation.sampling
-        self.drafter.begin(history)
-        self.sizer.begin()
-
+        reused = self._reuse(history[:-1] if may_reuse or computed else [], caller, generation)
+        # Under Cactus the drafter is this answer's alone, and must not notice an interruption.
+        if not (generation.cactus_delta and (computed or generation.chosen)):
+            # There, too, a draft that knew the noise would break the bound on the divergence.
+            self.drafter.sampling = Sampling() if generation.cactus_delta else generation.sampling
+            self.drafter.begin(history)
+            self.sizer.begin()
         end = len(history)
-        first_predicted = end - self._predicted_rows(end)
-        for start in range(reused, end, self.backend.prefill_rows):
-            if cancelled():
-                return reused
-            chunk = history[start : start + self.backend.prefill_rows]
-            is_last = start + len(chunk) == end
-            first_logit_row = min(max(first_predicted - start, 0), len(chunk))
-            rule = generation.rule() if is_last else None
-            predictions = self.backend.prefill(
-                chunk, first_logit_row, rule, self._states(len(chunk))
-            )
-            self.drafter.observe_prompt(
-                start + first_logit_row, chunk[first_logit_row:], predictions
-            )
-            if is_last:
-                self.drafter.extend([self._choose(len(chunk) - 1, generation)])
-            self._keep(range(len(chunk)), chunk, history[start + 1 : start + 1 + len(chunk)])
-        if self._head:
-            # Now, or the first draft would seem to take long.
-            self._head.catch_up(leaving=1)
+        predicted = 0 if generation.chosen else self._predicted_rows(end)
+        self._first_predicted = max(end - predicted, computed)
         self.current = generation
         return reused
 
+    def rows_to_prefill(self, generation: Generation) -> int:
+        """Of the current answer. Once it has a token, its newest is the root of the next step."""
+        return len(generation.history) - bool(generation.chosen) - len(self.cached)
+
+    def prefill(self, generation: Generation, most_rows: int | None = None) -> None:
+        """Computes one chunk of the current answer's history. A prompt's last adds a token."""
+        self.current = None
+        history, start = generation.history, len(self.cached)
+        most_rows = min(most_rows or self.backend.prefill_rows, self.backend.prefill_rows)
+        chunk = history[start : start + min(most_rows, self.rows_to_prefill(generation))]
+        end = start + len(chunk)
+        is_last = end == len(history)
+        first_logit_row = min(max(self._first_predicted - start, 0), len(chunk))
+        rule = generation.rule() if is_last else None
+        predictions = self.backend.prefill(chunk, first_logit_row, rule, self._states(len(chunk)))
+        if not generation.chosen:
+            self.drafter.observe_prompt(
+                start + first_logit_row, chunk[first_logit_row:], predictions
+            )
+        if is_last:
+            self.drafter.extend([self._choose(len(chunk) - 1, generation)])
+        self._keep(range(len(chunk)), chunk, history[start + 1 : end + 1])
+        if self._head and not self.rows_to_prefill(generation):
+            # Now, or the first draft would seem to take long.
+            self._head.catch_up(leaving=1)
+        self.current = generation
+
+    def pin(self, tokens: list[int]) -> None:
+        """Computes a start of prompts that every caller may reuse, and that is never evicted."""
+        for start in range(self._reuse(tokens, OWNER), len(tokens), self.backend.prefill_rows):
+            chunk = tokens[start : start + self.backend.prefill_rows]
+            self.backend.prefill(chunk, len(chunk), None, self._states(len(chunk)))
+            self._keep(range(len(chunk)), chunk, tokens[start + 1 : start + 1 + len(chunk)])
+        if self._head:
+            self._head.catch_up()
+        self.prefixes.pin(tuple(tokens), tokens)
+
     def forget(self) -> None:
-        """The next answer reuses nothing of the KV cache."""
+        """The next answer reuses nothing of the KV cache, but for warm prompts."""
         self.cached, self.current = [], None
         self.prefixes.clear()
 
@@ -134,13 +155,24 @@ class Decoder:
         self.cached = [] if self._head else list(transcript.tokens)
         return transcript
 
-    def _reuse(self, wanted: list[int], caller: Caller) -> int:
+    def _reuse(self, wanted: list[int], caller: Caller, resumed: Generation | None = None) -> int:
         head, held, self.cached = self._head, self.cached, []
+        leaving, self.current = self.current, None
+        for ended in [each for each in self._interrupted if each.finish_reason]:
+            del self._interrupted[ended]
+            self.prefixes.release(ended)
+        interrupted = leaving if leaving and not leaving.finish_reason else None
+        if interrupted:
+            self._interrupted[interrupted] = len(held)
         if head and held:
-            if self.prefixes.bytes or self._holder == caller.name:
+            if self.prefixes.bytes or self._holder == caller.name or interrupted:
                 head.catch_up()
             held = held[: head.length]
-        reused = self.prefixes.switch(held, self._holder, wanted, caller)
+        reused = self.prefixes.switch(
+            held, self._holder, wanted, caller, interrupted=interrupted, resumed=resumed
+        )
+        if resumed:
+            self._interrupted.pop(resumed, None)
         if head:
             # A head's last row may be paired with another next token, and its state is gone.
             reused = max(reused - 1, 0)

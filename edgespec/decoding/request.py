@@ -1,6 +1,5 @@
 """One request: drives the decoder and keeps the time."""
 
-import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -10,10 +9,9 @@ from edgespec.decoding.generation import Generation
 from edgespec.decoding.grammar_drafter import GrammarDrafter
 from edgespec.decoding.loop import Decoder
 from edgespec.decoding.results import Result
-from edgespec.decoding.tree_size import TreeSizer
+from edgespec.decoding.speculators import Speculator, Speculators
 from edgespec.device.monitor import Watch
 from edgespec.device.pacing import Pacer
-from edgespec.drafters.base import Drafter
 
 _PAUSE_PIECE_S = 0.05
 
@@ -26,10 +24,13 @@ class Request:
         caller: Caller,
         cancelled: Callable[[], bool],
         pacer: Pacer,
-        speculate: Callable[[], tuple[Drafter, TreeSizer]],
+        speculators: Speculators,
         drafter_name: str,
+        chunk_rows: int | None = None,
     ) -> None:
-        self._speculate, self._drafter_name = speculate, drafter_name
+        self._speculators, self._drafter_name = speculators, drafter_name
+        self._speculator: Speculator | None = None
+        self._chunk_rows = chunk_rows
         self.generation, self._caller = generation, caller
         self._decoder = decoder
         self._cancelled, self._pacer = cancelled, pacer
@@ -38,42 +39,54 @@ class Request:
         self._expert_shares: list[float] = []
         self._first_token_s: float | None = None
         # Only our own time counts, not what a slow reader takes between chunks.
-        self._decode_s = 0.0
+        self._prefill_s = self._decode_s = 0.0
         self._working_since = self._unpaced_s = 0.0
 
     def advance(self) -> None:
-        """One step, or the prefill before it."""
+        """One step, or one chunk of the prefill."""
         decoder, generation = self._decoder, self.generation
         start, chosen = time.perf_counter(), generation.chosen
         self._working_since = start - self._unpaced_s
-        if not self._must_stop():
-            if decoder.current is generation:
-                decoder.step(generation)
-                if decoder.backend.experts:
-                    self._expert_shares.append(
-                        decoder.backend.experts_read() / decoder.backend.experts
-                    )
-            else:
-                # Also after another request took the cache. Rows are exact, so the answer is too.
-                decoder.drafter, decoder.sizer = self._speculation
-                reused = decoder.start(generation, self._must_stop, self._caller)
-                self._cached_tokens = self._cached_tokens if chosen else reused
+        if self._must_stop():
+            generation.finish("cancelled")
+            return
+        if decoder.current is not generation:
+            self._take_decoder()
+        if decoder.rows_to_prefill(generation):
+            decoder.prefill(generation, self._chunk_rows)
+        else:
+            decoder.step(generation)
+            self._steps += 1
+            if decoder.backend.experts:
+                self._expert_shares.append(decoder.backend.experts_read() / decoder.backend.experts)
         end = time.perf_counter()
         self._unpaced_s = end - self._working_since
-        if generation.chosen == chosen:
-            generation.finish("cancelled")
-        elif chosen == 0:
-            self._first_token_s = end - start
-        else:
-            self._steps += 1
+        if chosen:
             self._decode_s += end - start
+        else:
+            self._prefill_s += end - start
+            self._first_token_s = self._prefill_s if generation.chosen else None
 
-    @functools.cached_property
-    def _speculation(self) -> tuple[Drafter, TreeSizer]:
-        """At the first step, so that making a drafter counts as this answer's time."""
-        (drafter, sizer), grammar = self._speculate(), self.generation.constraint
-        if grammar and drafter.most_rows > 1:
-            drafter = GrammarDrafter(drafter, grammar)
+    def _take_decoder(self) -> None:
+        """Also after another request took the cache. Rows are exact, so the answer is too."""
+        decoder, is_first = self._decoder, self._speculator is None
+        self._speculators.turn_to(self._caller.name)
+        # Only now, so that making a drafter counts as this answer's time.
+        self._speculator = self._speculator or self._choose_speculator()
+        decoder.drafter, decoder.sizer = self._speculator
+        reused = decoder.start(self.generation, self._caller)
+        self._cached_tokens = reused if is_first else self._cached_tokens
+
+    def _choose_speculator(self) -> Speculator:
+        generation, speculators = self.generation, self._speculators
+        # Under Cactus the draft steers the text, so one visitor's words must not reach another's.
+        drafter, sizer = (
+            speculators.for_one_answer()
+            if generation.cactus_delta
+            else speculators.of(self._caller.name)
+        )
+        if generation.constraint and drafter.most_rows > 1:
+            drafter = GrammarDrafter(drafter, generation.constraint)
         return drafter, sizer
 
     def _must_stop(self) -> bool:

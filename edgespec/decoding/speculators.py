@@ -30,7 +30,7 @@ class Speculators:
         self._last_caller: str | None = None
 
     def of(self, caller: str | None) -> Speculator:
-        self._turn_to(caller)
+        self.turn_to(caller)
         if caller not in self._by_age:
             if len(self._by_age) == MOST_REMEMBERED_CALLERS:
                 self._by_age.popitem(last=False)
@@ -43,12 +43,11 @@ class Speculators:
         if len(self._by_age) > 1 and not self._unused:
             self._unused.append(self._make(True))
 
-    def for_one_answer(self, caller: str | None) -> Speculator:
+    def for_one_answer(self) -> Speculator:
         """Neither earlier answers nor the machine's load shape its drafts."""
-        self._turn_to(caller)
         return self._make(False)
 
-    def _turn_to(self, caller: str | None) -> None:
+    def turn_to(self, caller: str | None) -> None:
         if caller != self._last_caller:
             self._on_new_caller()
         self._last_caller = caller

@@ -245,7 +245,9 @@ def _decode(
         prompt, GenerationOptions(sampling, _NEW_TOKENS), tokenizer, (), _CONTEXT, raw=False
     )
     decoder, steps = Decoder(backend, drafter, TreeSizer(rows)), 0
-    decoder.start(answer, cancelled=lambda: False)
+    decoder.start(answer)
+    while not answer.chosen:
+        decoder.prefill(answer)
     while not answer.finish_reason:
         decoder.step(answer)
         steps += 1

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 
 import pydantic_core
 from starlette.datastructures import Headers
+from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from edgespec.errors import first_line
@@ -26,9 +28,10 @@ _MOST_ARRIVING_BYTES, _SMALL_BODY_BYTES = 32 << 20, 128 << 10
 class AdmissionMiddleware:
     """A request takes its place in the queue once it is whole, so a slow sender holds none."""
 
-    def __init__(self, app: ASGIApp, state: State) -> None:
+    def __init__(self, app: ASGIApp, state: State, routes: Sequence[BaseRoute]) -> None:
         self._app, self._state, self._access = app, state, Access(state.settings)
-        self._arriving_bytes = 0
+        self._routes = routes
+        self._arriving_bytes = self._being_checked = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_begun = False
@@ -53,7 +56,8 @@ class AdmissionMiddleware:
         headers = Headers(scope=scope)
         self._access.check_origin(headers)
         self._access.check_key(scope["path"], headers)
-        if scope["method"] != "POST" or not scope["path"].endswith("/completions"):
+        matches = (route.matches(scope)[0] for route in self._routes)
+        if scope["method"] != "POST" or Match.FULL not in matches:
             await self._app(scope, receive, send)
             return
         self._state.ready_model()
@@ -61,11 +65,9 @@ class AdmissionMiddleware:
             body = await asyncio.wait_for(self._read_body(headers, receive), _BODY_TIMEOUT_S)
         except asyncio.TimeoutError as error:
             raise ApiError(408, "slow_body", "The body took too long; send it again.") from error
-        with self._state.place_in_queue():
-            if len(body) > _SMALL_BODY_BYTES:
-                await asyncio.to_thread(_check_json, body)
-            else:
-                _check_json(body)
+        priority = await self._check(body)
+        self._state.ready_model()
+        with self._state.places.take(priority):
             unread = [{"type": "http.request", "body": body}]
 
             async def replaying() -> Message:
@@ -75,6 +77,17 @@ class AdmissionMiddleware:
             others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
             as_json = {**scope, "headers": [*others, (b"content-type", b"application/json")]}
             await self._app(as_json, replaying, send)
+
+    async def _check(self, body: bytes) -> int:
+        """Returns the request's priority."""
+        if len(body) <= _SMALL_BODY_BYTES:
+            return _check_json(body)
+        self._state.places.check_any_left(besides=self._being_checked)
+        self._being_checked += 1
+        try:
+            return await asyncio.to_thread(_check_json, body)
+        finally:
+            self._being_checked -= 1
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
         body, announced = bytearray(), int(headers.get("content-length", 0))
@@ -103,15 +116,17 @@ def _count_values(body: bytes) -> int:
     return sum(map(bare.count, (b",", b"[", b"{"))) - bare.count(b"[]") - bare.count(b"{}")
 
 
-def _check_json(body: bytes) -> None:
+def _check_json(body: bytes) -> int:
+    """Returns the priority. One that is not valid is left for the route to refuse."""
     if _count_values(body) > _MOST_VALUES:
         message = f"The body has over {_MOST_VALUES} values; shorten it."
         raise ApiError(400, "too_many_values", message)
     try:
-        level = [pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)]
+        parsed = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
         message = f"The body is not JSON ({first_line(error)}); send one object, as UTF-8."
         raise ApiError(400, "invalid_json", message) from error
+    level = [parsed]
     for _ in range(MOST_NESTING + 1):
         containers = (
             v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
@@ -120,3 +135,5 @@ def _check_json(body: bytes) -> None:
     if level:
         message = f"The body is nested over {MOST_NESTING} levels deep; flatten it."
         raise ApiError(400, "nested_too_deeply", message)
+    priority = parsed.get("priority") if isinstance(parsed, dict) else None
+    return priority if type(priority) is int else 0

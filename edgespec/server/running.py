@@ -12,13 +12,12 @@ from typing import Any
 
 import uvicorn
 
-from edgespec.decoding.results import Result
 from edgespec.errors import BackendError, EdgespecError
 from edgespec.model import Model
+from edgespec.server.app import make_app
 from edgespec.server.connections import ACCEPTED_AT_ONCE, KEEP_ALIVE_S, Connection, connection_limit
 from edgespec.server.listening import listening
-from edgespec.server.logs import configure_logs, describe_failure, describe_result
-from edgespec.server.routes import make_app
+from edgespec.server.logs import configure_logs, describe_failure
 from edgespec.server.settings import Settings
 from edgespec.server.startup import backend_problem, load_checked
 from edgespec.server.state import STOPPING, State
@@ -57,7 +56,6 @@ class _Server:
         self._worker = Worker(
             lambda: load_checked(str(settings.bundle), settings.load_options()),
             on_ready=self._announce,
-            on_result=self._count,
             on_fatal=self._fail,
         )
         stall_limit_s = self._notifier.watchdog_s / 2 or _STALL_LIMIT_S
@@ -112,9 +110,9 @@ class _Server:
     async def _drain(self) -> None:
         self._notifier.send("STOPPING=1", "STATUS=Finishing the last answers")
         self._notifier.extend_timeout(self._settings.drain_s + 10)
-        while self._state.admitted and time.monotonic() < self._drain_until:
+        while self._state.places.taken and time.monotonic() < self._drain_until:
             await asyncio.sleep(0.02)
-        self._worker.close(STOPPING)
+        self._worker.scheduler.close(STOPPING)
 
     def _stop(self, drain_s: float) -> None:
         """A second signal ends the drain."""
@@ -127,10 +125,6 @@ class _Server:
             logger.warning("%s", problem)
         logger.info("Ready on %s: %s.", self._address, model)
         self._notifier.send("READY=1", f"STATUS=Serving {model}")
-
-    def _count(self, result: Result) -> None:
-        self._state.metrics.count_result(result)
-        logger.info("%s", describe_result(result))
 
     def _fail(self, error: BaseException) -> None:
         self._failure = error

@@ -23,6 +23,7 @@ from edgespec.ranges import check_integer, check_number
 from edgespec.storage.hub_names import hub_name
 from edgespec.storage.paths import user_path
 from edgespec.storage.text import read_text
+from edgespec.tree import MAX_CHUNK_ROWS
 
 FORMAT_VERSION = 1
 PATH_KEYS = ("bundle", "socket", *DRAFTER_FILES)
@@ -54,6 +55,7 @@ class Settings:
     timeout_s: float = 570.0
     drain_s: float = 30.0
     prefix_cache_mb: int | str = "auto"
+    prefill_chunk: int | None = None
     max_celsius: float | None = None
     record: bool = True
     backend: str = "auto"
@@ -199,7 +201,12 @@ def _check(key: str, value: Any) -> None:
         origin == "*" or _ORIGIN.fullmatch(origin) for origin in value
     ):
         raise refuse('list origins such as "http://localhost:3000", in lower case and with no path')
-    whole = {"port": (0, 65535), "max_queue": (0, 1024), "context": (CHECK_CONTEXT, None)}
+    whole = {
+        "port": (0, 65535),
+        "max_queue": (0, 1024),
+        "context": (CHECK_CONTEXT, None),
+        "prefill_chunk": (1, MAX_CHUNK_ROWS),
+    }
     if key in whole:
         check_integer(key, value, *whole[key])
     if key in ("timeout_s", "drain_s", "cactus_delta"):

@@ -1,16 +1,23 @@
 """What the routes know of the server: whether it takes work, and how well it is."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
+import logging
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from edgespec.decoding.results import Result
 from edgespec.model import Model
+from edgespec.server.logs import describe_result
 from edgespec.server.metrics import Metrics
+from edgespec.server.places import Places
 from edgespec.server.refusals import ApiError
 from edgespec.server.settings import Settings
 from edgespec.server.startup import backend_problem
 from edgespec.server.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+_PREPARERS = 4
 
 STOPPING = ApiError(503, "stopping", "The server is stopping; try again when it is back.")
 
@@ -22,9 +29,17 @@ class State:
         self.settings, self.worker = settings, worker
         self.metrics = Metrics(worker)
         self.is_stopping = False
-        #: Requests that are being prepared, are waiting or are running.
-        self.admitted = 0
+        self.places = Places(settings.max_queue)
+        # Prompts and schemas are compiled beside the running answer. A slow one holds up nobody.
+        self.preparers = ThreadPoolExecutor(_PREPARERS, "preparer")
+        self.urgent_preparers = ThreadPoolExecutor(_PREPARERS, "urgent-preparer")
         self._stall_limit_s = stall_limit_s
+
+    @property
+    def model(self) -> Model:
+        """For a request that has been admitted."""
+        assert self.worker.model is not None
+        return self.worker.model
 
     def ready_model(self) -> Model:
         if self.is_stopping:
@@ -33,17 +48,10 @@ class State:
             raise ApiError(503, "loading", "The model is loading; try again shortly.")
         return self.worker.model
 
-    @contextlib.contextmanager
-    def place_in_queue(self) -> Iterator[None]:
-        self.ready_model()
-        if self.admitted > self.settings.max_queue:
-            message = f"{self.settings.max_queue} requests are waiting already; try again shortly."
-            raise ApiError(429, "queue_full", message)
-        self.admitted += 1
-        try:
-            yield
-        finally:
-            self.admitted -= 1
+    def count_result(self, result: Result) -> None:
+        """From the model's thread."""
+        self.metrics.count_result(result)
+        logger.info("%s", describe_result(result))
 
     def health(self) -> tuple[dict[str, Any], bool]:
         """The report, and whether a request can expect an answer."""

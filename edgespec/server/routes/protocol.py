@@ -1,4 +1,4 @@
-"""The requests of the API. A field that is not listed here is refused, unless it is null."""
+"""What the requests share. A field that a request does not list is refused, unless it is null."""
 
 import itertools
 from typing import Annotated, Any, Literal, TypeVar
@@ -12,7 +12,6 @@ from edgespec.text.prompt import Prompt
 MOST_STOP_STRINGS, LONGEST_STOP_STRING = 32, 256
 MOST_MESSAGES, MOST_TOOLS, MOST_BIASES = 4096, 128, 1024
 MOST_CHOICES, MOST_PARTS = 128, 16_384
-_COMPLETION_TOKENS = 16  # OpenAI's default
 
 T = TypeVar("T")
 # Describing each of 200,000 faults would take seconds, and only the first is reported.
@@ -34,16 +33,7 @@ def _few_biases(given: object) -> object:
     return given
 
 
-def _few_parts(given: object) -> object:
-    if isinstance(given, list):
-        messages = (message for message in given if isinstance(message, dict))
-        lists = (message.get(key) for message in messages for key in ("content", "tool_calls"))
-        if sum(len(parts) for parts in lists if isinstance(parts, list)) > MOST_PARTS:
-            raise ValueError(f"they have over {MOST_PARTS} parts and calls")
-    return given
-
-
-class _Closed(BaseModel):
+class Closed(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -57,83 +47,20 @@ class _Closed(BaseModel):
         return dict(itertools.islice(fields, len(cls.model_fields) + 1))
 
 
-class _Open(BaseModel):
+class Open(BaseModel):
     """Clients send an earlier answer back with whatever their library added to it."""
 
     model_config = ConfigDict(strict=True, extra="ignore")
 
 
-class TextPart(_Open):
-    type: Literal["text", "input_text", "output_text", "refusal", "thinking", "reasoning"]
-    text: str | None = None
-    refusal: str | None = None
-
-
-class CalledFunction(_Open):
-    name: str
-    arguments: str | dict[str, Any] | None = None
-
-
-class EarlierCall(_Open):
-    id: str | None = None
-    type: Literal["function"] | None = None
-    function: CalledFunction
-
-
-class Message(_Open):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Items[TextPart] | None = None
-    name: str | None = None
-    refusal: str | None = None
-    reasoning_content: str | None = None
-    reasoning: Any = None
-    thinking: Any = None
-    tool_calls: Items[EarlierCall] | None = None
-    tool_call_id: str | None = None
-    audio: None = None
-    function_call: CalledFunction | None = None
-
-
-class Function(_Closed):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class Tool(_Closed):
-    type: Literal["function"]
-    function: Function
-    cache_control: Any = None
-
-
-class FunctionName(_Closed):
-    name: str
-
-
-class NamedTool(_Closed):
-    type: Literal["function"]
-    function: FunctionName
-
-
-class ToolList(_Closed):
-    mode: Literal["auto", "required"]
-    tools: Annotated[Items[NamedTool], Field(max_length=MOST_TOOLS)]
-
-
-class AllowedTools(_Closed):
-    type: Literal["allowed_tools"]
-    allowed_tools: ToolList
-
-
-class JsonSchema(_Closed):
+class JsonSchema(Closed):
     name: str | None = None
     description: str | None = None
     definition: dict[str, Any] = Field(alias="schema")
     strict: bool | None = None
 
 
-class ResponseFormat(_Closed):
+class ResponseFormat(Closed):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -147,7 +74,7 @@ class ResponseFormat(_Closed):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class StructuredOutputs(_Closed):
+class StructuredOutputs(Closed):
     definition: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
@@ -159,14 +86,21 @@ class StructuredOutputs(_Closed):
     disable_additional_properties: Literal[False] | None = Field(None, exclude=True)
 
 
-class StreamOptions(_Closed):
+class StreamOptions(Closed):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
     continuous_usage_stats: Literal[False] | None = None
 
 
-class AnswerRequest(_Closed):
+class QueuedRequest(Closed):
+    """Of any route whose work waits in the queue."""
+
     model: str | None = None
+    priority: int = 0
+    timeout_s: Annotated[float, Field(gt=0)] | None = None
+
+
+class AnswerRequest(QueuedRequest):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     max_tokens: Count | None = None
@@ -182,7 +116,6 @@ class AnswerRequest(_Closed):
     stop: Stop | Annotated[Items[Stop], Field(max_length=MOST_STOP_STRINGS)] | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    timeout_s: Annotated[float, Field(gt=0)] | None = None
     n: Choices = 1
     user: str | None = None
     safety_identifier: str | None = None
@@ -198,7 +131,6 @@ class AnswerRequest(_Closed):
     cache_prompt: bool | None = None
     id_slot: int | None = None
     keep_alive: str | float | None = None
-    priority: int | None = None
     request_id: str | None = None
 
     def caller_labels(self) -> list[str | None]:
@@ -233,77 +165,6 @@ class AnswerRequest(_Closed):
         )
 
 
-class ChatRequest(AnswerRequest):
-    messages: Annotated[
-        Items[Message], Field(min_length=1, max_length=MOST_MESSAGES), BeforeValidator(_few_parts)
-    ]
-    max_completion_tokens: Count | None = None
-    logprobs: bool | None = None
-    top_logprobs: Alternatives | None = None
-    tools: Annotated[Items[Tool], Field(max_length=MOST_TOOLS)] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools | None = None
-    parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    modalities: Items[Literal["text"]] | None = None
-    reasoning_effort: str | None = None
-    continue_final_message: bool | None = None
-    add_generation_prompt: bool | None = None
-
-    def prompts(self) -> list[Prompt]:
-        return [[message.model_dump(exclude_none=True) for message in self.messages]]
-
-    def keywords(self) -> GenerationKeywords:
-        if self.top_logprobs and not self.logprobs:
-            raise OptionError("top_logprobs needs logprobs; set logprobs to true.")
-        if self.add_generation_prompt == bool(self.continue_final_message):
-            raise OptionError(
-                "add_generation_prompt must be the opposite of continue_final_message; "
-                "leave it out."
-            )
-        choice = self.tool_choice
-        return super().keywords() | GenerationKeywords(
-            max_tokens=self.max_completion_tokens or self.max_tokens,
-            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-            tools=[tool.model_dump(exclude_none=True) for tool in self.tools or ()],
-            tool_choice=choice.model_dump() if isinstance(choice, BaseModel) else choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            chat_template_kwargs=self.chat_template_kwargs,
-            split_reasoning=True,
-            reasoning_effort=self.reasoning_effort,
-            continue_final_message=self.continue_final_message,
-        )
-
-
-class CompletionRequest(AnswerRequest):
-    prompt: (
-        str
-        | TokenIds
-        | Annotated[Items[str | TokenIds], Field(min_length=1, max_length=MOST_CHOICES)]
-    )
-    logprobs: Alternatives | None = None
-    best_of: Choices | None = None
-    echo: Literal[False] | None = None
-    suffix: Literal[""] | None = None
-
-    def prompts(self) -> list[Prompt]:
-        given: Any = self.prompt
-        return [given] if isinstance(given, str) or isinstance(given[0], int) else given
-
-    def prompt_count(self) -> int:
-        return len(self.prompts())
-
-    def keywords(self) -> GenerationKeywords:
-        if (self.best_of or 1) > self.n:
-            raise OptionError("best_of above n is not supported; ask for n, and choose yourself.")
-        if (count := self.n * self.prompt_count()) > MOST_CHOICES:
-            raise OptionError(
-                f"The request asks for {count} answers, and the limit is {MOST_CHOICES}; split it."
-            )
-        return super().keywords() | GenerationKeywords(
-            max_tokens=self.max_tokens or _COMPLETION_TOKENS, logprobs=self.logprobs
-        )
-
-
 class ErrorDetail(BaseModel):
     message: str
     type: str
@@ -313,3 +174,10 @@ class ErrorDetail(BaseModel):
 
 class Error(BaseModel):
     error: ErrorDetail
+
+
+ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Error, "description": "A refusal"},
+    503: {"model": Error, "description": "Loading or stopping"},
+}
+ANSWERS = ERRORS | {200: {"description": "As OpenAI's", "content": {"text/event-stream": {}}}}

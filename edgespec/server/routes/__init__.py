@@ -1,0 +1,1 @@
+"""A file per API, with its request, its bodies and its stream events."""

@@ -1,0 +1,60 @@
+"""What the routes that generate text share."""
+
+import contextlib
+import secrets
+from collections.abc import Generator
+
+from edgespec.decoding.generation import Generation
+from edgespec.decoding.options import GenerationKeywords
+from edgespec.decoding.results import Chunk, Result
+from edgespec.server.job_response import Json
+from edgespec.server.scheduler import Job
+from edgespec.server.state import State
+from edgespec.text.prompt import Prompt
+
+# Of a result, beside OpenAI's own fields.
+_FIGURES = (
+    "steps",
+    "mean_accepted",
+    "ttft_s",
+    "decode_tokens_per_s",
+    "seed",
+    "watts",
+    "joules_per_token",
+    "energy_reliable",
+    "peak_celsius",
+    "throttled",
+)
+
+# An urgent request waits for the chunk in progress. A CPU is bound by arithmetic at this length
+# already, while a GPU needs longer chunks.
+_CPU_CHUNK_ROWS = 32
+
+
+def make_generation(
+    state: State, prompt: Prompt, keywords: GenerationKeywords, *, raw: bool = False
+) -> Generation:
+    """With the operator's settings for what the request leaves open."""
+    own = GenerationKeywords(cactus_delta=state.settings.cactus_delta)
+    return state.model.input_processor.make(prompt, None, raw, own | keywords)
+
+
+def answer_steps(
+    state: State, generation: Generation, job: Job, caller: str, *, streams: bool
+) -> Generator[Chunk | None, None, None]:
+    model, rows = state.model, state.settings.prefill_chunk
+    rows = rows or (None if model.on_gpu else _CPU_CHUNK_ROWS)
+    with contextlib.closing(model.steps(generation, job, caller, rows)) as chunks:
+        for chunk in chunks:
+            if chunk.result:
+                state.count_result(chunk.result)
+            yield chunk if chunk.result or (streams and generation.chosen) else None
+
+
+def figures(result: Result) -> Json:
+    return {name: getattr(result, name) for name in _FIGURES}
+
+
+def call_id() -> str:
+    # Mistral's template refuses an id that is not of nine letters and digits.
+    return secrets.token_hex(5)[:9]
