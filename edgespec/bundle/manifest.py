@@ -10,7 +10,7 @@ from edgespec.bundle.tensors import WEIGHT_BITS
 from edgespec.typed_json import as_type, parse_json
 
 FORMAT = "edgespec-bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HEAD_FORMAT = "edgespec-head"
 #: There are reference logits for this many of the prompt's last rows.
 KNOWN_ROWS = 8
@@ -22,8 +22,12 @@ TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "tool_use_template.jinja"
 PRIOR_FILE = "prior.bin"
+ENCODER_GRAPH_FILE = "encoder.json"
+ENCODER_WEIGHTS_FILE = "encoder.bin"
+ENCODER_FILES = frozenset({ENCODER_GRAPH_FILE, ENCODER_WEIGHTS_FILE})
 REQUIRED_FILES = frozenset({GRAPH_FILE, WEIGHTS_FILE, TOKENIZER_FILE})
 BUNDLE_FILES = REQUIRED_FILES | {MANIFEST_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE, PRIOR_FILE}
+BUNDLE_FILES |= ENCODER_FILES
 
 
 class NewerFormatError(ValueError):
@@ -130,6 +134,7 @@ class Manifest:
     def to_json(self) -> str:
         # Without the files that it added, earlier releases can open the bundle.
         version = 2 if self.files.keys() & {TOOL_TEMPLATE_FILE, PRIOR_FILE} else 1
+        version = 3 if self.files.keys() & ENCODER_FILES else version
         fields = {"format": FORMAT, "format_version": version, **dataclasses.asdict(self)}
         if self.scales is None:
             del fields["scales"]
@@ -149,7 +154,8 @@ class Manifest:
         conditions = {
             "weights": self.weights in WEIGHT_BITS,
             "sizes": min(dataclasses.astuple(self.sizes)) > 0,
-            "files": REQUIRED_FILES <= self.files.keys() <= BUNDLE_FILES,
+            "files": REQUIRED_FILES <= self.files.keys() <= BUNDLE_FILES
+            and (ENCODER_GRAPH_FILE in self.files) == (ENCODER_WEIGHTS_FILE in self.files),
             "scales": min(dataclasses.astuple(self.scales or UNSCALED)) > 0,
             "answer": not self.answer
             or (

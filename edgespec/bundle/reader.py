@@ -8,6 +8,7 @@ from typing import Generic, Protocol, TypeVar
 
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.manifest import (
+    ENCODER_WEIGHTS_FILE,
     FORMAT_VERSION,
     GRAPH_FILE,
     MANIFEST_FILE,
@@ -25,6 +26,8 @@ from edgespec.errors import BundleError, first_line
 from edgespec.storage.atomic import read_cached_json, write_cached_json
 from edgespec.storage.disk import sha256_of
 from edgespec.storage.paths import cache_home
+
+_LARGE_FILES = (WEIGHTS_FILE, ENCODER_WEIGHTS_FILE)
 
 
 def bundle_id(manifest: bytes) -> str:
@@ -76,7 +79,7 @@ class CheckedFolder(ABC, Generic[Listing]):
             self.id = bundle_id(text)
             self.manifest: Listing = self._parse_manifest(text)
             for name in self.manifest.files:
-                self._check_file(name, recheck, is_read=reads_weights or name != WEIGHTS_FILE)
+                self._check_file(name, recheck, is_read=reads_weights or name not in _LARGE_FILES)
         except (FileNotFoundError, NotADirectoryError) as error:
             raise self._missing(Path(error.filename).name) from error
         except OSError as error:
@@ -135,12 +138,14 @@ class CheckedFolder(ABC, Generic[Listing]):
         # No program can write to a file and keep its ctime.
         stamp = [status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
         stamped = stamp_path(self.cache, self.id)
-        if name == WEIGHTS_FILE and not recheck and read_cached_json(stamped) == stamp:
+        stamps = read_cached_json(stamped) if name in _LARGE_FILES else None
+        stamps = stamps if isinstance(stamps, dict) else {}
+        if not recheck and stamps.get(name) == stamp:
             return
         if sha256_of(path) != record.sha256:
             raise self.damaged(name, "its checksum does not match")
-        if name == WEIGHTS_FILE:
-            write_cached_json(stamped, stamp)
+        if name in _LARGE_FILES:
+            write_cached_json(stamped, stamps | {name: stamp})
 
 
 class Bundle(CheckedFolder[Manifest]):

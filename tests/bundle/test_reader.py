@@ -46,7 +46,7 @@ def test_one_changed_bit_is_noticed_after_the_build_too(copy, name):
 
 def test_a_newer_format_is_refused_with_both_versions(copy):
     edit_json(copy / "manifest.json", remove=["sizes"], format_version=7)
-    with pytest.raises(edgespec.BundleError, match=r"version 7.*up to version 2; upgrade"):
+    with pytest.raises(edgespec.BundleError, match=r"version 7.*up to version 3; upgrade"):
         edgespec.load(copy)
 
 

@@ -33,18 +33,21 @@ _SESSION_SETTINGS = {
 
 
 class Provider:
-    def __init__(self) -> None:
+    def __init__(self, device: str | None = None) -> None:
         self._library = _import_library()
         self.version: str = self._library.__version__
         #: `cpu` or `cuda`, which is also onnxruntime's name for the memory.
-        self.device = _choose_device(_NAMES["cuda"] in self._library.get_available_providers())
+        self.device = device or _choose_device(
+            _NAMES["cuda"] in self._library.get_available_providers()
+        )
         self.name = _NAMES[self.device]
         # From 1.21 on, this finds a CUDA and a cuDNN that came from pip. It prints what it misses.
         if self.device == "cuda" and hasattr(self._library, "preload_dlls"):
             with contextlib.redirect_stdout(sys.stderr):
                 self._library.preload_dlls()
 
-    def open_session(self, model: Path, threads: int) -> Any:
+    def open_session(self, model: Path, threads: int, *, optimise: bool = False) -> Any:
+        """With `optimise`, it may fuse nodes and pack the weights, as suits an encoder."""
         library = self._library
         options = library.SessionOptions()
         options.intra_op_num_threads = threads
@@ -55,7 +58,10 @@ class Provider:
         # A pattern is kept for each shape of the inputs, and every step has a new one.
         options.enable_mem_pattern = False
         for key, value in _SESSION_SETTINGS.items():
-            options.add_session_config_entry(key, value)
+            if not (optimise and key == "session.disable_prepacking"):
+                options.add_session_config_entry(key, value)
+        if optimise:
+            options.graph_optimization_level = library.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         # Where CUDA raises an error, onnxruntime prints it and tries again without.
         with self.explaining_errors(), contextlib.redirect_stdout(sys.stderr):
             providers = [(self.name, _OPTIONS[self.device])]

@@ -1,0 +1,1 @@
+"""Running a bundle's encoder, for images or for embeddings, on each backend."""

@@ -1,0 +1,1 @@
+"""An encoder: a graph without a cache, whose rows all see each other."""

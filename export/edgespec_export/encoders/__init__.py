@@ -1,0 +1,1 @@
+"""Describing an encoder, and writing it into a bundle."""
