@@ -20,6 +20,10 @@ class PromptTooLongError(PromptError):
     """A prompt leaves no room for an answer."""
 
 
+class ImageError(PromptError):
+    """An image is damaged or beyond a limit, or the model takes none."""
+
+
 class SchemaError(OptionError):
     """A JSON schema is malformed, or cannot be enforced."""
 

@@ -261,7 +261,7 @@ def test_wild_calls_to_the_drafters(rounds):
         lambda: racer.extend(a.tokens()),
         lambda: racer.observe(tokens := a.tokens(), a.predictions(len(tokens)).ids),
         lambda: racer.draft(a.number(66)),
-        lambda: adaptive.begin(a.tokens(), a.real(), a.number(9)),
+        lambda: adaptive.begin(a.tokens(), a.real(), a.number(9), a.number(9)),
         lambda: adaptive.extend(a.tokens()),
         lambda: adaptive.observe_prompt(a.number(6), a.predictions(a.number(6) % 600)),
         lambda: adaptive.observe(tree := a.tree(), a.predictions(len(tree))),

@@ -22,7 +22,7 @@ class GrammarDrafter(Drafter):
         self._inner, self._constraint = inner, constraint
 
     def begin(self, history: Sequence[int]) -> None:
-        self._inner.sampling = self.sampling
+        self._inner.sampling, self._inner.image_rows = self.sampling, self.image_rows
         self._inner.begin(history)
         self._root = history[-1]
         self._trial: Constraint | None = self._constraint.copy()

@@ -38,7 +38,7 @@ class AdaptiveRacer(Drafter):
         return self._native.weights()
 
     def begin(self, history: Sequence[int]) -> None:
-        self._native.begin(history, self.sampling.temperature, self.sampling.seed)
+        self._native.begin(history, self.sampling.temperature, self.sampling.seed, self.image_rows)
 
     def extend(self, tokens: Sequence[int]) -> None:
         self._native.extend(tokens)

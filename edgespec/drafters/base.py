@@ -32,6 +32,9 @@ class Drafter(ABC):
     most_rows = MAX_TREE_ROWS
     #: How the target chooses its tokens. It is set before each `begin`.
     sampling = Sampling()
+    #: The rows of images, which the target has and the history leaves out. It is set before each
+    #: `begin`. A token's position in the target is its index in the history plus this.
+    image_rows = 0
     #: How long a step has taken of late. It is set before each `draft`, and is None where drafts
     #: must not depend on times.
     step_seconds: float | None = None

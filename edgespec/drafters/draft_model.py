@@ -48,16 +48,16 @@ class ModelWithCache:
         self._cached += missing[:-most_left]
         return missing[-most_left:]
 
-    def next_token(self, tokens: list[int], sampling: Sampling) -> int:
-        rest = self.catch_up(tokens, 2)
+    def next_token(self, tokens: list[int], sampling: Sampling, image_rows: int = 0) -> int:
+        rest, position = self.catch_up(tokens, 2), len(tokens) + image_rows
         penalised = np.unique(
             np.array(tokens if sampling.repetition_penalty != 1 else [], np.int32)
         )
         row = len(rest) - 1
-        self.model.prefill(rest, row, Rule(sampling, len(tokens), penalised))
+        self.model.prefill(rest, row, Rule(sampling, position, penalised))
         self.model.check_finite(row)
         if (token := self.model.chosen(row)) is None:
-            token = self.model.choose(row, sampling, len(tokens), penalised)
+            token = self.model.choose(row, sampling, position, penalised)
         self.model.keep(range(len(rest)))
         self._cached += rest
         return token
@@ -90,7 +90,7 @@ class DraftModel(HistoryDrafter):
         tokens, known = list(self.history), len(self.history)
         while len(tokens) - known < min(self._length, budget - 1) and self._can_read(tokens):
             try:
-                token = self._small.next_token(tokens, self.sampling)
+                token = self._small.next_token(tokens, self.sampling, self.image_rows)
             except BackendError:  # a logit that is not finite costs only the draft
                 break
             if token >= self._vocab_size:

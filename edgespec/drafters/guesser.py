@@ -44,7 +44,7 @@ class HeadDrafter(HistoryDrafter):
         self._head = draft_head
 
     def draft(self, budget: int) -> Tree:
-        levels = min(self._head.levels(len(self.history)), budget - 1)
+        levels = min(self._head.levels(len(self.history) + self.image_rows), budget - 1)
         return self._grow(budget, levels) if levels else Tree(self.history[-1:], [-1], [1.0])
 
     @abstractmethod
@@ -61,7 +61,7 @@ class HeadDrafter(HistoryDrafter):
         scores = np.log(np.maximum(predictions.probabilities, _LEAST_PROBABILITY), dtype=np.float64)
         if sampling.temperature:
             listed = np.logaddexp.reduce(scores, axis=1, keepdims=True)
-            positions = [len(self.history) + depth for depth in depths]
+            positions = [len(self.history) + self.image_rows + depth for depth in depths]
             noise = [binding.noise(sampling.seed, *row) for row in zip(positions, ids, strict=True)]
             scores = scores / max(sampling.temperature, 1e-3) + np.array(noise)
             scores += listed - np.logaddexp.reduce(scores, axis=1, keepdims=True)

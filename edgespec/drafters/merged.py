@@ -57,7 +57,7 @@ class MergedRacer(AdaptiveRacer):
 
     def begin(self, history: Sequence[int]) -> None:
         super().begin(history)
-        self._length = len(history)
+        self._length = len(history) + self.image_rows
 
     def extend(self, tokens: Sequence[int]) -> None:
         super().extend(tokens)

@@ -120,7 +120,7 @@ _CHECKED_FUNCTIONS = {
     ],
     "es_adaptive_create": [_INT, _POINTER, _POINTER, c_int64, _POINTER],
     "es_adaptive_weights": [_POINTER, _POINTER],
-    "es_adaptive_begin": [_POINTER, _POINTER, _INT, c_double, c_uint64],
+    "es_adaptive_begin": [_POINTER, _POINTER, _INT, c_double, c_uint64, _INT],
     "es_adaptive_extend": [_POINTER, _POINTER, _INT],
     "es_adaptive_observe_prompt": [_POINTER, _INT, _INT, _POINTER, _POINTER],
     "es_adaptive_observe": [_POINTER, _POINTER, _POINTER, _INT, _POINTER, _POINTER],
@@ -416,9 +416,9 @@ class Adaptive:
         self._library.es_adaptive_weights(self._handle, weights.ctypes.data)
         return weights
 
-    def begin(self, history: Sequence[int], temperature: float, seed: int) -> None:
+    def begin(self, history: Sequence[int], temperature: float, seed: int, image_rows: int) -> None:
         self._library.es_adaptive_begin(
-            self._handle, _ints(history), len(history), temperature, seed
+            self._handle, _ints(history), len(history), temperature, seed, image_rows
         )
 
     def extend(self, tokens: Sequence[int]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from edgespec.errors import PromptError
+from edgespec.text.image_parts import ImagePart
 
 Turn = dict[str, Any]
 
@@ -66,7 +67,8 @@ def _text(content: object, role: str, index: int) -> str:
         if None not in texts:
             return "".join(filter(None, texts))
     is_part = isinstance(content, list) and any(
-        isinstance(part, Mapping) and str(part.get("type")).startswith(("image", "input_"))
+        isinstance(part, ImagePart)
+        or (isinstance(part, Mapping) and str(part.get("type")).startswith(("image", "input_")))
         for part in content
     )
     if role == "tool" and not is_part:
@@ -76,6 +78,8 @@ def _text(content: object, role: str, index: int) -> str:
 
 
 def _part_text(part: object) -> str | None:
+    if isinstance(part, ImagePart):
+        return part.mark
     if not isinstance(part, Mapping):
         return None
     if part.get("type") in _REASONING_KEYS:

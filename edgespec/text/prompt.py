@@ -11,6 +11,7 @@ from edgespec.text.formats.base import CallFormat
 from edgespec.text.formats.detection import refusal
 from edgespec.text.formats.fallback import FALLBACK, describe_tools, retell
 from edgespec.text.history import Turn, normalised
+from edgespec.text.image_parts import MarkedImages
 from edgespec.text.reasoning import ReasoningStyle
 from edgespec.text.template import ChatTemplate
 from edgespec.text.tokenizer import Protect, Tokenizer
@@ -65,6 +66,7 @@ class PromptEncoder:
         effort: str | None = None,
         continuing: bool = False,
     ) -> list[int]:
+        """The rows of an `ImagePart` get its keys, which are no token ids."""
         if raw:
             check_raw(prompt, system)
             if not prompt:
@@ -72,7 +74,7 @@ class PromptEncoder:
             if not isinstance(prompt, str):
                 return list(cast(Sequence[int], prompt))
             return self._tokenizer.encode(self._bounded(_checked_text(prompt)))
-        messages = _messages_of(prompt, system)
+        messages, images = _messages_of(prompt, system), MarkedImages(prompt)
         traits = self._with_tools if tools else self._without_tools
         if tools and not traits.call_format:
             raise refusal(traits.sample)
@@ -102,10 +104,12 @@ class PromptEncoder:
             if offered and (form is FALLBACK or not traits.lists_tools):
                 turns, offered = with_instruction(turns, describe_tools(offered, form)), []
             turns, offered = fitted(turns, traits, write), fitted_tools(offered, traits)
+            turns = images.as_parts(turns)
             text = traits.template.render(turns, offered, named, opens_answer=not continuing)
+            text = images.spelled_out(text)
             return self._bounded(_cut_at(end, text) if continuing else text)
 
-        return self._tokenizer.encode_rendered(render)
+        return images.with_keys(self._tokenizer.encode_rendered(render))
 
     def _bounded(self, text: str) -> str:
         if len(text) > _LONG_TEXT and self._tokenizer.exceeds(text, self._context):

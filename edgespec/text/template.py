@@ -13,6 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from edgespec.errors import OptionError, PromptError, first_line
 
+_SAMPLE = {"role": "user", "content": "zqquestion"}
+
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
@@ -30,6 +32,8 @@ class ChatTemplate:
             raise PromptError(
                 f"This model's chat template is broken ({first_line(error)}); use --raw (raw=True)."
             ) from error
+        # Those of some vision models fail on a string, or silently leave it out.
+        self._wants_parts = not self._shows(_SAMPLE) and self._shows(_as_parts(_SAMPLE))
 
     def render(
         self,
@@ -42,6 +46,8 @@ class ChatTemplate:
         """The conversation; with `opens_answer`, up to where the assistant's next one starts."""
         if taken := sorted(self._own_names & variables.keys()):
             raise OptionError(f"chat_template_kwargs cannot set {taken[0]}; leave it out.")
+        if self._wants_parts:
+            messages = list(map(_as_parts, messages))
         own = {"messages": messages, "tools": tools or None, "add_generation_prompt": opens_answer}
         try:
             return self._template.render({"documents": None, **variables, **own})
@@ -50,6 +56,18 @@ class ChatTemplate:
                 f"This model's chat template refused the messages ({first_line(error)}); "
                 "change them, or use --raw (raw=True)."
             ) from error
+
+    def _shows(self, message: Mapping[str, Any]) -> bool:
+        try:
+            return _SAMPLE["content"] in self._template.render(messages=[message])
+        except Exception:  # a template is a program
+            return False
+
+
+def _as_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(content := message.get("content"), str):
+        return message
+    return {**message, "content": [{"type": "text", "text": content}]}
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -89,16 +89,18 @@ class Adaptive {
     for (int row = 0; row < count; ++row) {
       const Prediction own = guesses.of_row(row);
       merger().add(parents[row], tokens[row], own.ids, own.probabilities, temperature_ > 0, seed_,
-                   history_.size());
+                   history_.size() + image_rows_);
     }
   }
 
-  void begin(const int32_t* history, int count, double temperature, uint64_t seed) {
+  void begin(const int32_t* history, int count, double temperature, uint64_t seed, int image_rows) {
     require(count > 0 && temperature >= 0,
             "a history needs a token, and a temperature of 0 or more");
+    require(image_rows >= 0 && image_rows <= INT32_MAX / 2, "a context has no such image rows");
     check_ids(history, count);
     temperature_ = temperature;
     seed_ = seed;
+    image_rows_ = image_rows;
     last_row_.clear();
     observed_.clear();
     if (merger_) merger_->clear();
@@ -290,7 +292,7 @@ class Adaptive {
       candidate(last_row_[rank]).rank_in_last_row = rank;
     }
     for (const int32_t token : frequent_) candidate(token);
-    const Noise noise(seed_, place.position);
+    const Noise noise(seed_, place.position + image_rows_);
     for (Candidate& c : evidence_.candidates) {
       tokens_[c.token].candidate = -1;
       if (temperature_ > 0) c.noise = noise.gumbel(c.token) - kMeanOfGumbel;
@@ -346,7 +348,7 @@ class Adaptive {
   // The token that the target would choose, as far as its best few show. Otherwise kNothing.
   int32_t winner_of(Prediction prediction, int position) const {
     if (temperature_ == 0) return prediction.ids[0];
-    const Noise noise(seed_, position);
+    const Noise noise(seed_, position + image_rows_);
     double rest = 1, best = -INFINITY;
     int32_t winner = Context::kNothing;
     for (int i = 0; i < ES_TOP_K; ++i) {
@@ -413,6 +415,8 @@ class Adaptive {
   uint16_t request_ = 0;
   double temperature_ = 0;
   uint64_t seed_ = 0;
+  // The target counts them in the positions of its noise, and the history leaves them out.
+  int image_rows_ = 0;
   std::vector<int32_t> history_;
   size_t indexed_ = 0;
   std::vector<ObservedRow> observed_;
@@ -472,8 +476,8 @@ int es_noise(uint64_t seed, int32_t position, const int32_t* tokens, int32_t cou
 }
 
 int es_adaptive_begin(EsAdaptive* drafter, const int32_t* history, int32_t count,
-                      double temperature, uint64_t seed) {
-  return guarded([&] { drafter->adaptive.begin(history, count, temperature, seed); });
+                      double temperature, uint64_t seed, int32_t image_rows) {
+  return guarded([&] { drafter->adaptive.begin(history, count, temperature, seed, image_rows); });
 }
 
 int es_adaptive_extend(EsAdaptive* drafter, const int32_t* tokens, int32_t count) {

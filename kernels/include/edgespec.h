@@ -192,7 +192,7 @@ ES_API void es_adaptive_destroy(EsAdaptive* drafter);
 ES_API int es_adaptive_weights(const EsAdaptive* drafter, float* weights);
 
 ES_API int es_adaptive_begin(EsAdaptive* drafter, const int32_t* history, int32_t count,
-                             double temperature, uint64_t seed);
+                             double temperature, uint64_t seed, int32_t image_rows);
 ES_API int es_adaptive_extend(EsAdaptive* drafter, const int32_t* tokens, int32_t count);
 
 // The target's ES_TOP_K predictions: for rows of the history from `start` on, or for a tree below
