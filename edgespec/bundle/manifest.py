@@ -131,9 +131,10 @@ class Manifest:
     #: None for a family without factors, and in a bundle that is older than this key.
     scales: Scales | None = None
 
-    def to_json(self) -> str:
-        # Without the files that it added, earlier releases can open the bundle.
-        version = 2 if self.files.keys() & {TOOL_TEMPLATE_FILE, PRIOR_FILE} else 1
+    def to_json(self, graph_version: int = 1) -> str:
+        # Without what a version added, earlier releases can open the bundle.
+        has_new_files = self.files.keys() & {TOOL_TEMPLATE_FILE, PRIOR_FILE}
+        version = max(graph_version, 2 if has_new_files else 1)
         version = 3 if self.files.keys() & ENCODER_FILES else version
         fields = {"format": FORMAT, "format_version": version, **dataclasses.asdict(self)}
         if self.scales is None:

@@ -14,7 +14,15 @@ from onnx import TensorProto, helper
 
 from edgespec.bundle.graph import Graph, check_graph
 from edgespec.bundle.manifest import WEIGHTS_FILE
-from edgespec.bundle.ops import OPERATORS, Operator
+from edgespec.bundle.ops import (
+    OPERATORS,
+    Embed,
+    Head,
+    Linear,
+    Operator,
+    SparseExperts,
+    TreeAttention,
+)
 from edgespec.bundle.ops.base import TensorType
 from edgespec.bundle.ops.fields import Field, Role, fields_of, has_output
 from edgespec.bundle.tensors import Matrix, Tensor
@@ -29,6 +37,7 @@ _STEP_INPUTS: dict[str, int | str] = {
     "past_length": 1,
     "logit_rows": "asked",
 }
+_FIRST_OPERATORS = (Embed, Linear, TreeAttention, SparseExperts, Head)
 _MATRIX_ATTRIBUTES = ("bits", "group_size", "columns")
 
 
@@ -38,6 +47,12 @@ def write_graph(graph: Graph, path: Path) -> None:
     for op in graph.operators:
         writer.add(op)
     path.write_bytes(make_model(writer.proto).SerializeToString())
+
+
+def format_version_of(graph: Graph) -> int:
+    """The first version of the bundle's format that can hold it."""
+    is_plain = all(type(op) in _FIRST_OPERATORS and not op.options for op in graph.operators)
+    return 1 if is_plain else 3
 
 
 def make_model(graph: onnx.GraphProto) -> onnx.ModelProto:

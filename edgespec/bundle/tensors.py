@@ -1,5 +1,6 @@
 """Weights in the bundle's neutral order."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
@@ -161,8 +162,14 @@ class WeightWriter:
         path.write_bytes(b"")
 
     def write(self, name: str, array: NDArray[Any]) -> Tensor:
+        return self.write_rows(name, [array])
+
+    def write_rows(self, name: str, runs: Iterable[NDArray[Any]]) -> Tensor:
+        """One tensor, from one or more runs of its rows."""
         with self.path.open("ab") as file:
             file.write(bytes(-file.tell() % self.ALIGNMENT))
-            offset = file.tell()
-            file.write(np.ascontiguousarray(array).data)
-        return Tensor(name, array.dtype.name, array.shape, offset)
+            offset, rows = file.tell(), 0
+            for run in runs:
+                file.write(np.ascontiguousarray(run).data)
+                rows += len(run)
+        return Tensor(name, run.dtype.name, (rows, *run.shape[1:]), offset)

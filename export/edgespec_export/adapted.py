@@ -30,8 +30,9 @@ class AdaptedModel(ModelSource):
         self._base, self._folder = base, folder
         self.name, self.revision = name, revision
         self._adapter = Adapter(read_adapter_config(folder), read_tensors(folder, ADAPTER_FILES))
-        grown = self._adapter.vocab_size
-        self.fields = base.fields | ({"vocab_size": grown} if grown else {})
+        grown = {"vocab_size": self._adapter.vocab_size} if self._adapter.vocab_size else {}
+        text = base.fields.get("text_config")
+        self.fields = base.fields | ({"text_config": text | grown} if type(text) is dict else grown)
         self.unties_tables = self._adapter.unties_tables
 
     def nibble_group_size(self, name: str) -> int | None:

@@ -63,6 +63,8 @@ class Blueprint:
     #: In the order of the weights file.
     recipes: dict[str, Recipe] = field(default_factory=dict)
     smooth_groups: list[SmoothGroup] = field(default_factory=list)
+    #: Tensors of one value, which has become a field of an operator.
+    numbers: list[Part] = field(default_factory=list)
     #: Tensors that the checkpoint may have, and that the model does not use.
     skipped: set[str] = field(default_factory=set)
     #: By the start of their names, the fields that decide whether tensors exist.
@@ -76,7 +78,8 @@ class Blueprint:
     @property
     def parts(self) -> list[Part]:
         made = (r for r in self.recipes.values() if isinstance(r, MatrixRecipe | VectorRecipe))
-        return [part for recipe in made for part in recipe.parts]
+        stored = [part for recipe in made for part in recipe.parts]
+        return [*stored, *(each for part in stored for each in part.operands), *self.numbers]
 
     @property
     def parameters(self) -> int:

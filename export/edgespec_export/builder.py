@@ -1,7 +1,7 @@
 """What a family writes its model on. Nothing is computed here: the result is a blueprint."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +20,11 @@ from edgespec_export.blueprint import (
 )
 from edgespec_export.parts import Part, Size
 from edgespec_export.quantise import FLOAT32, Role
-from edgespec_export.refusals import Spelling, refusal
+from edgespec_export.refusals import Spelling, not_finite, refusal, require_count
 from edgespec_export.sources.base import WeightSource
 
 _MOST_TOKENS = 2**31 - 1
-_LAYER_TYPES = {"attention", "full_attention", "sliding_attention"}
+_LAYER_TYPES = ("attention", "full_attention", "sliding_attention")
 
 
 class Builder:
@@ -45,13 +45,35 @@ class Builder:
         self._source = source
         self.blueprint = Blueprint(config.max_position_embeddings)
         self.hidden = self.size("hidden_size")
+        #: Whether the checkpoint holds each gain less one.
+        self.has_centred_gains = False
 
     def size(self, field: str) -> Size:
         return Size(getattr(self.config, field), field)
 
-    def layers(self) -> Iterator["Layer"]:
-        if not set(getattr(self.config, "layer_types", None) or []) <= _LAYER_TYPES:
-            raise refusal("layer_types", self.config.layer_types)
+    def count(self, field: str, most: int | None = None) -> Size:
+        """A size that only some families have, and that is not checked yet."""
+        return Size(require_count(field, getattr(self.config, field), most), field)
+
+    def gain(self, norm: str, size: Size | None = None) -> Part:
+        part = Part.whole(f"{norm}.weight", size or self.hidden)
+        return part.through(_plus_one) if self.has_centred_gains else part
+
+    def number(self, name: str) -> float:
+        """A tensor of one value. It is 1 until the weights are known to have it."""
+        self.blueprint.numbers.append(Part.whole(name, Size(1, "model_type")))
+        if self._source is None or self._source.shapes.get(name) != (1,):
+            return 1.0
+        if not math.isfinite(value := float(self._source.floats(name))):
+            raise not_finite(name)
+        return value
+
+    def layers(self, types: Collection[str] = _LAYER_TYPES) -> Iterator["Layer"]:
+        given = getattr(self.config, "layer_types", None) or []
+        if not all(kind in types for kind in given):
+            raise refusal("layer_types", given, f"only {', '.join(types)} are implemented")
+        if given and len(given) < self.config.num_hidden_layers:
+            raise refusal("layer_types", given, "it must list every layer")
         self.explain(f"{self.prefix}layers.", "num_hidden_layers")
         for index in range(self.config.num_hidden_layers):
             layer = Layer(self, index, f"{self.prefix}layers.{index}.")
@@ -127,6 +149,12 @@ class Layer:
     index: int
     prefix: str
 
+    @property
+    def kind(self) -> str | None:
+        """Its entry in `layer_types`, if the config has that."""
+        types = getattr(self.model.config, "layer_types", None)
+        return types[self.index] if types else None
+
     def name(self, kind: str) -> str:
         """Of a value or a tensor in the bundle."""
         return f"{self.index}.{kind}"
@@ -134,8 +162,8 @@ class Layer:
     def weight(self, module: str, *sizes: Size) -> Part:
         return Part.whole(f"{self.prefix}{module}.weight", *sizes)
 
-    def gain(self, norm: str) -> Part:
-        return self.weight(norm, self.model.hidden)
+    def gain(self, norm: str, size: Size | None = None) -> Part:
+        return self.model.gain(self.prefix + norm, size)
 
     def explain(self, start: str, fields: str) -> None:
         self.model.explain(self.prefix + start, fields)
@@ -145,3 +173,7 @@ class Layer:
         for bias in biases:
             self.model.explain(bias.name, field)
         return self.model.vector(self.name(f"{kind}.bias"), *biases) if present else None
+
+
+def _plus_one(stored: torch.Tensor) -> torch.Tensor:
+    return stored + 1

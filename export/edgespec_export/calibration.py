@@ -13,18 +13,27 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from edgespec.bundle.ops import Linear, Operator
-from edgespec.bundle.ops.forward import Ancestry, ForwardPass, Product
+from edgespec.bundle.ops import Linear, Operator, SharedAttention
+from edgespec.bundle.ops.forward import Ancestry, Caches, ForwardPass, Product
 from edgespec.bundle.ops.sparse_experts import route
 from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile
 from edgespec.errors import ExportError
 from edgespec_export.blueprint import Blueprint, MatrixRecipe, VectorRecipe, name_of
 from edgespec_export.float_weights import FloatWeights
 from edgespec_export.gptq import Samples, round_with_feedback
-from edgespec_export.quantise import Arrays, Scheme, nearest_int4
+from edgespec_export.quantise import TABLES, Arrays, Scheme, nearest_int4
 
-#: For each chunk of the text, its values by name.
-_Values = list[dict[str, Floats]]
+
+class _Chunk(dict[str, Floats]):
+    """Its values by name, and its keys and values for the layers that share them."""
+
+    def __init__(self) -> None:
+        self.caches: Caches = []
+
+
+#: For each chunk of the text.
+_Values = list[_Chunk]
+_NO_CACHE = np.empty(0, np.float32), np.empty(0, np.float32)
 
 
 class Calibration:
@@ -52,8 +61,9 @@ class Calibration:
 
     def _run(self, operators: Sequence[Operator]) -> Iterator[tuple[str, list[Arrays]]]:
         last_reader = {name: op for op in operators for name in op.reads}
-        exact: _Values = [{} for _ in self._chunks]
-        rounded: _Values = [{} for _ in self._chunks]
+        exact = [_Chunk() for _ in self._chunks]
+        rounded = [_Chunk() for _ in self._chunks]
+        shared = {op.source for op in operators if isinstance(op, SharedAttention)}
         for op in operators:
             self._weights.forget()
             matrices = (getattr(op, field.name) for field in dataclasses.fields(op))
@@ -75,6 +85,9 @@ class Calibration:
             for values in (*exact, *rounded):
                 for name in [name for name in values if last_reader.get(name) is op]:
                     del values[name]
+                values.caches = [
+                    kv if source in shared else _NO_CACHE for source, kv in enumerate(values.caches)
+                ]
 
     def _compute(self, op: Operator, values: _Values, keep: bool = False) -> list[Floats]:
         """Adds the operator's output, and can keep the inputs of its matrix."""
@@ -113,9 +126,10 @@ class Calibration:
     def _outputs(self, op: Operator, values: _Values, multiply: Product) -> Iterator[Floats]:
         for tokens, chunk in zip(self._chunks, values, strict=True):
             ancestry = self._ancestries[len(tokens)]
-            yield op.compute(
-                chunk, ForwardPass(self._weights, tokens, ancestry, 32, multiply, route)
+            forward = ForwardPass(
+                self._weights, tokens, ancestry, 32, multiply, route, caches=chunk.caches
             )
+            yield op.compute(chunk, forward)
 
     def _round(self, name: str, samples: dict[range, Samples]) -> list[Arrays]:
         """Experts that the text never chose are rounded to nearest."""
@@ -175,7 +189,7 @@ class _LoadedWeights(WeightFile):
 
     def dequantise(self, matrix: Matrix, start: int = 0, stop: int | None = None) -> Floats:
         rows, recipe = _rows_of(matrix)[start:stop], self._matrices[name_of(matrix)]
-        if recipe.role != "table":
+        if recipe.role not in TABLES:
             return self.loaded(name_of(matrix))[rows.start : rows.stop]
         few = dataclasses.replace(recipe, parts=(recipe.parts[0].narrow(rows.start, len(rows)),))
         embedded: Floats = self._weights.matrix(few).numpy()

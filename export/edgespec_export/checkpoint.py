@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from edgespec.errors import first_line
 from edgespec_export.generation import GenerationConfig, read_generation
 from edgespec_export.hub import CONFIG, Folder
 from edgespec_export.json_files import read_json
+from edgespec_export.multimodal import TextTensors
 from edgespec_export.refusals import damaged_file
 from edgespec_export.source import ModelSource
 from edgespec_export.sources.awq import Awq
@@ -53,16 +56,21 @@ class Checkpoint(ModelSource):
     def generation(self, drop_unsupported: bool) -> GenerationConfig:
         return read_generation(self._folder.path, drop_unsupported)
 
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        """Of every network in it, as they are stored."""
+        own_names = self._format.file_names if self._format else ()
+        return read_tensors(self._folder, MODEL_FILES + own_names)
+
     def open_weights(self, config: Any) -> WeightSource:
-        if not self._format:
-            return FloatSource(read_tensors(self._folder))
-        names = MODEL_FILES + self._format.file_names
-        return PackedSource(read_tensors(self._folder, names), self._format)
+        tensors = TextTensors(self.tensors())
+        return PackedSource(tensors, self._format) if self._format else FloatSource(tensors)
 
     def _read_format(self) -> Format | None:
         path = self._folder.path / CONFIG
         settings = self.fields.pop("quantization_config", None)
         settings = self.fields.pop("compression_config", None) or settings
+        if isinstance(text := self.fields.get("text_config"), dict):
+            settings = text.pop("quantization_config", None) or settings
         for name, method in _OWN_FILES.items():
             if not settings and (own := self._folder.path / name).exists():
                 path, stated = own, read_json(own)

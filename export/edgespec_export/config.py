@@ -14,7 +14,9 @@ from edgespec.errors import ExportError, first_line
 from edgespec_export.families import FAMILIES
 from edgespec_export.family import Family
 from edgespec_export.json_files import read_json
-from edgespec_export.refusals import refusal, require_count
+from edgespec_export.multimodal import text_fields
+from edgespec_export.out_of_reach import why_out_of_reach
+from edgespec_export.refusals import Spelling, refusal, require_count
 
 logger = logging.getLogger("edgespec.export")
 
@@ -62,6 +64,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
             "shared_expert_intermediate_size",
             "add_cross_attention",
             "is_encoder_decoder",
+            "per_layer_config",
         ),
         (False, {}),
     ),
@@ -69,7 +72,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 _NOT_ARITHMETIC = re.compile(
     r"_.*|.*_token_id|.*_version|.*dropout.*|unsloth.*|transformers\.js_config|auto_map"
     r"|is_llama_config|router_aux_loss_coef|max_window_layers|max_sequence_length|torch_dtype"
-    r"|pretraining_tp|init_method"
+    r"|pretraining_tp|init_method|cache_implementation"
 )
 # Read by us whether or not the family's own config has them.
 _IMPLEMENTED = {
@@ -98,12 +101,13 @@ def read_config(folder: Path) -> tuple[Family, Any]:
 def parse_config(given: Mapping[str, Any]) -> tuple[Family, Any]:
     """With transformers' config object, which knows old spellings and each family's defaults."""
     family = _family_of(given)
+    if given.get("model_type") in family.wrappers:
+        _check_classes(given, "forcausallm", "forconditionalgeneration")
+        given = text_fields(given, family.name)
     translated, attributes = family.translate(given)
     fields = json.loads(json.dumps(translated), object_hook=_special_float)
-    model_type, classes = fields["model_type"], fields.get("architectures")
-    if classes and f"{model_type.replace('_', '')}forcausallm" not in str(classes).lower():
-        raise refusal("architectures", classes)
-    config_class = transformers.CONFIG_MAPPING[model_type]
+    _check_classes(fields, "forcausallm")
+    config_class = transformers.CONFIG_MAPPING[fields["model_type"]]
     own_fields = {*config_class().to_dict(), *config_class.attribute_map, *family.fields}
     for name in _SIZES:
         value = fields.get(name)
@@ -112,7 +116,8 @@ def parse_config(given: Mapping[str, Any]) -> tuple[Family, Any]:
             require_count(name, value, _MOST.get(name))
     epsilon = fields.get("rms_norm_eps", 0)
     if type(epsilon) not in (int, float) or not 0 <= epsilon < 1:
-        raise refusal("rms_norm_eps", epsilon, "it must be a small number")
+        name = Spelling(family.spellings)("rms_norm_eps")
+        raise refusal(name, epsilon, "it must be a small number")
     neutral_values = _NEUTRAL_VALUES | {name: (value,) for name, value in family.neutral.items()}
     for name, neutral in neutral_values.items():
         if name not in family.fields and fields.get(name) not in (None, *neutral):
@@ -128,13 +133,21 @@ def parse_config(given: Mapping[str, Any]) -> tuple[Family, Any]:
         raise ExportError(f"config.json is not valid ({reason}); correct that field.") from error
     # A window that no layer uses is none. Mistral's class would slide in every layer regardless.
     layer_types = getattr(config, "layer_types", None)
-    if isinstance(layer_types, list) and "sliding_attention" not in layer_types:
+    has_full_layers = isinstance(layer_types, list) and "sliding_attention" not in layer_types
+    if has_full_layers and not hasattr(config_class, "layer_types"):
         config.sliding_window = None
     # Mixtral leaves it null, which transformers' YaRN and LongRoPE cannot take.
-    if getattr(config, "head_dim", 0) is None:
+    if vars(config).get("head_dim", 0) is None:
         config.head_dim = config.hidden_size // config.num_attention_heads
     config.update(attributes)
     return family, config
+
+
+def _check_classes(fields: Mapping[str, Any], *endings: str) -> None:
+    start, classes = fields["model_type"].removesuffix("_text"), fields.get("architectures")
+    named = str(classes).lower().replace("_", "")
+    if classes and not any(start.replace("_", "") + ending in named for ending in endings):
+        raise refusal("architectures", classes)
 
 
 def _special_float(value: dict[str, Any]) -> Any:
@@ -144,11 +157,14 @@ def _special_float(value: dict[str, Any]) -> Any:
 
 def _family_of(fields: Mapping[str, Any]) -> Family:
     recognised = (family for family in FAMILIES.values() if family.recognises(fields))
-    if family := next(recognised, None) or FAMILIES.get(str(fields.get("model_type"))):
+    known = {name: f for f in FAMILIES.values() for name in (*f.wrappers, f.name)}
+    model_type = fields.get("model_type")
+    if family := next(recognised, None) or known.get(str(model_type)):
         return family
     raise ExportError(
-        f"The architecture (model_type) {fields.get('model_type')!r} is not supported; "
-        f"choose a model of one of these: {', '.join(FAMILIES)}."
+        why_out_of_reach(model_type)
+        or f"The architecture (model_type) {model_type!r} is not supported; "
+        f"choose a model of one of these: {', '.join(known)}."
     )
 
 

@@ -11,7 +11,7 @@ import torch
 
 from edgespec.bundle.tensors import GROUP_SIZES, pack_nibbles
 from edgespec_export.blueprint import Blueprint, MatrixRecipe, SmoothGroup
-from edgespec_export.quantise import INT8, Arrays, Scheme
+from edgespec_export.quantise import INT8, TABLES, Arrays, Scheme
 from edgespec_export.source import ModelSource
 from edgespec_export.sources.base import WeightSource
 from edgespec_export.sources.quantised import Quantised
@@ -140,7 +140,7 @@ def expected_schemes(
 
 
 def main_format(blueprint: Blueprint, schemes: Mapping[str, Scheme]) -> str:
-    layers = {n: m for n, m in blueprint.matrices.items() if m.role != "table"}
+    layers = {n: m for n, m in blueprint.matrices.items() if m.role not in TABLES}
     lead = sum(
         m.outputs * m.inputs * (1 if schemes[n].bits == 4 else -1) for n, m in layers.items()
     )
@@ -149,7 +149,7 @@ def main_format(blueprint: Blueprint, schemes: Mapping[str, Scheme]) -> str:
 
 def _candidates(recipe: MatrixRecipe, asked: str | None) -> list[Scheme]:
     """The schemes into which it may be copied, the smallest first."""
-    if recipe.role == "router":
+    if recipe.role in ("router", "mapped table"):
         return []
     sizes = [size for size in GROUP_SIZES[:0:-1] if recipe.inputs % size == 0]
     int4 = [Scheme(4, size) for size in (*sizes, GROUP_SIZES[0])]

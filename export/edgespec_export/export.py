@@ -9,7 +9,7 @@ from pathlib import Path
 from edgespec.bundle import manifest as names
 from edgespec.bundle.known_answer import record_known_answer
 from edgespec.bundle.manifest import FileRecord, Manifest
-from edgespec.bundle.onnx_graph import read_graph, write_graph
+from edgespec.bundle.onnx_graph import format_version_of, read_graph, write_graph
 from edgespec.bundle.reference import run_graph
 from edgespec.bundle.replacing import OTHER_OUTPUT, check_replaceable
 from edgespec.bundle.tensors import WeightFile
@@ -70,7 +70,7 @@ def export_bundle(
     blueprint.skipped |= as_stored.spare
     with source.in_own_words():
         check_tensors(blueprint, as_stored.shapes, Spelling(family.spellings))
-    checkpoint = FoldedSource(as_stored, config)
+    checkpoint = FoldedSource(as_stored, config, family.folds)
     plan = CopyPlan(blueprint, checkpoint, weights)
     weights = plan.weights
     size = blueprint.bytes(plan.schemes) if bits is None else budget_bytes(blueprint, bits)
@@ -132,7 +132,7 @@ def export_bundle(
             for path in sorted(folder.iterdir())
         }
         manifest = dataclasses.replace(manifest, files=files)
-        (folder / names.MANIFEST_FILE).write_text(manifest.to_json())
+        (folder / names.MANIFEST_FILE).write_text(manifest.to_json(format_version_of(graph)))
         check_replaceable(output, "bundle")
     if checkpoint.is_quantised:
         report(describe_outcomes(plan.outcomes()))

@@ -9,6 +9,7 @@ from edgespec_export.builder import Builder
 from edgespec_export.lazy_model import Loader, load_with_transformers
 from edgespec_export.refusals import Spelling
 from edgespec_export.sources.base import WeightSource
+from edgespec_export.sources.folding import FOLDS
 
 Fields = Mapping[str, Any]
 
@@ -22,6 +23,10 @@ class Family:
     fields: Collection[str] = ()
     #: Fields that it does not implement, with the value at which each changes nothing.
     neutral: Fields = field(default_factory=dict)
+    #: The `model_type`s of multimodal checkpoints that have it as their `text_config`.
+    wrappers: Collection[str] = ()
+    #: Where an imported matrix's input scales may go. `FoldedSource` says what each requires.
+    folds: Collection[str] = FOLDS
     #: Of its tensors' names, but for the head's.
     prefix: str = "model."
     load_original: Loader = load_with_transformers

@@ -15,6 +15,9 @@ from edgespec_export.sources.base import WeightSource
 #: From a config to a model with transformers' interface, and its parameters on the meta device.
 Loader = Callable[[Any], Any]
 
+#: Gemma 4's. As float32 it would take 10 GB, so only a text's rows are read.
+PER_LAYER_TABLE = "model.embed_tokens_per_layer.weight"
+
 _TIED = ("model.embed_tokens.weight", "lm_head.weight")
 # transformers' names in memory, and the older ones under which checkpoints keep those tensors.
 _STORED_NAMES = [
@@ -24,8 +27,10 @@ _STORED_NAMES = [
     (r"\.experts\.down_proj", ".output_linear.weight"),
 ]
 _STORED_BY_EXPERT: dict[str, list[tuple[str, ...]]] = {
-    "mlp.experts.gate_up_proj": [("mlp", "gate_proj", "up_proj"), ("block_sparse_moe", "w1", "w3")],
-    "mlp.experts.down_proj": [("mlp", "down_proj"), ("block_sparse_moe", "w2")],
+    "experts.gate_up_proj": [("", "gate_proj", "up_proj")],
+    "experts.down_proj": [("", "down_proj")],
+    "mlp.experts.gate_up_proj": [("block_sparse_moe.", "w1", "w3")],
+    "mlp.experts.down_proj": [("block_sparse_moe.", "w2")],
 }
 
 
@@ -45,12 +50,19 @@ def load_with_transformers(config: Any) -> Any:
 
 
 def feed_from(source: WeightSource, model: Any) -> None:
-    """Vectors are small, and some are read without their module being run, so those stay."""
+    """Vectors and taps are small, and some are read without their module being run. They stay."""
     for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            if name in source.shapes:
+                buffer.copy_(source.floats(name))
+        if f"{prefix}.weight" == PER_LAYER_TABLE:
+            module.padding_idx = None
+            module.register_forward_pre_hook(functools.partial(_look_up, source))
+            continue
         for name, empty in list(module.named_parameters(recurse=False)):
             read = _reader(source, f"{prefix}.{name}".lstrip("."), empty.shape)
             fill = functools.partial(_assign, name, read)
-            if empty.ndim < 2:
+            if empty.ndim < 2 or isinstance(module, torch.nn.Conv1d):
                 fill(module)
             else:
                 module.register_forward_pre_hook(fill)
@@ -62,7 +74,16 @@ def widening_bytes(source: WeightSource) -> int:
     sizes: collections.Counter[str] = collections.Counter()
     for name, shape in source.shapes.items():
         sizes[re.sub(r"\.(experts|input_linear|output_linear)\..*", "", name)] += math.prod(shape)
+    del sizes[PER_LAYER_TABLE]
     return 4 * max(sizes.values())
+
+
+def _look_up(source: WeightSource, module: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    """Leaves the module a table of only the tokens' rows, and gives it their places there."""
+    ids, places = inputs[0].unique(return_inverse=True)
+    rows = [source.rows(PER_LAYER_TABLE, id_, id_ + 1).float() for id_ in ids.tolist()]
+    _assign("weight", lambda: torch.cat(rows), module)
+    return places
 
 
 def _assign(name: str, read: Callable[[], torch.Tensor], module: Any, *_: object) -> None:
@@ -76,7 +97,7 @@ def _reader(source: WeightSource, name: str, shape: torch.Size) -> Callable[[], 
             return functools.partial(source.floats, stored)
     for ending, forms in _STORED_BY_EXPERT.items():
         for block, *modules in forms if name.endswith(ending) else []:
-            experts = f"{name.removesuffix(ending)}{block}.experts"
+            experts = f"{name.removesuffix(ending)}{block}experts"
             names = [f"{experts}.{e}.{m}.weight" for e in range(shape[0]) for m in modules]
             if source.shapes.keys() >= set(names):
                 return functools.partial(_stack, source, names, shape)

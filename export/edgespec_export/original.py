@@ -57,7 +57,7 @@ class OriginalModel:
             for point in points:
                 hook = functools.partial(record, point)
                 hooks.enter_context(modules[point.module].register_forward_hook(hook))
-            self._model(torch.tensor([tokens]), use_cache=False, logits_to_keep=1)
+            self._model.base_model(torch.tensor([tokens]), use_cache=False)
         return squares
 
 

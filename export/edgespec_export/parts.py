@@ -24,6 +24,9 @@ class Part:
     scale: float = 1.0
     #: From the tensor to its rows, where the checkpoint holds them in another form.
     view: Callable[[torch.Tensor], torch.Tensor] | None = None
+    #: From any run of those rows and from the `operands`, in float32, to the model's own values.
+    function: Callable[..., torch.Tensor] | None = None
+    operands: tuple["Part", ...] = ()
 
     @staticmethod
     def whole(name: str, *sizes: Size) -> "Part":
@@ -51,6 +54,9 @@ class Part:
     def times(self, factor: float) -> "Part":
         return replace(self, scale=self.scale * factor)
 
+    def through(self, function: Callable[..., torch.Tensor], *operands: "Part") -> "Part":
+        return replace(self, function=function, operands=operands)
+
     def take(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Not yet scaled."""
+        """As they are stored."""
         return (self.view(tensor) if self.view else tensor)[self.rows.start : self.rows.stop]

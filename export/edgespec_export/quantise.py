@@ -15,7 +15,9 @@ _INT4_LEVELS = (14.6, 15.0, 15.4, 15.8, 16.3)
 _IMPORTANCE_FLOOR = 0.05
 _SMALLEST_HALF = 2.0**-24
 
-Role = Literal["table", "router", "experts", "gate and up", "other"]
+#: A "router" stands for any small matrix whose errors grow, and stays in float32.
+Role = Literal["table", "mapped table", "router", "experts", "gate and up", "other"]
+TABLES = ("table", "mapped table")
 #: Values, then scales and offsets if the scheme has them.
 Arrays = list[NDArray[Any]]
 
@@ -52,7 +54,7 @@ def scheme_for(weights: str, role: Role, inputs: int) -> Scheme:
     """Under int4 the embedding and the head stay int8: at four bits they double the loss."""
     if role == "router":
         return FLOAT32
-    if weights != "int4" or role == "table":
+    if weights != "int4" or role in TABLES:
         return {"fp32": FLOAT32, "fp16": Scheme(16, 32)}.get(weights, INT8)
     return Scheme(4, gate_and_up_group_size(4, inputs)) if role == "gate and up" else INT4
 

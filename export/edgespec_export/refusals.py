@@ -36,6 +36,12 @@ def damaged_file(path: Path, reason: str) -> ExportError:
     return ExportError(f"{path} is damaged ({reason}); download or save the checkpoint again.")
 
 
+def not_finite(tensor: str) -> ExportError:
+    return ExportError(
+        f"Tensor {tensor} holds NaN or infinity; download or save the checkpoint again."
+    )
+
+
 def require_count(field: str, value: object, most: int | None = None) -> int:
     if type(value) is not int or value < 1 or value > (most or value):
         limits = "above 0" if most is None else f"from 1 to {most}"

@@ -23,7 +23,8 @@ class SampleTexts:
     def __init__(self, tokenizer: Any, vocab_size: int, model: Blueprint, own: str | None) -> None:
         self._tokenizer, self._vocab_size, self._own = tokenizer, vocab_size, own
         self._max_context = model.max_context
-        self._enough = _TOKENS_PER_INPUT * max(m.inputs for m in model.matrices.values())
+        multiplied = (m for m in model.matrices.values() if m.role != "mapped table")
+        self._enough = _TOKENS_PER_INPUT * max(m.inputs for m in multiplied)
 
     def comparison(self, most: int) -> list[int]:
         return self._encode(_shipped("comparison"), most)[: min(most, self._max_context)]

@@ -52,9 +52,9 @@ def measure_sensitivity(
                 hooks.enter_context(
                     module.register_forward_hook(functools.partial(on_output, name))
                 )
+        hooks.enter_context(model.get_input_embeddings().register_forward_hook(_with_gradient))
         for chunk in chunks:
-            embedded = model.get_input_embeddings()(torch.tensor([chunk])).detach()
-            logits = model(inputs_embeds=embedded.requires_grad_(), use_cache=False).logits[0]
+            logits = model(torch.tensor([chunk]), use_cache=False).logits[0]
             # The model's own samples, not the text's tokens: KL divergence is from the model.
             noise = torch.empty_like(logits).exponential_(generator=random).log_()
             labels = noise.neg_().add_(logits.detach()).argmax(-1)
@@ -62,6 +62,12 @@ def measure_sensitivity(
     return found
 
 
+def _with_gradient(_: object, __: object, embedded: torch.Tensor) -> torch.Tensor:
+    return embedded.detach().requires_grad_()
+
+
 def _recomputed(forward: Any, stream: torch.Tensor, *others: Any, **named: Any) -> Any:
     """Otherwise the backward pass would keep every layer's weights as float32."""
+    # Each layer's own backward pass would go through the per-layer embeddings again.
+    others = tuple(each.detach() if torch.is_tensor(each) else each for each in others)
     return checkpoint(lambda x: forward(x, *others, **named), stream, use_reentrant=True)

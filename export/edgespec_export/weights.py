@@ -1,11 +1,13 @@
 """Chooses how each matrix is stored and rounded, and writes the weights file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from edgespec.bundle.tensors import Matrix, Tensor, WeightFile, WeightWriter
 from edgespec.errors import ExportError
@@ -68,6 +70,7 @@ class WeightExport:
         for name, recipe in self.blueprint.recipes.items():
             if isinstance(recipe, MatrixRecipe):
                 scheme = self.plan.schemes[name]
+                pieces: Iterable[Arrays]
                 if name in self.plan.copied:
                     pieces = self.plan.arrays(name)
                 elif scheme.bits == 4:
@@ -75,7 +78,7 @@ class WeightExport:
                         _checked(a, recipe.parts[0].name, scheme) for a in calibration.arrays(name)
                     ]
                 else:
-                    pieces = list(_rounded(recipe, scheme, floats, stored, WeightFile(path)))
+                    pieces = _rounded(recipe, scheme, floats, stored, WeightFile(path))
                 stored[name] = _write_matrix(writer, name, scheme, recipe.inputs, pieces)
                 done += sum(len(part.rows) for part in recipe.parts) * recipe.inputs
             elif isinstance(recipe, VectorRecipe):
@@ -119,10 +122,17 @@ def _checked(arrays: Arrays, tensor: str, scheme: Scheme) -> Arrays:
 
 
 def _write_matrix(
-    writer: WeightWriter, name: str, scheme: Scheme, inputs: int, pieces: list[Arrays]
+    writer: WeightWriter, name: str, scheme: Scheme, inputs: int, pieces: Iterable[Arrays]
 ) -> Matrix:
-    tensors = [
-        writer.write(f"{name}.{suffix}", np.concatenate(arrays))
-        for suffix, *arrays in zip(("values", "scales", "offsets"), *pieces, strict=False)
-    ]
+    """The values are written as they come, since a table's can take gigabytes."""
+    per_group: list[Arrays] = []
+
+    def values() -> Iterator[NDArray[Any]]:
+        for own, *others in pieces:
+            per_group.append(others)
+            yield own
+
+    tensors = [writer.write_rows(f"{name}.values", values())]
+    for suffix, *arrays in zip(("scales", "offsets"), *per_group, strict=False):
+        tensors.append(writer.write_rows(f"{name}.{suffix}", arrays))
     return Matrix(scheme.bits, scheme.group_size, inputs, *tensors)

@@ -57,7 +57,11 @@ VARIANTS = {
         {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
     ),
     "mistral": ("mistral", {"head_dim": 16, "sliding_window": None, "rms_norm_eps": 0.01}),
-    "mistral-with-window": ("mistral", {"sliding_window": 300}),
+    "mistral-with-window": ("mistral", {"sliding_window": 140}),
+    "qwen3-with-some-windows": (
+        "qwen3",
+        {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1},
+    ),
     "qwen2": ("qwen2", {"num_key_value_heads": 6}),
     "qwen3": ("qwen3", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
     "qwen3-yarn": ("qwen3", {"rope_parameters": YARN}),
@@ -71,7 +75,7 @@ VARIANTS = {
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
     "granite-4": ("granitemoehybrid", {"tie_word_embeddings": True}),
     "granite-4-without-rope": ("granitemoehybrid", {"position_embedding_type": "nope"}),
-    "phi-3": ("phi3", {"sliding_window": 300}),
+    "phi-3": ("phi3", {"sliding_window": 63}),
     "phi-3.5": ("phi3", longrope(6, trained=320)),
     "phi-4-mini": ("phi3", PHI_4_MINI | longrope(6, trained=320)),
 }
@@ -210,12 +214,19 @@ def test_sampling_settings_in_an_old_config(checkpoint, tmp_path, caplog):
     assert "sets min_length, which" in warning
 
 
-def test_a_sliding_window_limits_the_context(tmp_path):
-    model = checkpoints.random_model("mistral", sliding_window=40)
-    export_bundle(str(checkpoints.save(tmp_path / "model", model)), tmp_path / "bundle", "fp32")
-    assert edgespec.load(tmp_path / "bundle").context == 40
-    with pytest.raises(edgespec.OptionError, match="41 tokens is more than this model's 40"):
-        edgespec.load(tmp_path / "bundle", context=41)
+@pytest.mark.parametrize(
+    ("family", "window", "context", "version"),
+    [("mistral", 40, 700, 3), ("mistral", 700, 700, 1), ("llama", 40, 40, 1)],
+)
+def test_a_window_limits_the_context_only_where_transformers_ignores_it(
+    family, window, context, version, tmp_path
+):
+    model, bundle = checkpoints.random_model(family, sliding_window=window), tmp_path / "bundle"
+    export_bundle(str(checkpoints.save(tmp_path / "model", model)), bundle, "fp32")
+    assert json.loads((bundle / "manifest.json").read_text())["format_version"] == version
+    assert edgespec.load(bundle).context == context
+    with pytest.raises(edgespec.OptionError, match=f"is more than this model's {context}"):
+        edgespec.load(bundle, context=context + 1)
 
 
 @pytest.mark.parametrize("type_key", ["rope_type", "type"])

@@ -1,5 +1,6 @@
 """Tiny checkpoints with random weights, in the forms that real ones have."""
 
+import copy
 import functools
 import io
 import json
@@ -42,7 +43,79 @@ _MULTIPLIERS = {
     "attention_multiplier": 0.1,
     "logits_scaling": 0.7,
 }
+_SLIDING, _FULL, _DELTA = "sliding_attention", "full_attention", "linear_attention"
+_QWEN3_5 = {
+    "num_hidden_layers": 4,
+    "layer_types": [_DELTA, _FULL, _DELTA, _FULL],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": [_SLIDING, _FULL, _SLIDING, _FULL],
+    "sliding_window": 40,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 6.0,
+    "pad_token_id": 0,
+}
+#: For `random_model("gemma4_text", **GEMMA4_26B)`. Without them it is like E2B.
+GEMMA4_26B = _GEMMA4 | {
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 9,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 21,
+}
 _FIELDS_OF_FAMILIES = {
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "layer_types": [_SLIDING, _FULL, _SLIDING],
+        "sliding_window": 40,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 9,
+        "rope_parameters": {
+            _SLIDING: {"rope_type": "default", "rope_theta": 1e3},
+            _FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5},
+        },
+    },
+    "gemma4_text": _GEMMA4
+    | {
+        "num_hidden_layers": 6,
+        "layer_types": [_SLIDING, _FULL, _SLIDING, _FULL, _SLIDING, _FULL],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 24,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+    },
+    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "lfm2": {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", _FULL, "conv"],
+        "intermediate_size": 140,
+        "block_multiple_of": 20,
+    },
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5
+    | {
+        "num_experts": 9,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 21,
+        "shared_expert_intermediate_size": 40,
+    },
     "granite": _MULTIPLIERS,
     "granitemoe": _MULTIPLIERS | {"num_local_experts": 7, "num_experts_per_tok": 3},
     "granitemoehybrid": _MULTIPLIERS
@@ -117,21 +190,40 @@ def save_sentencepiece_tokenizer(folder, template=INST):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
+def config_of(family, **fields):
+    extra = _FIELDS_OF_FAMILIES.get(family, {})
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(SIZES | extra | fields))
+
+
 def random_model(family="llama", **fields):
     torch.manual_seed(0)
-    extra = _FIELDS_OF_FAMILIES.get(family, {})
-    config = transformers.AutoConfig.for_model(family, **(SIZES | extra | fields))
+    config = config_of(family, **fields)
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=torch.float32, experts_implementation="eager"
     ).eval()
-    # transformers starts norms at one and biases at zero, which would hide a mix-up.
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter += 0.3 * torch.randn_like(parameter)
-        # So that answers seldom end by chance.
-        model.lm_head.weight[config.eos_token_id] *= 0.01
+    randomise_vectors(model)
+    # So that answers seldom end by chance.
+    model.lm_head.weight.data[config.eos_token_id] *= 0.01
     return model
+
+
+@torch.no_grad()
+def randomise_vectors(model):
+    """transformers starts norms at one and biases at zero, which would hide a mix-up."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            parameter += 0.3 * torch.randn_like(parameter)
+        # Gemma 4 does not scale its scores, and would amplify every rounding without this.
+        if name.endswith("k_norm.weight") and model.config.model_type.startswith("gemma4"):
+            parameter *= 0.2
+        # So that DeltaNet's state lasts for tens to hundreds of tokens.
+        if name.endswith("A_log"):
+            parameter.uniform_(-6, -2)
+        if name.endswith(("conv1d.weight", "conv.conv.weight")):
+            parameter.normal_(0, 0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.2)
 
 
 def save(folder, model=None, tokenizer=save_byte_level_tokenizer, **options):

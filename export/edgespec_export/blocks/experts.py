@@ -1,11 +1,12 @@
-"""A mixture whose router picks a fixed number of SwiGLU experts."""
+"""A mixture whose router picks a fixed number of gated experts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from edgespec.bundle.ops import MAX_EXPERTS, SparseExperts
+from edgespec.bundle.tensors import Matrix
 from edgespec_export.blocks.mlp import NORM
 from edgespec_export.blocks.stream import Stream
 from edgespec_export.builder import Layer
@@ -27,6 +28,17 @@ class ExpertNames:
 STACKED = ExpertNames("mlp.gate.weight", ("mlp.experts.gate_up_proj",), "mlp.experts.down_proj")
 
 
+@dataclass(frozen=True)
+class Routing:
+    """Where it is not Mixtral's."""
+
+    #: Of the norm that the router and the experts read.
+    gain: Part
+    #: From the router's stored rows to those that it needs after that norm.
+    router: Callable[[Part], Part] = lambda stored: stored
+    gate_scales: Part | None = None
+
+
 def top_k_experts(
     layer: Layer,
     x: Stream,
@@ -34,14 +46,24 @@ def top_k_experts(
     *,
     count_field: str = "num_local_experts",
     width_field: str = "intermediate_size",
+    top_k_field: str = "num_experts_per_tok",
     normalise_gates: bool = True,
+    routing: Routing | None = None,
+    gelu: bool = False,
+    residual: Stream | bool = True,
+    beside: Sequence[Matrix] = (),
 ) -> Stream:
-    """`forms` are those in which a checkpoint may come, the usual one first."""
-    model, name, gain = layer.model, layer.name("experts"), layer.gain(NORM)
+    """`forms` are those in which a checkpoint may come, the usual one first.
+
+    `residual` may be another stream than `x`. The matrices `beside` them read the same norm.
+    """
+    routing = routing or Routing(layer.gain(NORM))
+    model, name, gain = layer.model, layer.name("experts"), routing.gain
+    added = x if residual is True else residual
     count, width = model.size(count_field), model.size(width_field)
     require_count(count_field, count.length, MAX_EXPERTS)
     require_count(width_field, width.length)
-    top_k = require_count("num_experts_per_tok", model.config.num_experts_per_tok, count.length)
+    top_k = model.count(top_k_field, count.length).length
     form = next((f for f in forms if model.has(layer.prefix + f.down.format(0))), forms[0])
     layer.explain(form.down.split("{}")[0], count_field)
 
@@ -53,23 +75,25 @@ def top_k_experts(
         return [Part(layer.prefix + names[0], sizes, all_rows, view=_one_after_another)]
 
     norm = model.vector(f"{name}.norm", gain)
-    router = Part.whole(layer.prefix + form.router, count, model.hidden)
+    router = routing.router(Part.whole(layer.prefix + form.router, count, model.hidden))
     up = parts(form.up, Size(2 * width.length // len(form.up), width_field), model.hidden)
     experts = SparseExperts(
         x.value,
-        layer.name("down"),
+        layer.name("down") if residual is True else name,
         count.length,
         router=model.matrix(f"{name}.router", [router], "router", after=gain),
         up=model.matrix(f"{name}.up", up, "experts", after=gain),
         down=model.matrix(f"{name}.down", parts((form.down,), model.hidden, width), "experts"),
         top_k=top_k,
         normalise_gates=normalise_gates,
+        gate_scales=routing.gate_scales and model.vector(f"{name}.scales", routing.gate_scales),
         norm=norm,
         epsilon=x.epsilon,
-        residual=x.value,
+        residual=added.value if added else None,
+        gelu=gelu,
     )
     model.add(experts)
-    model.smooth([gain], [experts.router, experts.up])
+    model.smooth([gain], [experts.router, experts.up, *beside])
     return x.at(experts.output)
 
 

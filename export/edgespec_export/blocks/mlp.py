@@ -1,8 +1,8 @@
-"""The pre-norm SwiGLU MLP."""
+"""The pre-norm MLP, with SwiGLU or GeGLU."""
 
 from collections.abc import Sequence
 
-from edgespec.bundle.ops import Linear
+from edgespec_export.blocks.projections import project_in, project_out
 from edgespec_export.blocks.stream import Stream
 from edgespec_export.builder import Layer
 from edgespec_export.parts import Part, Size
@@ -16,29 +16,18 @@ def gated_mlp(
     x: Stream,
     *,
     names: Sequence[str] = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
-    width_field: str = "intermediate_size",
+    norm: str = NORM,
+    width: Size | None = None,
     bias: bool = False,
+    gelu: bool = False,
+    residual: bool = True,
 ) -> Stream:
     """With only two `names`, the first holds the gate's rows and then up's."""
-    model, gain = layer.model, layer.gain(NORM)
-    gate, up, down = swiglu_parts(layer, names, model.size(width_field))
-    widen = Linear(
-        x.value,
-        layer.name("gate_up"),
-        model.matrix(layer.name("gate_up"), [gate, up], "gate and up", after=gain),
-        norm=model.vector(layer.name("gate_up.norm"), gain),
-        epsilon=x.epsilon,
-        bias=layer.bias("gate_up", [gate, up], bias, "mlp_bias"),
-        swiglu=True,
-    )
-    narrow = Linear(
-        widen.output,
-        layer.name("down"),
-        model.matrix(layer.name("down"), [down]),
-        bias=layer.bias("down", [down], bias, "mlp_bias"),
-        residual=x.value,
-    )
-    model.add(widen, narrow)
+    model, gain, has_bias = layer.model, layer.gain(norm), (bias, "mlp_bias")
+    gate, up, down = swiglu_parts(layer, names, width or model.size("intermediate_size"))
+    parts = [gate, up]
+    widen = project_in(layer, "gate_up", x, gain, parts, "gate and up", bias=has_bias, gelu=gelu)
+    narrow = project_out(layer, "down", widen.output, down, x if residual else None, has_bias)
     model.smooth([gain], [widen.weight])
     model.smooth([up, up.bias], [narrow.weight])
     return x.at(narrow.output)

@@ -1,7 +1,7 @@
 """Rotary position embeddings. Every variant becomes a table of frequencies and an order of rows."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,11 +25,13 @@ _LARGEST = 1e19
 _NEEDED = {
     "default": (),
     "linear": ("factor",),
+    "proportional": (),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", _TRAINED),
     "yarn": (_TRAINED,),
     "longrope": ("short_factor", "long_factor", _TRAINED),
 }
 _OPTIONAL = {
+    "proportional": ("factor",),
     "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
     "longrope": ("factor", "attention_factor"),
 }
@@ -68,14 +70,26 @@ class Rope:
         return 2 * self.frequencies.shape[0] - self.turned
 
 
-def rope(model: Builder, may_be_partial: bool = False) -> Rope:
-    config, dim = model.config, heads_of(model).dim
+def rope(
+    model: Builder,
+    may_be_partial: bool = False,
+    layer_type: str | None = None,
+    ignored: Collection[str] = (),
+) -> Rope:
+    """With a `layer_type`, the config has parameters for each. The `ignored` change nothing."""
+    config, dim = model.config, heads_of(model, layer_type).dim
     # A trained length at the config's top level wins. It must be in place before it is checked.
     config.standardize_rope_params()
-    if config.rope_parameters.get("partial_rotary_factor", 1) is None:
-        del config.rope_parameters["partial_rotary_factor"]
-    parameters = dict(config.rope_parameters)
+    stated = config.rope_parameters.get(layer_type) if layer_type else config.rope_parameters
+    if not isinstance(stated, dict):
+        raise refusal(_FIELD, config.rope_parameters, f"it must have an entry for {layer_type}")
+    if stated.get("partial_rotary_factor", 1) is None:
+        del stated["partial_rotary_factor"]
+    parameters = {name: value for name, value in stated.items() if name not in ignored}
     share = parameters.pop("partial_rotary_factor", 1)
+    # Its pairs span the whole head, and its table has zeros for those that do not turn.
+    if parameters.get("rope_type") == "proportional" and _is_size(share) and share < 1:
+        share = 1
     if share != 1 and not (
         may_be_partial and _is_size(share) and int(dim * share) in range(2, dim, 2)
     ):
@@ -87,14 +101,21 @@ def rope(model: Builder, may_be_partial: bool = False) -> Rope:
         exponents = torch.arange(0, turned, 2).float() / turned
         frequencies, amplitude = 1 / parameters["rope_theta"] ** exponents, 1.0
     else:
-        frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
+        frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
 
     if kind == "yarn":
         model.extend_context(parameters[_TRAINED] * (parameters.get("factor") or 1))
     elif kind == "longrope" and parameters["short_factor"] != parameters["long_factor"]:
         model.limit_context(parameters[_TRAINED])
     table = np.pad(frequencies.numpy(), (0, (dim - turned) // 2))
-    return Rope(model.constant("rope.frequencies", table), turned, float(amplitude))
+    name = f"rope.{layer_type or 'frequencies'}"
+    return Rope(model.constant(name, table), turned, float(amplitude))
+
+
+def rope_by_type(model: Builder) -> dict[str | None, Rope]:
+    """Gemma's sliding layers and its full ones differ."""
+    types = dict.fromkeys(layer.kind for layer in model.layers())
+    return {kind: rope(model, layer_type=kind) for kind in types}
 
 
 def no_rope(model: Builder) -> Rope:

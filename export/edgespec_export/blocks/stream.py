@@ -7,6 +7,7 @@ from edgespec.bundle.ops import Embed, Head
 from edgespec.bundle.tensors import Matrix
 from edgespec_export.builder import Builder
 from edgespec_export.parts import Part
+from edgespec_export.refusals import require_factor
 
 _HEAD = "lm_head.weight"
 
@@ -44,11 +45,14 @@ def embed(model: Builder, scale: float = 1.0, branch_scale: float = 1.0) -> Stre
     return Stream("embedded", epsilon, (table, scale / branch_scale) if is_tied else None)
 
 
-def head(model: Builder, x: Stream, scale: float = 1.0) -> None:
-    gain = Part.whole(f"{model.prefix}norm.weight", model.hidden)
-    norm = model.vector("head.norm", gain.times(scale / (x.tied[1] if x.tied else 1)))
+def head(
+    model: Builder, x: Stream, scale: float = 1.0, norm: str = "norm", soft_cap: object = None
+) -> None:
+    gain = model.gain(model.prefix + norm)
+    cap = 0.0 if soft_cap is None else require_factor("final_logit_softcapping", soft_cap)
+    gains = model.vector("head.norm", gain.times(scale / (x.tied[1] if x.tied else 1)))
     table = x.tied[0] if x.tied else _table(model, "head", _HEAD, 1.0)
-    model.add(Head(x.value, table, norm, x.epsilon))
+    model.add(Head(x.value, table, gains, x.epsilon, cap))
     if scale != 1:
         model.blueprint.scales = replace(model.blueprint.scales or UNSCALED, logits=scale)
 

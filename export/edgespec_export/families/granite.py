@@ -71,7 +71,7 @@ def build_hybrid(model: Builder) -> None:
     if c.num_local_experts:
         raise refusal("num_local_experts", c.num_local_experts)
     names = ["shared_mlp.input_linear", "shared_mlp.output_linear"]
-    mlp = functools.partial(gated_mlp, names=names, width_field="shared_intermediate_size")
+    mlp = functools.partial(gated_mlp, names=names, width=model.size("shared_intermediate_size"))
     build(model, mlp, has_rope=c.position_embedding_type == "rope")
 
 

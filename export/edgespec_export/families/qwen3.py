@@ -19,7 +19,7 @@ from edgespec_export.family import Family
 from edgespec_export.refusals import require_count
 
 _EXPERT = "mlp.experts.{}"
-_NAMES = ExpertNames(
+EXPERT_NAMES = ExpertNames(
     "mlp.gate.weight",
     (f"{_EXPERT}.gate_proj.weight", f"{_EXPERT}.up_proj.weight"),
     f"{_EXPERT}.down_proj.weight",
@@ -43,7 +43,7 @@ def _experts_or_mlp(layer: Layer, x: Stream) -> Stream:
     return top_k_experts(
         layer,
         x,
-        [_NAMES, STACKED],
+        [EXPERT_NAMES, STACKED],
         count_field="num_experts",
         width_field="moe_intermediate_size",
         normalise_gates=c.norm_topk_prob,

@@ -15,7 +15,7 @@ _FIELDS = {
     *("speculators_model_type", "eagle_config", "dflash_config", "draft_vocab_size"),
     *("medusa_num_heads", "num_target_layers", "exit_layer"),
 }
-_ARCHITECTURES = re.compile("eagle|dflash|dspark|medusa|gemma4assistant", re.IGNORECASE)
+_ARCHITECTURES = re.compile("eagle|dflash|dspark|medusa|gemma4\\w*assistant", re.IGNORECASE)
 
 
 def says_head(fields: Mapping[str, Any]) -> bool:

@@ -12,6 +12,7 @@ from edgespec.bundle.tensors import Matrix, Tensor, WeightWriter
 from edgespec.errors import ExportError
 from edgespec_export.float_weights import is_finite
 from edgespec_export.quantise import Arrays, Role, Scheme, nearest_int4, quantise, scheme_for
+from edgespec_export.refusals import not_finite
 from edgespec_export.weights import Progress
 
 _WEIGHTS_AT_A_TIME = 1 << 18
@@ -96,7 +97,5 @@ def _pieces(name: str, entry: _Entry) -> Iterator[Arrays]:
 def _finite(name: str, values: torch.Tensor) -> torch.Tensor:
     values = values.float() if values.is_floating_point() else values
     if not is_finite(values):
-        raise ExportError(
-            f"Tensor {name} holds NaN or infinity; download or save the checkpoint again."
-        )
+        raise not_finite(name)
     return values

@@ -5,13 +5,15 @@ reorders or scales its input. What cannot be moved stays with the matrix, which 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from edgespec_export.sources.base import WeightSource
 from edgespec_export.sources.quantised import InputMap, Quantised
+
+FOLDS = ("norms", "values")
 
 _LAYER = re.compile(r"(model\.layers\.\d+\.)(self_attn|mlp|shared_mlp|block_sparse_moe)\.")
 _NORMS = {"self_attn": "input_layernorm.weight"}
@@ -28,7 +30,9 @@ _READERS_OF_NORMS = re.compile(
 
 
 class FoldedSource(WeightSource):
-    def __init__(self, source: WeightSource, config: Any) -> None:
+    """`into` says whether the model has Llama's "norms", and its attention Llama's "values"."""
+
+    def __init__(self, source: WeightSource, config: Any, into: Collection[str] = FOLDS) -> None:
         self._source = source
         self.shapes, self.spare = source.shapes, source.spare
         self.stored_bytes = source.stored_bytes
@@ -42,11 +46,11 @@ class FoldedSource(WeightSource):
                 norm = layer[1] + _NORMS.get(layer[2], _FEED_FORWARD_NORM)
                 readers.setdefault(norm, []).append(name)
             elif layer and source.input_map(name):
-                if name.endswith("o_proj.weight"):
-                    self._fold_into_values(name, config)
-                else:
+                if not name.endswith("o_proj.weight"):
                     self._fold_into_gate_and_up(name)
-        for norm, names in readers.items():
+                elif "values" in into:
+                    self._fold_into_values(name, config)
+        for norm, names in readers.items() if "norms" in into else ():
             self._fold_into_norm(norm, names)
 
     def floats(self, name: str) -> torch.Tensor:
@@ -56,6 +60,10 @@ class FoldedSource(WeightSource):
             factors = self._row_factors[name]
             weights = weights.float() * (factors if weights.ndim == 1 else factors[:, None])
         return weights[self._row_orders[name]] if name in self._row_orders else weights
+
+    def rows(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """Nothing is folded into a table."""
+        return self._source.rows(name, start, stop)
 
     def quantisation(self, name: str) -> str | None:
         return self._source.quantisation(name)

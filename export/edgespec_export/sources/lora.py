@@ -12,6 +12,7 @@ import msgspec
 import torch
 
 from edgespec.errors import ExportError
+from edgespec_export.multimodal import text_name
 from edgespec_export.sources.base import WeightSource
 from edgespec_export.sources.floats import FloatSource
 from edgespec_export.sources.quantised import InputMap, Quantised
@@ -133,8 +134,11 @@ class Adapter:
             modules[match[1]][match[2].removeprefix("base_layer.")] = tensor
         if not modules:
             raise ExportError("The adapter holds no tensors; save it again.")
-        for module, parts in modules.items():
-            self._take_update(module, parts)
+        for stored, parts in modules.items():
+            if (module := text_name(stored)) is None:
+                _require_untrained(stored, parts)
+                continue
+            self._take_update(module, parts, *self._settings.rank_and_scale(stored))
             for part, tensor in parts.items():
                 if part.startswith("lora_"):
                     raise _unused(f"{module}.{part}")
@@ -166,13 +170,14 @@ class Adapter:
         module = name.rpartition(".")[0]
         return any(module.endswith(saved) for saved in self._settings.modules_to_save)
 
-    def _take_update(self, module: str, parts: dict[str, torch.Tensor]) -> None:
+    def _take_update(
+        self, module: str, parts: dict[str, torch.Tensor], rank: int, scale: float
+    ) -> None:
         is_embedding = "lora_embedding_A" in parts
         names = [f"lora_embedding_{x}" if is_embedding else f"lora_{x}.weight" for x in "AB"]
         if not parts.keys() >= set(names):
             return
         a, b = map(parts.pop, names)
-        rank, scale = self._settings.rank_and_scale(module)
         lengths = parts.pop("lora_magnitude_vector", None) if self._settings.use_dora else None
         if (a.ndim, b.ndim) != (2, 2) or (len(a), b.shape[1]) != (rank, rank):
             raise _contradiction(module, f"its rank is not {rank}")
@@ -222,6 +227,10 @@ class LoraSource(WeightSource):
         update = self._adapter.updates.get(name)
         return update.applied_to(weights) if update else weights
 
+    def rows(self, name: str, start: int, stop: int) -> torch.Tensor:
+        is_own = name in self._changed or name in self._stored_as
+        return super().rows(name, start, stop) if is_own else self._base.rows(name, start, stop)
+
     def quantisation(self, name: str) -> str | None:
         label = self._base.quantisation(self._stored_as.get(name, name))
         if label is None or name in self._replacements:
@@ -235,6 +244,12 @@ class LoraSource(WeightSource):
     def input_map(self, name: str) -> InputMap:
         stored = self._stored_as.get(name, name)
         return InputMap() if name in self._changed else self._base.input_map(stored)
+
+
+def _require_untrained(module: str, parts: Mapping[str, torch.Tensor]) -> None:
+    """Training on text leaves B at zero in a vision tower whose modules have the same names."""
+    if "lora_B.weight" not in parts or parts["lora_B.weight"].any():
+        raise _unused(f"{module}.{min(parts)}")
 
 
 def _unused(name: str) -> ExportError:
