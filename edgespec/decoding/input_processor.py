@@ -89,7 +89,7 @@ class InputProcessor:
             begun = normalised(prompt[-1:])[0]["content"]
             if begun.strip():
                 return bool(begun.lstrip().startswith(style.start) and style.end not in begun)
-        return self._tokenizer.spell(ids[-8:]).rstrip().endswith(style.start)
+        return self._tokenizer.spell(ids[-8:]).rstrip().endswith(style.start + style.label.rstrip())
 
     def _thinking(self, raw: bool, options: GenerationOptions) -> Thinking:
         reasons = self._encoder.reasons and not raw

@@ -6,18 +6,44 @@ from edgespec.errors import SchemaError
 from edgespec.grammar.formats import FORMATS
 from edgespec.grammar.lark import Lark, literal, repeated
 from edgespec.grammar.patterns import LAST_CHARACTER, PatternError, Ranges, clipped
-from edgespec.grammar.strings import Strings
+from edgespec.grammar.strings import Demands, Strings
 from edgespec.text.formats.base import ANYTHING, Schema, without
 from edgespec.text.tools import Tool
 
 
 class BareStrings(Strings):
+    _free = "/(?s:.)/"
+
+    def _terminal(self, demands: Demands) -> str:
+        return self._contents(demands)
+
     def character(self, ranges: Ranges) -> str:
         self._lark.spend(len(ranges))
         if not (spans := clipped(ranges, (0, 0xD7FF), (0xE000, LAST_CHARACTER))):
             raise PatternError("a class holds no character")
         listed = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in spans)
         return self._lark.terminal(f"/[{listed}]/")
+
+
+class DelimitedStrings(BareStrings):
+    """With `end` behind it, a terminal's first match ends at the first `end`.
+
+    No start of `end` may also be an end of it.
+    """
+
+    def __init__(self, lark: Lark, end: str) -> None:
+        super().__init__(lark)
+        self._end = end
+
+    def _terminal(self, demands: Demands) -> str:
+        contents = self._contents(demands)
+        if demands != Demands(demands.least, demands.most):
+            return self._lark.terminal(f"{contents} & {without([self._end])}")
+        if not demands.least:
+            return contents
+        # llguidance gives up on a long count beside a negation, so this one ends early.
+        too_few = repeated(self._lark.terminal(self._free), 0, demands.least - 1)
+        return self._lark.terminal(f"{contents} & ~({too_few} {literal(self._end)} {ANYTHING})")
 
 
 def bare_string(lark: Lark, tool: Tool, schema: Schema, end: str) -> str:

@@ -39,6 +39,13 @@ class Lark:
     def terminal(self, *ways: str) -> str:
         return self._named(ways, is_terminal=True)
 
+    def lazy_rule(self, body: str) -> str:
+        """One lexeme, which ends at its first match and then wins over others."""
+        if (key := (f"[lazy]{body}", False)) not in self._names:
+            self._names[key] = self.new_name()
+            self.define(f"{self._names[key]}[lazy]", [body])
+        return self._names[key]
+
     def _named(self, ways: Iterable[str], is_terminal: bool) -> str:
         body = " | ".join(dict.fromkeys(ways))
         if (body, is_terminal) not in self._names:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from edgespec.errors import SchemaError
 from edgespec.grammar.bare_strings import bare_string
 from edgespec.grammar.lark import TOO_COSTLY, Lark
+from edgespec.grammar.notations import DELIMITER_RULE
 from edgespec.grammar.schemas import MOST_SCHEMA_BYTES, schema_rule
 from edgespec.grammar.text_rules import text_rule
-from edgespec.text.formats.base import Schema, as_json
+from edgespec.text.formats.base import NotationName, Schema, as_json
+from edgespec.text.formats.gemma import DELIMITER
 from edgespec.text.structure import Structure, TextRule
 from edgespec.text.tools import Tool
 
@@ -30,7 +32,8 @@ class LarkRules:
         self._count = self._bytes = 0
 
     def text(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._own, *self.given])
+        delimiter = f"{DELIMITER_RULE}: {self.literal(DELIMITER)}"
+        return "\n".join([f"start: {start}", delimiter, *self._own, *self.given])
 
     def name(self, kind: str) -> str:
         self._count += 1
@@ -57,14 +60,16 @@ class LarkRules:
             self.given.append(schema_rule(name, structure))
         return name
 
-    def value(self, tool: Tool, schema: Schema) -> str:
-        key = repr((tool.name, schema))
+    def value(self, tool: Tool, schema: Schema, notation: NotationName = "json") -> str:
+        key = repr((tool.name, schema, notation))
         self._bytes += len(key)
         if self._bytes > _MOST_BYTES:
             raise SchemaError(TOO_COSTLY)
         if key not in self._values:
             name = self._values[key] = self.name("value")
-            self.given.append(schema_rule(name, schema, tool=tool.name, strict=tool.strict))
+            self.given.append(
+                schema_rule(name, schema, tool=tool.name, strict=tool.strict, notation=notation)
+            )
         return self._values[key]
 
     def bare_string(self, tool: Tool, schema: Schema, end: str) -> str:

@@ -11,7 +11,9 @@ from typing import Any
 
 from edgespec.errors import SchemaError, first_line
 from edgespec.grammar.lark import TOO_COSTLY, Lark
+from edgespec.grammar.notations import DELIMITER_RULE, NOTATIONS
 from edgespec.grammar.values import Values
+from edgespec.text.formats.base import NotationName
 
 MOST_SCHEMA_BYTES = 256 << 10
 _MOST_RULE_BYTES = 4 << 20
@@ -24,9 +26,14 @@ _TRIALS = threading.Semaphore(2)
 
 
 def schema_rule(
-    name: str, schema: Mapping[str, Any], *, tool: str | None = None, strict: bool = True
+    name: str,
+    schema: Mapping[str, Any],
+    *,
+    tool: str | None = None,
+    strict: bool = True,
+    notation: NotationName = "json",
 ) -> str:
-    """Lark rules, of which `name` matches the JSON value and the others begin with `name`.
+    """Lark rules, of which `name` matches the value and the others begin with `name`.
 
     In the arguments of a `tool`, an object that lists its keys gets no others, since models invent
     them. A keyword that cannot be enforced is refused if `strict`, and is otherwise passed over.
@@ -40,7 +47,7 @@ def schema_rule(
             size = f"The schema has {len(text)} bytes, and the limit is {MOST_SCHEMA_BYTES}"
             rules, refusal = "", f"{size}; shorten it."
         else:
-            rules, refusal = _rules_or_refusal(name, text, tool is not None, strict)
+            rules, refusal = _rules_or_refusal(name, text, tool is not None, strict, notation)
     if refusal:
         raise SchemaError(
             f"In the tool {tool}, {refusal[0].lower()}{refusal[1:]}" if tool else refusal
@@ -49,7 +56,9 @@ def schema_rule(
 
 
 def check_affordable(rules: list[str]) -> None:
-    if sum(map(len, rules)) > _MOST_RULE_BYTES or not _passes_in_a_child(json.dumps(rules)):
+    # The trial's vocabulary is the bytes, and then special tokens.
+    whole = [f"{text}\n{DELIMITER_RULE}: <[256]>" for text in rules]
+    if sum(map(len, rules)) > _MOST_RULE_BYTES or not _passes_in_a_child(json.dumps(whole)):
         raise SchemaError(TOO_COSTLY)
 
 
@@ -60,10 +69,12 @@ def _as_dict(value: object) -> dict[Any, Any]:
 
 
 @functools.lru_cache(128)
-def _rules_or_refusal(name: str, text: str, closes: bool, strict: bool) -> tuple[str, str]:
+def _rules_or_refusal(
+    name: str, text: str, closes: bool, strict: bool, notation: NotationName
+) -> tuple[str, str]:
     """A refusal is returned, so that it is remembered too."""
     try:
-        return _rules(name, _unwrapped(json.loads(text)), closes, strict), ""
+        return _rules(name, _unwrapped(json.loads(text)), closes, strict, notation), ""
     except SchemaError as error:
         return "", str(error)
     except RecursionError:
@@ -72,16 +83,26 @@ def _rules_or_refusal(name: str, text: str, closes: bool, strict: bool) -> tuple
         return "", f"The schema is malformed ({first_line(error)}); correct it."
 
 
-def _rules(name: str, root: Any, closes: bool, strict: bool, with_conditions: bool = True) -> str:
+def _rules(
+    name: str,
+    root: Any,
+    closes: bool,
+    strict: bool,
+    notation: NotationName,
+    with_conditions: bool = True,
+) -> str:
     lark = Lark(name)
+    outermost, inner = (kind(lark) for kind in NOTATIONS[notation])
     try:
-        values = Values(root, lark, closes=closes, strict=strict, with_conditions=with_conditions)
-        if not (value := values.rule([root])):
+        values = Values(
+            root, lark, inner, closes=closes, strict=strict, with_conditions=with_conditions
+        )
+        if not (value := values.rule([root], outermost)):
             raise SchemaError("The schema admits no value; correct it.")
     except SchemaError:
         if strict or not with_conditions:
             raise
-        return _rules(name, root, closes, strict, with_conditions=False)
+        return _rules(name, root, closes, strict, notation, with_conditions=False)
     return "\n".join([f"{name}: {value}", *lark.lines])
 
 

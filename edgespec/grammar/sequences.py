@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from edgespec.grammar.lark import Lark, repeated
+from edgespec.grammar.notations import Notation
 
-COMMA = '", "'
 #: The keys or items that get a bit each. A counter takes the other bits.
 MOST_TRACKED = 54
 _COUNTER, _MOST_COUNTED = "[54:64]", 1023
@@ -24,30 +24,34 @@ class Members:
     others: Sequence[str]
 
 
-def members_rule(lark: Lark, members: Members, least: int, most: float) -> Iterator[str]:
+def members_rule(
+    lark: Lark, notation: Notation, members: Members, least: int, most: float
+) -> Iterator[str]:
     """An object with `least` to `most` members."""
     count = len(members.leading) + len(members.required)
     least, most = max(least - count, 0), most - count
     if least > most or (not members.others and least > len(members.optional)):
         return
-    leading = f" {COMMA} ".join(members.leading)
+    leading = f" {notation.comma} ".join(members.leading)
     if members.required or members.optional:
-        first, later = _in_any_order(lark, members, least, most)
-        yield f'"{{" {leading} {later if leading else first}::0'
+        first, later = _in_any_order(lark, notation, members, least, most)
+        yield f"{notation.opening} {leading} {later if leading else first}::0"
         return
     rest = ""
     if members.others and most:
         other = lark.rule(*members.others)
-        further = lark.rule(f"{COMMA} {other}")
+        further = lark.rule(f"{notation.comma} {other}")
         if leading:
             rest = repeated(further, least, most)
         else:
             more = repeated(further, max(least - 1, 0), most - 1)
             rest = lark.rule(f"{other} {more}") + "?" * (least == 0)
-    yield f'"{{" {leading} {rest} "}}"'
+    yield f"{notation.opening} {leading} {rest} {notation.closing}"
 
 
-def _in_any_order(lark: Lark, members: Members, least: int, most: float) -> tuple[str, str]:
+def _in_any_order(
+    lark: Lark, notation: Notation, members: Members, least: int, most: float
+) -> tuple[str, str]:
     first, later = lark.new_name(), lark.new_name()
     listed, count = [*members.required, *members.optional], len(members.required)
     bits = min(len(listed), MOST_TRACKED)
@@ -73,11 +77,13 @@ def _in_any_order(lark: Lark, members: Members, least: int, most: float) -> tupl
         (f"{member} {later}::incr({_COUNTER})", room)
         for member in [*listed[bits:], *members.others]
     ]
-    _define(lark, first, later, steps, may_end, '"}"')
+    _define(lark, first, later, steps, may_end, notation.comma, notation.closing)
     return first, later
 
 
-def distinct_items(lark: Lark, items: Sequence[str], least: int, most: float) -> Iterator[str]:
+def distinct_items(
+    lark: Lark, comma: str, items: Sequence[str], least: int, most: float
+) -> Iterator[str]:
     """An array in which each of `items` comes once at most."""
     if least <= len(items):
         first, later = lark.new_name(), lark.new_name()
@@ -86,7 +92,7 @@ def distinct_items(lark: Lark, items: Sequence[str], least: int, most: float) ->
             (f"{item} {later}::set_bit({bit})", [room, f"bit_clear({bit})"])
             for bit, item in enumerate(items)
         ]
-        _define(lark, first, later, steps, [f"bit_count_ge(_, {least})"], '"]"')
+        _define(lark, first, later, steps, [f"bit_count_ge(_, {least})"], comma, '"]"')
         yield f'"[" {first}::0'
 
 
@@ -96,11 +102,12 @@ def _define(
     later: str,
     steps: Sequence[tuple[str, list[str]]],
     may_end: list[str],
+    comma: str,
     closing: str,
 ) -> None:
     # Each step holds its own comma, so that none is allowed where no step can follow.
-    for name, comma in ((first, ""), (later, COMMA)):
-        ways = [(closing, may_end), *((f"{comma} {step}", tests) for step, tests in steps)]
+    for name, before in ((first, ""), (later, comma)):
+        ways = [(closing, may_end), *((f"{before} {step}", tests) for step, tests in steps)]
         lark.define(f"{name}::_", (f"{way} %if {_joined('and', tests)}" for way, tests in ways))
 
 

@@ -1,8 +1,9 @@
-"""Terminals for JSON strings, with their escapes."""
+"""Terminals for the strings of JSON and of Python, with their escapes."""
 
 import json
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum
 
 from edgespec.errors import import_extra
@@ -23,15 +24,13 @@ from edgespec.grammar.patterns import (
     parse,
 )
 
-_QUOTE = literal('"')
-_SHORT = {'"': '"', "\\": r"\\", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
-_RAW = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, LAST_CHARACTER))
+_SHORT = {"\\": r"\\", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 # Under a pattern, printable ASCII has one spelling, so that it can be forced.
 _ESCAPED = ((0, 0x1F), (0x7F, 0xD7FF), (0xE000, 0xFFFF))
 _EVERY = Character(((0, LAST_CHARACTER),))
-_FREE = (
-    r'/[^"\\\x00-\x1F]|\\(["\\\/bfnrt]|u([0-9a-cA-CefEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}'
-    r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}))/"
+_CODE = (
+    r"u([0-9a-cA-CefEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}"
+    r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
 )
 # Probes run in this process, so their patterns are short, and their work is limited.
 _MOST_PROBED, _PROBE_STEPS, _PROBE_FUEL = 4000, 1000, 50_000
@@ -50,53 +49,65 @@ def spellings(value: object) -> list[str]:
     return [literal(text) for text in ([escaped] if has_half_a_pair else [raw, escaped])]
 
 
+@dataclass(frozen=True)
+class Demands:
+    """On a string."""
+
+    least: int = 0
+    most: float = math.inf
+    patterns: Sequence[str] = ()
+    not_patterns: Sequence[str] = ()
+    not_values: Sequence[str] = ()
+
+    @property
+    def is_counted(self) -> bool:
+        return self.least > 0 or self.most < math.inf
+
+    @property
+    def may_clash(self) -> bool:
+        count = len(self.patterns) + bool(self.not_values) + self.is_counted
+        is_negated = bool(self.not_patterns) or any("(?" in text for text in self.patterns)
+        return is_negated or (count > 1 and (bool(self.patterns) or self.most == 0))
+
+
 class Strings:
+    _quote = '"'
+    #: Any character, in every spelling.
+    _free = rf'/[^"\\\x00-\x1F]|\\(["\\\/bfnrt]|{_CODE})/'
+    #: The control characters that need no escape.
+    _raw_controls: Ranges = ()
+
     def __init__(self, lark: Lark) -> None:
         self._lark = lark
         self._characters: dict[Ranges, str] = {}
 
-    def terminal(
-        self,
-        least: int = 0,
-        most: float = math.inf,
-        patterns: Sequence[str] = (),
-        not_patterns: Sequence[str] = (),
-        not_values: Sequence[str] = (),
-    ) -> str | None:
+    def terminal(self, demands: Demands) -> str | None:
         """None if no string meets all the demands, since an answer would get stuck there."""
-        if least > most:
+        if demands.least > demands.most:
             return None
-        demands = (least, most, patterns, not_patterns, not_values)
-        count = (
-            len(patterns) + len(not_patterns) + bool(not_values) + (least > 0 or most < math.inf)
-        )
-        may_clash = bool(not_patterns) or any("(?" in text for text in patterns)
-        may_clash |= count > 1 and (bool(patterns) or most == 0)
-        if may_clash and sum(map(len, [*patterns, *not_patterns])) <= _MOST_PROBED:
+        length = sum(map(len, [*demands.patterns, *demands.not_patterns]))
+        if demands.may_clash and length <= _MOST_PROBED:
             probe = Lark("probe")
-            name = Strings(probe)._terminal(*demands)
+            name = Strings(probe)._terminal(demands)
             self._lark.spend(_PROBE_STEPS)
             if _matches_nothing("\n".join([f"start: {name}", *probe.lines])):
                 return None
-        return self._terminal(*demands)
+        return self._terminal(demands)
 
-    def _terminal(
-        self,
-        least: int,
-        most: float,
-        patterns: Sequence[str],
-        not_patterns: Sequence[str],
-        not_values: Sequence[str],
-    ) -> str:
-        wanted = [self.matching(pattern) for pattern in patterns]
-        unwanted = [self.matching(pattern) for pattern in not_patterns]
-        unwanted += [self._exactly(value) for value in not_values]
-        if least or most < math.inf or not wanted:
-            character = self.character(_EVERY.ranges) if wanted or unwanted else _FREE
-            wanted.append(repeated(self._lark.terminal(character), least, most))
+    def _terminal(self, demands: Demands) -> str:
+        quote = literal(self._quote)
+        return self._lark.terminal(f"{quote} {self._contents(demands)} {quote}")
+
+    def _contents(self, demands: Demands) -> str:
+        wanted = [self.matching(pattern) for pattern in demands.patterns]
+        unwanted = [self.matching(pattern) for pattern in demands.not_patterns]
+        unwanted += [self._exactly(value) for value in demands.not_values]
+        if demands.is_counted or not wanted:
+            character = self.character(_EVERY.ranges) if wanted or unwanted else self._free
+            wanted.append(repeated(self._lark.terminal(character), demands.least, demands.most))
         if unwanted:
             wanted.append(f"~{self._lark.terminal(*unwanted)}")
-        return self._lark.terminal(f"{_QUOTE} {self._lark.terminal(' & '.join(wanted))} {_QUOTE}")
+        return self._lark.terminal(" & ".join(wanted))
 
     def matching(self, pattern: str) -> str:
         """What stands between the quotes."""
@@ -108,8 +119,8 @@ class Strings:
         return self._part(parse(pattern), _Side.NOTHING, _Side.NOTHING)
 
     def _exactly(self, value: str) -> str:
-        if value.isascii() and value.isprintable():
-            return literal(json.dumps(value)[1:-1])
+        if value.isascii() and value.isprintable() and not set(value) & set("'\"\\"):
+            return literal(value)
         return " ".join(self.character(((ord(character),) * 2,)) for character in value)
 
     def _part(self, node: Pattern, before: _Side, after: _Side) -> str:
@@ -156,10 +167,20 @@ class Strings:
     def character(self, ranges: Ranges) -> str:
         if ranges not in self._characters:
             self._lark.spend(10 * len(ranges))
-            if not (ways := "|".join(_ways_to_write(ranges))):
+            if not (ways := "|".join(_ways_to_write(ranges, self._quote, self._raw_controls))):
                 raise PatternError("a class holds no character")
             self._characters[ranges] = self._lark.terminal(f"/{ways}/")
         return self._characters[ranges]
+
+
+class PythonStrings(Strings):
+    # Not Python's, but templates print them so.
+    _raw_controls = ((ord("\t"), ord("\n")),)
+
+    def __init__(self, lark: Lark, quote: str) -> None:
+        super().__init__(lark)
+        self._quote = quote
+        self._free = rf"""/[^{quote}\\\x00-\x08\x0B-\x1F]|\\(['"\\bfnrt]|{_CODE})/"""
 
 
 def _matches_nothing(grammar: str) -> bool:
@@ -170,10 +191,11 @@ def _matches_nothing(grammar: str) -> bool:
     return bool(matcher.get_error().startswith("NoExtension"))
 
 
-def _ways_to_write(ranges: Ranges) -> Iterator[str]:
-    if raw := clipped(ranges, *_RAW):
+def _ways_to_write(ranges: Ranges, quote: str, raw_controls: Ranges) -> Iterator[str]:
+    printable = (0x20, ord(quote) - 1), (ord(quote) + 1, 0x5B), (0x5D, 0xD7FF)
+    if raw := clipped(ranges, *raw_controls, *printable, (0xE000, LAST_CHARACTER)):
         yield "[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in raw) + "]"
-    for character, letter in _SHORT.items():
+    for character, letter in ({quote: quote} | _SHORT).items():
         if clipped(ranges, (ord(character), ord(character))):
             yield rf"\\{letter}"
     for low, high in clipped(ranges, *_ESCAPED):

@@ -17,6 +17,8 @@ def fitted(turns: list[Turn], traits: Traits, write: _Write) -> list[Turn]:
     """`write` spells the calls that the template cannot."""
     if any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
         turns = _with_tool_turns(turns, traits, write)
+    if any("reasoning_content" in turn for turn in turns):
+        turns = [_with_reasoning_as(traits.reasoning_key, turn) for turn in turns]
     if any(map(_is_empty_answer, turns)) and not traits.takes_empty_answers:
         turns = [turn for turn in turns if not _is_empty_answer(turn)] or turns
     turns = _with_answered_results(_with_system(turns, traits), traits)
@@ -51,28 +53,60 @@ def _with_tool_turns(turns: list[Turn], traits: Traits, write: _Write) -> list[T
     if traits.sample.call and not traits.sample.two_calls:
         turns = _one_call_per_turn(turns)
     turns = [_with_calls(turn, traits, write) if "tool_calls" in turn else turn for turn in turns]
-    if traits.shows_results:
-        return turns
-    return [
-        {"role": "user", "content": f"Result of {turn.get('name', 'the call')}: {turn['content']}"}
-        if turn["role"] == "tool"
-        else turn
-        for turn in turns
-    ]
+    if traits.has_results_in_answer:
+        turns = [part for turn in turns for part in _text_before_calls(turn, traits)]
+    return _with_shown_results(turns, traits)
+
+
+def _with_shown_results(turns: list[Turn], traits: Traits) -> list[Turn]:
+    shown, follows_call = [], False
+    for turn in turns:
+        if turn["role"] != "tool":
+            follows_call = "tool_calls" in turn
+        elif not (traits.shows_results if follows_call else traits.shows_lone_results):
+            text = f"Result of {turn.get('name', 'the call')}: {turn['content']}"
+            shown.append({"role": "user", "content": text})
+            continue
+        shown.append(turn)
+    return shown
+
+
+def _text_before_calls(turn: Turn, traits: Traits) -> list[Turn]:
+    """Gemma 4's templates would show it after the results, and end the turn with it."""
+    if "tool_calls" not in turn or not turn["content"]:
+        return [turn]
+    if traits.joins_text_to_call:
+        calls = {"role": turn["role"], "content": "", "tool_calls": turn["tool_calls"]}
+        return [{key: value for key, value in turn.items() if key != "tool_calls"}, calls]
+    # The first of them have no other place before a call.
+    thought = _joined(str(turn.get("reasoning_content", "")), turn["content"])
+    return [turn | {"content": "", "reasoning": thought, "reasoning_content": thought}]
+
+
+def _with_reasoning_as(key: str, turn: Turn) -> Turn:
+    return {key: turn["reasoning_content"], **turn} if "reasoning_content" in turn else turn
 
 
 def _with_calls(turn: Turn, traits: Traits, write: _Write) -> Turn:
     calls = turn["tool_calls"]
-    are_objects = all(isinstance(call["function"]["arguments"], Mapping) for call in calls)
-    if not traits.sample.call or not (are_objects or traits.takes_malformed_arguments):
+    if not all(_can_render(call["function"]["arguments"], traits) for call in calls):
         text = write([{"id": call["id"], **call["function"]} for call in calls])
-        return {"role": turn["role"], "content": turn["content"] + text}
+        kept = {key: turn[key] for key in ("role", "reasoning_content") if key in turn}
+        return kept | {"content": turn["content"] + text}
     if traits.wants_arguments_as_text:
         calls = [call | {"function": _with_text_arguments(call["function"])} for call in calls]
     return turn | {
         "tool_calls": calls,
         "content": None if traits.wants_null_content else turn["content"],
     }
+
+
+def _can_render(arguments: object, traits: Traits) -> bool:
+    if not traits.sample.call:
+        return False
+    if not isinstance(arguments, Mapping):
+        return traits.takes_malformed_arguments
+    return not (traits.call_format and traits.call_format.is_garbled_by_template(arguments))
 
 
 def _with_text_arguments(function: Turn) -> Turn:

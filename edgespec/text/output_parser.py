@@ -9,7 +9,7 @@ from edgespec.text.tools import ToolCall
 
 
 class OutputParser:
-    """Its parts come in this order: opening, reasoning, start, content, calls."""
+    """Its parts come in this order: opening, label, reasoning, start, content, calls."""
 
     def __init__(
         self,
@@ -30,6 +30,7 @@ class OutputParser:
         self._call_markers = self._form.markers if self._form else ()
         self._tags = layout.style.answer_tags if split and layout.schema is None else None
         self._closing_tag: tuple[str, ...] = ()
+        self._strays = () if layout.thinking == "off" else layout.style.strays
         first = "start" if self._form or self._tags else "content"
         self._part = {"off": first, "possible": "opening", "begun": "reasoning"}[layout.thinking]
         self._held = ""  # perhaps the start of a marker or a stop string; or the calls
@@ -54,7 +55,7 @@ class OutputParser:
     def is_before_answer(self) -> bool:
         """Whether all text so far was reasoning, or the markers and blanks around it."""
         is_between = self._part == "start" and self._after_marker
-        return self._part == "reasoning" or is_between
+        return self._part in ("label", "reasoning") or is_between
 
     @property
     def tool_calls(self) -> list[ToolCall]:
@@ -67,6 +68,8 @@ class OutputParser:
         self._held += text
         if self._part == "opening":
             self._open(is_last)
+        if self._part == "label":
+            self._skip_label(is_last)
         if self._part == "reasoning":
             self._reason(is_last)
         if self._part == "start":
@@ -104,9 +107,18 @@ class OutputParser:
     def _open(self, is_last: bool) -> None:
         marker, text = self._layout.style.start, self._held.lstrip(BLANK)
         if text.startswith(marker):
-            self._pass(marker, then="reasoning")
+            self._pass(marker, then="label")
         elif is_last or not marker.startswith(text):
             self._part = "start"
+
+    def _skip_label(self, is_last: bool) -> None:
+        style = self._layout.style
+        if self._held.startswith(style.label) or (is_last and style.label.startswith(self._held)):
+            label = self._take(len(style.label))
+            self._set_aside("" if style.start in self._silent else label)
+        elif style.label.startswith(self._held):
+            return
+        self._part = "reasoning"
 
     def _reason(self, is_last: bool) -> None:
         end = self._layout.style.end
@@ -151,11 +163,15 @@ class OutputParser:
         self._skip_blanks()
         # In JSON, a marker can only be a part of some string.
         markers = [*self._call_markers, *self._closing_tag] if self._layout.schema is None else []
-        marker, limit = _first(self._held, markers, is_last)
+        strays = self._strays if self._layout.schema is None else ()
+        marker, limit = _first(self._held, [*markers, *strays], is_last)
         stop, stop_limit = _first(self._held, self._stop, is_last)
         if stop and stop_limit < limit:
             self.content += self._held[:stop_limit]
             self.stopped, self._part = True, "finished"
+        elif marker and marker in strays:
+            self._held = self._held[:limit] + self._held[limit + len(marker) :]
+            self._answer(is_last)
         elif marker:
             self.content += self._take(len(self._held[:limit].rstrip(BLANK)))
             self._pass(marker, then="content" if marker in self._closing_tag else "calls")

@@ -91,12 +91,7 @@ class PromptEncoder:
             messages[-1]["content"] += end
 
         def render(protect: Protect) -> str:
-            turns = [
-                _map_strings(
-                    m, functools.partial(protect, from_visitor=m["role"] in ("user", "tool"))
-                )
-                for m in messages
-            ]
+            turns = [_protected(message, protect) for message in messages]
             offered, named = _map_strings(extras, functools.partial(protect, from_visitor=True))
             has_calls = any("tool_calls" in turn for turn in turns)
             form = (self.call_format if offered or has_calls else None) or FALLBACK
@@ -159,6 +154,17 @@ def _messages_of(prompt: Prompt, system: str | None) -> list[Turn]:
         messages = normalised([{"role": "system", "content": system}]) + messages
     checked: list[Turn] = _map_strings(messages, _checked_text)
     return checked
+
+
+def _protected(turn: Turn, protect: Protect) -> Turn:
+    """A call's arguments are often a visitor's words."""
+    is_foreign = turn["role"] in ("user", "tool")
+    return {
+        key: _map_strings(
+            value, functools.partial(protect, from_visitor=is_foreign or key == "tool_calls")
+        )
+        for key, value in turn.items()
+    }
 
 
 def _cut_at(end: str, text: str) -> str:

@@ -29,7 +29,12 @@ class Tokenizer:
         self._silent_ids = {index for index, token in added.items() if token.special}
         special = self._silent_ids | (set(end_ids) & names.keys())
         # Such as Qwen's <tool_response>: not special, because the model's answers must show them.
-        markup = {i for i, name in names.items() if name[:1] in "<[" and name in template}
+        # A template need not have them all: LFM2.5's lacks the markers of calls.
+        markup = {
+            i
+            for i, name in names.items()
+            if name.startswith("<|") or (name[:1] in "<[" and name in template)
+        }
         self._control_ids = {names[index]: index for index in special | markup}
         self._spellings = _any_of(self._control_ids)
         self._special_spellings = _any_of(names[index] for index in special)

@@ -83,8 +83,38 @@ class Traits:
         return "zqresult" in self._render(self._round(SAMPLE_ID), _TOOLS)
 
     @functools.cached_property
+    def shows_lone_results(self) -> bool:
+        """Those that follow no call."""
+        return "zqresult" in self._render([_QUESTION, _ANSWER, self._round(SAMPLE_ID)[-1]], _TOOLS)
+
+    @functools.cached_property
     def takes_user_after_result(self) -> bool:
-        return bool(self._render([*self._round(SAMPLE_ID), _QUESTION], _TOOLS))
+        text = self._render([*self._round(SAMPLE_ID), _QUESTION], _TOOLS)
+        if not self.has_results_in_answer:
+            return bool(text)
+        plain = self._render([_QUESTION, _ANSWER, _QUESTION], _TOOLS)
+        return text.endswith(plain.partition(_ANSWER["content"])[2])
+
+    @functools.cached_property
+    def has_results_in_answer(self) -> bool:
+        """Whether the text beside a call is shown after its result, as the end of the answer."""
+        question, call, result = self._round(SAMPLE_ID)
+        text = self._render([question, call | _ANSWER, result], _TOOLS)
+        return _ANSWER["content"] in text.partition("zqresult")[2]
+
+    @functools.cached_property
+    def joins_text_to_call(self) -> bool:
+        """Whether an answer and a call in the next message are shown as one turn."""
+        text = self._render([_QUESTION, _ANSWER, self._round(SAMPLE_ID)[1]], _TOOLS)
+        return _ANSWER["content"] + self.sample.call in text
+
+    @functools.cached_property
+    def reasoning_key(self) -> str:
+        def is_shown(key: str) -> bool:
+            turns = [_QUESTION, _ANSWER | {key: "zqthought"}]
+            return "zqthought" in self._render(turns, opens_answer=False)
+
+        return next(filter(is_shown, ("reasoning_content", "thinking")), "reasoning_content")
 
     @functools.cached_property
     def shows_system(self) -> bool:

@@ -87,7 +87,13 @@ class GenerationConfig:
         ends = self._stated.get("eos_token_id", config.eos_token_id)
         # Many chat models name their end of turn only in the tokenizer, or only in the template.
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
-        return sorted({end for end in [*ends, _end_of_turn(tokenizer)] if type(end) is int})
+        return sorted(
+            {
+                end
+                for end in [*ends, _end_of_turn(tokenizer), _end_of_calls(tokenizer)]
+                if type(end) is int
+            }
+        )
 
     def _list(self, name: str, is_valid: Callable[[Any], bool]) -> list[Any]:
         value = self._stated.get(name, [])
@@ -104,11 +110,29 @@ def _end_of_turn(tokenizer: Any) -> int | None:
     """The special token that the template puts directly after an answer."""
     turns = [("user", "Count"), ("assistant", _SAMPLE_ANSWER), ("user", "Go on")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    try:
-        text = tokenizer.apply_chat_template(messages, tokenize=False)
-    except Exception:  # there may be none, and a template is a program
-        return None
-    after = text.partition(_SAMPLE_ANSWER)[2].lstrip()
+    after = _rendered(tokenizer, messages).partition(_SAMPLE_ANSWER)[2].lstrip()
     added = tokenizer.added_tokens_decoder.items()
     found = [(len(t.content), i) for i, t in added if t.special and after.startswith(t.content)]
     return max(found)[1] if found else None
+
+
+def _end_of_calls(tokenizer: Any) -> int | None:
+    """Gemma 4 awaits its calls' results with a token of their own, and within its turn."""
+    call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+    question, answer = {"role": "user", "content": "Count"}, {"role": "assistant", "content": ""}
+    plain, calling = (
+        _rendered(tokenizer, [question, answer | own]).rstrip()
+        for own in ({"content": _SAMPLE_ANSWER}, {"tool_calls": [call]})
+    )
+    added = tokenizer.added_tokens_decoder.items()
+    ends = (
+        i for i, t in added if t.special and calling.endswith(t.content) and t.content not in plain
+    )
+    return next(ends, None)
+
+
+def _rendered(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+    except Exception:  # there may be none, and a template is a program
+        return ""

@@ -34,6 +34,10 @@ SPELLINGS = {
     "granite, as 3.1 writes": f"On my way.<tool_call>[{_MOVE}, {_BEEP}]",
     "mistral": f"On my way.[TOOL_CALLS][{_MOVE}, {_BEEP}]",
     "llama": _MOVE.replace("arguments", "parameters"),
+    "gemma 4": "<|channel>thought\nHm.\n<channel|>On my way."
+    "<|tool_call>call:move{metres:2}<tool_call|><|tool_call>call:beep{}<tool_call|>",
+    "lfm2.5": "<think>Hm.</think>On my way."
+    "<|tool_call_start|>[move(metres=2), beep()]<|tool_call_end|>",
     "always thinks": f"Hm.\n</think>\n\nOn my way.<tool_call>[{_MOVE}, {_BEEP}]</tool_call>",
 }
 
@@ -107,6 +111,23 @@ def test_a_stop_string_does_not_cut_a_call(model_of, say, family):
     say(SPELLINGS[family])
     result = model_of(family).generate("Go.", tools=TOOLS, stop=["}", "\n{"])
     assert result.tool_calls[0] == ToolCall("move", '{"metres": 2}')
+
+
+@pytest.mark.parametrize("family", ["gemma 4", "lfm2.5"])
+def test_strings_in_calls_are_the_same_under_speculation(model_of, family):
+    tools = [{"type": "function", "function": {"name": "act", "parameters": COMMAND}}]
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    options |= {"temperature": 1, "seed": 0}
+    result = model_of(family, tree_size=16).generate("Go.", **options)
+    assert result.token_ids == model_of(family, drafter="none").generate("Go.", **options).token_ids
+    assert result.steps < result.new_tokens
+    jsonschema.validate(json.loads(result.tool_calls[0].arguments), COMMAND)
+
+
+def test_the_token_that_awaits_results_ends_gemmas_answer(model_of):
+    target = model_of("gemma 4")._target
+    assert target.tokenizer.id_of("<|tool_response>") in target.manifest.end_ids
+    assert target.tokenizer.id_of("<tool_call|>") not in target.manifest.end_ids
 
 
 def test_parameters_that_are_put_together_from_parts(model_of):

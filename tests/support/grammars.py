@@ -10,8 +10,6 @@ import numpy as np
 
 from edgespec.grammar.schemas import schema_rule
 
-_ENDINGS = set(b'"]}')
-
 
 @functools.cache
 def _bytes():
@@ -40,7 +38,7 @@ class Grammar:
         assert matcher.consume_tokens(list(text.encode()))
         return matcher.compute_ff_bytes().decode()
 
-    def sample(self, chance, longest=300):
+    def sample(self, chance, longest=300, closers=b'"]}'):
         """Some text that it admits; None if that grew too long. A dead end fails the test."""
         matcher, text = self._matcher.deep_copy(), bytearray()
         while len(text) < longest:
@@ -51,7 +49,7 @@ class Grammar:
             if matcher.is_accepting() and (not allowed or chance.random() < 0.2):
                 return text.decode()
             assert not matcher.is_error(), (text, matcher.get_error())
-            endings = sorted(_ENDINGS.intersection(allowed))
+            endings = sorted(set(closers).intersection(allowed))
             text.append(chance.choice(endings if endings and chance.random() < 0.3 else allowed))
             matcher.consume_token(text[-1])
         return None

@@ -45,6 +45,41 @@ LLAMA = (
     + _OBJECT.replace('"arguments"', '"parameters"')
     + "}"
 )
+_LFM_TAGS = ["<|tool_call_start|>", "<|tool_call_end|>"]
+_LFM_TOOLS = "{% if tools %}List of tools: {{ tools | tojson }}\n{% endif %}"
+LFM = (
+    "{{ '<|tool_call_start|>[' if loop.first else ', ' }}{{ f.name }}("
+    "{% for key, v in f.arguments | items %}{{ ', ' if not loop.first }}{{ key }}="
+    "{% if v is string %}'{{ v }}'{% else %}{{ v | tojson if v is mapping else v }}{% endif %}"
+    "{% endfor %}){{ ']<|tool_call_end|>' if loop.last }}"
+)
+_GEMMA_TAGS = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"]
+_GEMMA_TAGS += ["<|tool_response>", "<tool_response|>"]
+_GEMMA = """
+{%- macro shown(v) %}{% if v is string %}<|"|>{{ v }}<|"|>
+{%- elif v is mapping %}{{ '{' }}{% for k, x in v | dictsort %}{{ ',' if not loop.first }}
+{{- k }}:{{ shown(x) }}{% endfor %}}
+{%- elif v is sequence %}[{% for x in v %}{{ ',' if not loop.first }}{{ shown(x) }}{% endfor %}]
+{%- else %}{{ v | tojson }}{% endif %}{% endmacro %}
+{%- if tools %}Tools: {{ shown(tools) }}{% endif %}
+{%- set turn = namespace(is_open=false) %}
+{%- for m in messages if m.role != 'tool' %}
+  {%- set goes_on = m.role == 'assistant' and not loop.first and loop.previtem.role == m.role %}
+  {%- if not goes_on %}<|im_start|>{{ m.role + '\\n' }}{% endif %}
+  {%- if m.reasoning_content %}<|channel>thought\n{{ m.reasoning_content }}<channel|>{% endif %}
+  {%- for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}
+    {{- shown(c.function.arguments | items | list and c.function.arguments or {}) }}<tool_call|>
+  {%- endfor %}
+  {%- for c in m.tool_calls %}<|tool_response>
+    {%- for r in messages if r.tool_call_id == c.id %}{{ shown(r.content) }}<tool_response|>
+    {%- endfor %}
+  {%- endfor %}{{ m.content }}
+  {%- set turn.is_open = m.tool_calls and not m.content and (loop.last or not JOINS) %}
+  {%- set is_joined = JOINS and not loop.last and loop.nextitem.role == m.role == 'assistant' %}
+  {%- if not (turn.is_open or is_joined) %}<|im_end|>{{ '\\n' }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt and messages[-1].role != 'tool' %}<|im_start|>assistant{{ '\\n' }}
+{%- elif add_generation_prompt and enable_thinking %}<|channel>thought{{ '\\n' }}{% endif %}"""
 #: The template, the added tokens, and whether they are special.
 FAMILIES = {
     "no tools": (checkpoints.CHATML, [], False),
@@ -68,6 +103,15 @@ FAMILIES = {
         True,
     ),
     "llama": (chatml(LLAMA), [], False),
+    # Results lie within the model's turn. The first templates cannot join two of its messages.
+    "gemma 4": (_GEMMA.replace("JOINS", "true"), _GEMMA_TAGS, True),
+    "gemma 4, at first": (_GEMMA.replace("JOINS", "false"), _GEMMA_TAGS, True),
+    "lfm2": (_LFM_TOOLS + checkpoints.CHATML, _LFM_TAGS, False),
+    "lfm2.5": (
+        chatml(LFM).replace("{{ m.content }}", "{{ m.thinking }}{{ m.content }}"),
+        _LFM_TAGS + _THINK,
+        True,
+    ),
     "always thinks": (checkpoints.CHATML + "<think>\n", _THINK, True),
 }
 FAMILIES["granite, as 3.1 writes"] = FAMILIES["granite"]

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -6,7 +7,8 @@ import transformers
 from edgespec.text.prompt import PromptEncoder
 from edgespec.text.tokenizer import Tokenizer
 from edgespec_export.tokenizer import read_tokenizer
-from tests.support import checkpoints
+from tests.support import checkpoints, templates
+from tests.support.speakers import Speaker
 
 
 def save_legacy_sentencepiece(folder):
@@ -67,3 +69,14 @@ def text(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     KINDS[request.param](folder)
     return Text(folder)
+
+
+@pytest.fixture(scope="session")
+def speaker(tmp_path_factory):
+    @functools.cache
+    def of(family):
+        folder = tmp_path_factory.mktemp("family")
+        templates.save_tokenizer(family, folder)
+        return Speaker(folder)
+
+    return of

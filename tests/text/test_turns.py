@@ -3,24 +3,16 @@
 import functools
 import json
 import random
-import types
 
 import jsonschema
 import numpy as np
 import pytest
-import transformers
 
 import edgespec
-from edgespec.bundle.manifest import SamplingDefaults
-from edgespec.decoding.input_processor import InputProcessor
-from edgespec.decoding.logits_processor import TokenLogprob
 from edgespec.text.layout import Layout
 from edgespec.text.output_parser import OutputParser
-from edgespec.text.prompt import PromptEncoder
-from edgespec.text.tokenizer import Tokenizer
-from edgespec_export.tokenizer import read_tokenizer
-from tests.support import templates
 from tests.support.schemas import BEEP, MOVE, closed
+from tests.support.speakers import Forbidden, tool
 
 TOOLS = [MOVE, BEEP]
 OBJECT = '{"name": "move", "arguments": {"metres": 2}}'
@@ -48,74 +40,9 @@ CALLS = {
     "mistral": f'[TOOL_CALLS][{OBJECT[:-1]}, "id": "a1b2c3d4e"}}]',
     "mistral 3": '[TOOL_CALLS]move[ARGS]{"metres": 2}',
     "llama": BARE,
+    "gemma 4": "<|tool_call>call:move{metres:2}<tool_call|>",
+    "lfm2": "<|tool_call_start|>[move(metres=2)]<|tool_call_end|>",
 }
-
-
-class Forbidden(Exception):
-    pass
-
-
-class Speaker:
-    def __init__(self, folder):
-        source = read_tokenizer(folder, transformers.LlamaConfig())
-        self.end = source.original.eos_token_id
-        self.tokenizer = Tokenizer(source.definition, [self.end], source.chat_template)
-        sizes = types.SimpleNamespace(vocab_size=source.size, max_context=4096)
-        manifest = types.SimpleNamespace(
-            sizes=sizes, end_ids=[self.end], sampling=SamplingDefaults(), answer=None
-        )
-        encoder = PromptEncoder(self.tokenizer, source.chat_template, source.special_tokens, 4096)
-        self.processor = InputProcessor(manifest, self.tokenizer, encoder, 4096)
-
-    def begin(self, prompt="Go.", **options):
-        return self.processor.make(prompt, None, False, {"split_reasoning": True} | options)
-
-    def say(self, text, prompt="Go.", **options):
-        """The finished answer, whose `streamed` has its chunks."""
-        answer = self.begin(prompt, **options)
-        answer.streamed = []
-        for token in [*self.tokenizer.encode_continuation(text), self.end]:
-            if answer.finish_reason:
-                break
-            if answer.constraint and not answer.constraint.forced:
-                if not answer.constraint.allowed()[token]:
-                    raise Forbidden
-                answer.add(token, TokenLogprob(token, 0.0, []))
-            else:
-                self._add_though_forced(answer, token)
-            answer.streamed.append(answer.take_chunk())
-        assert "".join(chunk.text for chunk in answer.streamed) == answer.parser.content
-        return answer
-
-    def _add_though_forced(self, answer, token):
-        # Forced text may be cut into other tokens than the script's.
-        try:
-            answer.add(token, TokenLogprob(token, 0.0, []))
-        except edgespec.SchemaError as error:
-            raise Forbidden from error
-
-    def sorts(self, text, prompt="Go.", **options):
-        parser = self.say(text, prompt, **options).parser
-        calls = [(call.name, json.loads(call.arguments)) for call in parser.tool_calls]
-        return parser.reasoning, parser.content, calls
-
-    def prompt(self, prompt="Go.", **options):
-        return self.tokenizer.spell(self.begin(prompt, **options).history)
-
-
-@pytest.fixture(scope="module")
-def speaker(tmp_path_factory):
-    @functools.cache
-    def of(family):
-        folder = tmp_path_factory.mktemp("family")
-        templates.save_tokenizer(family, folder)
-        return Speaker(folder)
-
-    return of
-
-
-def tool(strict=False, **schema):
-    return [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}]
 
 
 @pytest.mark.parametrize("family", CALLS)
@@ -179,7 +106,12 @@ def test_an_answer_that_only_looks_like_a_call_is_none(speaker):
 
 @pytest.mark.parametrize(
     ("family", "opening"),
-    [("qwen xml", ""), ("qwen", "<think>"), ("hermes, without tokens", "<think>")],
+    [
+        ("qwen xml", ""),
+        ("qwen", "<think>"),
+        ("hermes, without tokens", "<think>"),
+        ("gemma 4", "<|channel>thought"),
+    ],
 )
 def test_a_call_ends_reasoning_that_was_not_closed(speaker, family, opening):
     text = f"{opening}\nFar.\n{CALLS[family]}"
@@ -191,6 +123,7 @@ def test_a_call_ends_reasoning_that_was_not_closed(speaker, family, opening):
     [
         ("qwen", "<think>\nNo.\nWait.\n</think>\n\nYes\nNo."),
         ("qwen xml", "No.\nWait.\n</think>\n\nYes\nNo."),
+        ("gemma 4", "<|channel>thought\nNo.\nWait.\n<channel|>Yes\nNo."),
         ("mistral 3", "[THINK]No.\nWait.[/THINK]Yes\nNo."),
         ("granite", "<think>No.\nWait.</think>\n<response>Yes\nNo.</response>"),
     ],
@@ -230,13 +163,14 @@ def test_the_effort_sets_thinking(speaker):
         ("qwen", "<think>\nHm.\n</think>\n\n"),
         ("qwen xml", "Hm.</think>\n"),
         ("granite", "<think>Hm.</think>"),
+        ("gemma 4", "<|channel>thought\nHm.\n<channel|>"),
     ],
 )
 def test_with_an_effort_the_model_reasons_before_it_is_bound(speaker, family, thought):
     sorts = functools.partial(speaker(family).sorts, reasoning_effort="high")
     assert sorts(f"{thought}[1]", schema={"type": "array"}) == ("Hm.", "[1]", [])
     assert sorts(thought + CALLS[family], tools=TOOLS, tool_choice="required") == ("Hm.", "", MOVED)
-    for text in (f"{thought}No.", thought.partition("</")[0]):
+    for text in (f"{thought}No.", thought.rpartition("<")[0]):
         with pytest.raises(Forbidden):
             sorts(text, schema={"type": "array"})
 

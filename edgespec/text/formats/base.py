@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from edgespec.text.tools import Tool, ToolCall
 
@@ -13,6 +13,8 @@ Schema = Mapping[str, Any]
 Call = Mapping[str, Any]
 #: Whether some JSON text is valid under a part of a tool's schema.
 Admits = Callable[[Tool, Schema, str], bool]
+#: How values are spelled. Python's outermost object is a call's keyword arguments.
+NotationName = Literal["json", "gemma", "python"]
 
 BLANK = " \t\r\n"
 #: As a Lark terminal.
@@ -48,8 +50,7 @@ class Rules(Protocol):
     def literal(self, text: str) -> str:
         """Markers in it become the model's own tokens."""
 
-    def value(self, tool: Tool, schema: Schema) -> str:
-        """JSON."""
+    def value(self, tool: Tool, schema: Schema, notation: NotationName = "json") -> str: ...
 
     def bare_string(self, tool: Tool, schema: Schema, end: str) -> str:
         """A string without quotes or escapes, and the `end` that closes it."""
@@ -74,6 +75,10 @@ class CallFormat(ABC):
     @abstractmethod
     def read(self, text: str, tools: Sequence[Tool], admits: Admits) -> list[ToolCall]:
         """The whole calls in text that followed the grammar, and may be cut short."""
+
+    def is_garbled_by_template(self, arguments: Mapping[str, object]) -> bool:
+        """Whether an earlier call must be written by `write`, to be read as it was meant."""
+        return False
 
 
 class UnmarkedFormat(CallFormat):

@@ -3,11 +3,20 @@
 import re
 
 from edgespec.errors import OptionError
-from edgespec.text.formats import granite, hermes, llama, mistral, mistral_list, qwen_xml
+from edgespec.text.formats import (
+    gemma,
+    granite,
+    hermes,
+    lfm,
+    llama,
+    mistral,
+    mistral_list,
+    qwen_xml,
+)
 from edgespec.text.formats.base import SAMPLE_KEY, SAMPLE_NAME, SAMPLE_VALUE, CallFormat, Sample
 from edgespec.text.formats.fallback import FALLBACK
 
-_FORMATS = (granite, mistral, mistral_list, qwen_xml, hermes, llama)
+_FORMATS = (granite, mistral, mistral_list, qwen_xml, hermes, gemma, lfm, llama)
 _CALL_MARKUP = re.compile(r"(?i)<[^<>\s]*(?:call|function=|invoke)[^<>]*>|\[\w*call\w*\]")
 _LONGEST_SHOWN = 160
 

@@ -19,8 +19,8 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def _by_letters(digits: str) -> str:
-    return rf"{_SUFFIXES}|{_BEFORE}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _by_letters(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_SUFFIXES}|{_BEFORE}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _by_case(digits: str, suffix: str = "") -> str:
@@ -47,12 +47,13 @@ _SPLITTINGS = {
     "gpt-2": _Splitting(),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting(single_digits=True)),
     **dict.fromkeys(
-        ("llama-bpe", "llama3", "llama-v3"),
+        ("llama-bpe", "llama3", "llama-v3", "lfm2"),
         _Splitting(_by_letters(_THREE_DIGITS), whole_words=True, adds_bos=True),
     ),
     "smaug-bpe": _Splitting(_by_letters(_THREE_DIGITS), whole_words=True),
     "dbrx": _Splitting(_by_letters(_THREE_DIGITS)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(_by_letters(_ONE_DIGIT), nfc=True)),
+    "qwen35": _Splitting(_by_letters(_ONE_DIGIT, r"\p{L}\p{M}"), nfc=True),
     "tekken": _Splitting(_by_case(_ONE_DIGIT), whole_words=True, adds_bos=True),
     "gpt-4o": _Splitting(_by_case(_THREE_DIGITS, f"{_SUFFIXES}?")),
 }
@@ -65,7 +66,14 @@ _END_TOKENS = (
     "<|end|>",
     "<|eot_id|>",
     "<|eom_id|>",
+    "<eos>",
+    "<|tool_response>",
 )
+# Gemma's control tokens. Files give some another type, so that llama.cpp's parser sees them.
+_GEMMA_CONTROL = {
+    *("<start_of_turn>", "<end_of_turn>", "<|channel>", "<channel|>", '<|"|>'),
+    *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+}
 _SPACE = "\u2581"
 
 
@@ -79,6 +87,8 @@ class Vocabulary:
         while len(tokens) > 1 and types[len(tokens) - 1] == TokenType.UNUSED:
             tokens = tokens[:-1]
         self._tokens, self._types = tokens, types[: len(tokens)]
+        if header.get("general.architecture", str).startswith("gemma"):
+            self._types = list(map(_type_in_gemma, self._tokens, self._types))
 
     def end_ids(self) -> list[int]:
         stated = [self._id(name) for name in ("eos", "eot", "eom")]
@@ -123,12 +133,13 @@ class Vocabulary:
 
     def _rebuild(self) -> Any:
         kind = self._header.get("tokenizer.ggml.model", str)
-        if kind not in ("gpt2", "llama"):
-            raise self._refusal("model", kind, ["gpt2", "llama"])
+        makers = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._gemma4}
+        if kind not in makers:
+            raise self._refusal("model", kind, list(makers))
         for key in ("add_eos_token", "remove_extra_whitespaces"):
             if self._header.get(f"tokenizer.ggml.{key}", bool, False):
                 raise self._refusal(key, True, ["False"])
-        backend, adds_bos = self._byte_level() if kind == "gpt2" else (self._sentencepiece(), True)
+        backend, adds_bos = makers[kind]()
         # Phi-3's markers swallow the white space after them, which the file does not say.
         strips = kind == "llama" and self._header.get("general.architecture", str) == "phi3"
         added = self._of_type(TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
@@ -154,10 +165,7 @@ class Vocabulary:
         if name not in _SPLITTINGS:
             raise self._refusal("pre", name, list(_SPLITTINGS))
         rule = _SPLITTINGS[name]
-        merges = [
-            m.partition(" ")[::2] for m in self._header.get_list("tokenizer.ggml.merges", str)
-        ]
-        backend = self._bpe(merges, ignore_merges=rule.whole_words)
+        backend = self._bpe(self._merges(), ignore_merges=rule.whole_words)
         steps = [pre_tokenizers.Digits(individual_digits=True)] if rule.single_digits else []
         if rule.pattern:
             steps.append(pre_tokenizers.Split(tokenizers.Regex(rule.pattern), "isolated"))
@@ -168,7 +176,13 @@ class Vocabulary:
             backend.normalizer = normalizers.NFC()
         return backend, rule.adds_bos
 
-    def _sentencepiece(self) -> Any:
+    def _merges(self) -> list[tuple[str, ...]]:
+        return [m.partition(" ")[::2] for m in self._header.get_list("tokenizer.ggml.merges", str)]
+
+    def _gemma4(self) -> tuple[Any, bool]:
+        return self._with_byte_fallback(self._merges(), adds_space=False), True
+
+    def _sentencepiece(self) -> tuple[Any, bool]:
         """It joins the pair that makes the piece with the best score, so that orders the merges."""
         scores = self._header.get_list("tokenizer.ggml.scores", float, self._listed)
         pieces = {self._tokens[index]: index for index in self._of_type(TokenType.NORMAL)}
@@ -178,11 +192,15 @@ class Vocabulary:
             for cut in range(1, len(piece))
             if piece[:cut] in pieces and piece[cut:] in pieces
         ]
+        return self._with_byte_fallback(merges, adds_space=True), True
+
+    def _with_byte_fallback(self, merges: Sequence[tuple[str, ...]], adds_space: bool) -> Any:
+        """`adds_space` holds where the file does not say."""
         unknown = next((self._tokens[index] for index in self._of_type(TokenType.UNKNOWN)), None)
         backend = self._bpe(merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         before = [normalizers.Replace(" ", _SPACE)]
         after = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if self._header.get("tokenizer.ggml.add_space_prefix", bool, True):
+        if self._header.get("tokenizer.ggml.add_space_prefix", bool, adds_space):
             before.insert(0, normalizers.Prepend(_SPACE))
             after.append(decoders.Strip(" ", left=1))
         backend.normalizer, backend.decoder = normalizers.Sequence(before), decoders.Sequence(after)
@@ -202,3 +220,11 @@ class Vocabulary:
             f"not implement (only {', '.join(implemented)}); put the original model's "
             "tokenizer.json beside the file."
         )
+
+
+def _type_in_gemma(token: str, stored: int) -> int:
+    """As in the original tokenizer."""
+    if token in _GEMMA_CONTROL:
+        return TokenType.CONTROL
+    is_spare = stored == TokenType.CONTROL and token.startswith("<unused")
+    return TokenType.USER_DEFINED if is_spare else stored
