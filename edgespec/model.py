@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Protocol
 
@@ -12,6 +12,7 @@ from edgespec.backends.check import check_build
 from edgespec.decoding.caller import OWNER, Caller
 from edgespec.decoding.generation import Generation
 from edgespec.decoding.input_processor import InputProcessor
+from edgespec.decoding.lessons import Lessons
 from edgespec.decoding.loop import Decoder
 from edgespec.decoding.options import GenerationKeywords
 from edgespec.decoding.request import Request
@@ -24,7 +25,8 @@ from edgespec.device.records import Recorder, RunRecord
 from edgespec.drafters.transcript import Transcript
 from edgespec.errors import OptionError, PromptError, PromptTooLongError
 from edgespec.opening import LoadedModel
-from edgespec.text.prompt import Prompt
+from edgespec.text.prompt import Message, Prompt
+from edgespec.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -82,6 +84,14 @@ class Model:
         """The most tokens that a prompt and its answer can have together."""
         return self._decoder.backend.context
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._target.tokenizer
+
+    @property
+    def vocab_size(self) -> int:
+        return self._decoder.backend.vocab_size
+
     def __str__(self) -> str:
         backend = self._decoder.backend
         return (
@@ -133,6 +143,21 @@ class Model:
         request = self._request(generation, cancel, caller, chunk_rows)
         return self._chunks(request, pauses_in_prefill=True)
 
+    def warm(self, messages: Sequence[Message], **options: Unpack[GenerationKeywords]) -> int:
+        """Computes the start of chats that begin with these messages, and the options' tools.
+
+        It serves every caller, and is never evicted. Returns the number of its tokens.
+        """
+        tokens = self.input_processor.start_of_prompts(messages, options)
+        with self._lock:
+            self._decoder.pin(tokens)
+        return len(tokens)
+
+    def keep_lessons(self, saved: Mapping[str, Sequence[Transcript]]) -> Lessons:
+        """Restores what named callers' drafters have learnt. The result collects what follows."""
+        with self._lock:
+            return self._speculators.keep_lessons(saved)
+
     def check(self) -> None:
         """Raises BackendError unless the bundle's reference logits are reproduced, here and now."""
         with self._lock:
@@ -140,7 +165,7 @@ class Model:
             check_build(self._target.backend, self._target.builder, self._target.manifest)
 
     def forget_cache(self) -> None:
-        """The next answer computes its whole prompt."""
+        """The next answer computes its whole prompt, but for a start that is warm."""
         with self._lock:
             self._decoder.forget()
 
@@ -225,8 +250,7 @@ class Model:
                 generation.finish("error")
                 raise
             finally:
-                # Also for a stream that was left, whose keys and values need not be kept.
-                generation.finish_reason = generation.finish_reason or "cancelled"
+                request.end()
                 result = request.result(watch)
                 if self._records:
                     self.recorder.append(self._record_of(result))

@@ -23,9 +23,11 @@ def chat(answer: Callable[[Prompt], Result], *, raw: bool) -> None:
             except KeyboardInterrupt:
                 emit("")
             except PromptError as error:
-                note(f"{error} Type /new to start over." if messages else str(error))
+                note(str(error))
             else:
-                messages = [*asked, {"role": "assistant", "content": result.text}]
+                if dropped := result.dropped_messages:
+                    note(f"To fit the context, the {dropped} oldest messages were dropped.")
+                messages = [*asked[dropped:], {"role": "assistant", "content": result.text}]
 
 
 def _read_line() -> str | None:

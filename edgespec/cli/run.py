@@ -123,6 +123,7 @@ def run(
         seed=seed,
         stop=stop,
         cactus_delta=cactus_delta,
+        truncation="auto",
     )
     # A mistake should not have to wait for an export or a build.
     resolve_options(keywords, SamplingDefaults())

@@ -46,6 +46,20 @@ def serve(
     prefill_chunk: Annotated[
         int | None, typer.Option(metavar="N", help="Prompt tokens between two interruptions.")
     ] = None,
+    truncation: Annotated[
+        str | None,
+        typer.Option(metavar="auto|disabled", help="Drop a long chat's oldest turns, or refuse."),
+    ] = None,
+    warm_prompts: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="JSON: system prompts and tools to compute at the start."
+        ),
+    ] = None,
+    keep_learning: Annotated[
+        bool,
+        typer.Option("--keep-learning", help="Save what the drafter learns, with visitors' words."),
+    ] = False,
     max_celsius: flags.MaxCelsiusFlag = None,
     no_record: Annotated[bool, typer.Option("--no-record", help="Write no run records.")] = False,
     backend: flags.OptionalBackendFlag = None,
@@ -76,6 +90,9 @@ def serve(
         "drain_s": drain_s,
         "prefix_cache_mb": prefix_cache_mb and parse_text("prefix_cache_mb", prefix_cache_mb),
         "prefill_chunk": prefill_chunk,
+        "truncation": truncation,
+        "warm_prompts": warm_prompts and str(warm_prompts),
+        "keep_learning": keep_learning or None,
         "max_celsius": max_celsius,
         "record": False if no_record else None,
         "backend": backend,

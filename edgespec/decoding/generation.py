@@ -37,6 +37,9 @@ class Generation:
         self.finish_reason: str | None = None
         #: Tokens chosen so far, an end-of-text token included.
         self.chosen = 0
+        self.reasoning_tokens = 0
+        #: Of the chat, by truncation.
+        self.dropped_messages = 0
         #: The distinct ids of the history, if there is a repetition penalty.
         self.penalised = np.unique(np.array(prompt if self._penalises else [], np.int32))
         self._options = options
@@ -87,6 +90,8 @@ class Generation:
             self.penalised = np.append(self.penalised, np.int32(token))
         self.logits_processor.add(token)
         stops = self._read(token)
+        if self.parser.is_before_answer:
+            self.reasoning_tokens = len(self.history) - self.prompt_tokens
         if self._options.split_reasoning and self.parser.is_before_answer:
             del self.logprobs[self._sent_logprobs :]
         if stops or (self.constraint and self.constraint.is_complete):

@@ -1,6 +1,8 @@
 """From a prompt and its options to a generation that is ready to start."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 from edgespec.bundle.manifest import Manifest
 from edgespec.decoding.generation import Generation
@@ -11,9 +13,11 @@ from edgespec.grammar.compiler import GrammarCompiler
 from edgespec.text.history import normalised
 from edgespec.text.layout import Layout
 from edgespec.text.output_parser import OutputParser
-from edgespec.text.prompt import Prompt, PromptEncoder
+from edgespec.text.prompt import Message, Prompt, PromptEncoder
 from edgespec.text.reasoning import Thinking, switches
 from edgespec.text.tokenizer import Tokenizer
+from edgespec.text.truncation import messages_to_drop, without
+from edgespec.tree import common_length
 
 # A history can name any number of tools, and each is a part of the grammar.
 _MOST_BARRED = 256
@@ -36,6 +40,7 @@ class InputProcessor:
         options = with_model_defaults(options, self._manifest.answer)
         if max(options.logit_bias, default=0) >= (vocab_size := self._manifest.sizes.vocab_size):
             raise OptionError(f"logit_bias has an unknown token; give ids below {vocab_size}.")
+        prompt, dropped = self._truncated(prompt, system, raw, options)
         ids = self._encode(prompt, system, raw, options)
         style = self._encoder.reasoning
         is_open = not raw and self._opens_reasoning(prompt, ids, options)
@@ -57,12 +62,53 @@ class InputProcessor:
             admits=self.grammars.admits,
         )
         end_ids = self._manifest.end_ids
-        return Generation(
+        generation = Generation(
             ids, options, self._tokenizer, end_ids, self._context, raw, parser, constraint
         )
+        generation.dropped_messages = dropped
+        return generation
+
+    def tokenize(
+        self, prompt: Prompt, keywords: GenerationKeywords, *, raw: bool, bare: bool = False
+    ) -> list[int]:
+        """A `bare` text gets no BOS, and a `bare` chat does not open the next answer."""
+        options = resolve_options(keywords, self._manifest.sampling)
+        return self._encode(prompt, None, raw, options, bare=bare)
+
+    def start_of_prompts(
+        self, messages: Sequence[Message], keywords: GenerationKeywords
+    ) -> list[int]:
+        """What every prompt begins with in which the user speaks after these messages."""
+        one, other = (
+            self.tokenize([*messages, {"role": "user", "content": text}], keywords, raw=False)
+            for text in ("A", "z")
+        )
+        self._check_prompt(one)
+        return one[: common_length(one, other)]
+
+    def _truncated(
+        self, prompt: Prompt, system: str | None, raw: bool, options: GenerationOptions
+    ) -> tuple[Prompt, int]:
+        """With the number of messages that were dropped. What is not a chat has no turns."""
+        is_list = options.truncates and not raw and isinstance(prompt, list | tuple)
+        if not (is_list and prompt and all(isinstance(message, Mapping) for message in prompt)):
+            return prompt, 0
+
+        def count(kept: Sequence[Message]) -> int:
+            return len(self._encode(kept, system, raw, options))
+
+        messages = cast(Sequence[Message], prompt)
+        dropped = messages_to_drop(messages, count, self._context, options.max_tokens)
+        return without(messages, dropped), dropped
 
     def _encode(
-        self, prompt: Prompt, system: str | None, raw: bool, options: GenerationOptions
+        self,
+        prompt: Prompt,
+        system: str | None,
+        raw: bool,
+        options: GenerationOptions,
+        *,
+        bare: bool = False,
     ) -> list[int]:
         tools = options.tool_use.shown if options.tool_use else []
         variables, effort = options.template_variables, options.reasoning_effort
@@ -81,6 +127,7 @@ class InputProcessor:
             variables=variables,
             effort=effort,
             continuing=options.continue_final_message,
+            bare=bare,
         )
 
     def _opens_reasoning(self, prompt: Prompt, ids: list[int], options: GenerationOptions) -> bool:

@@ -14,6 +14,7 @@ from edgespec.text.structure import Structure, TextRule, resolve_structure
 from edgespec.text.tools import ToolUse, resolve_tools
 
 MOST_TOP_LOGPROBS = 20
+TRUNCATIONS = ("auto", "disabled")
 
 
 class GenerationKeywords(TypedDict, total=False):
@@ -41,6 +42,7 @@ class GenerationKeywords(TypedDict, total=False):
     split_reasoning: bool | None
     reasoning_effort: str | None
     continue_final_message: bool | None
+    truncation: str | None
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class GenerationOptions:
     split_reasoning: bool = False
     reasoning_effort: str | None = None
     continue_final_message: bool = False
+    truncates: bool = False
 
     @property
     def is_bound(self) -> bool:
@@ -93,6 +96,8 @@ def resolve_options(keywords: GenerationKeywords, defaults: SamplingDefaults) ->
 
     if (effort := given.get("reasoning_effort")) not in (None, *EFFORTS):
         raise OptionError(f"reasoning_effort is {effort!r}; choose from {', '.join(EFFORTS)}.")
+    if (truncation := given.get("truncation")) not in (None, *TRUNCATIONS):
+        raise OptionError(f"truncation is {truncation!r}; choose from {', '.join(TRUNCATIONS)}.")
     structure = resolve_structure(mapping("structured_outputs"))
     if structure is not None and "schema" in given:
         raise OptionError("There is both a schema and structured_outputs; give one of them.")
@@ -118,6 +123,7 @@ def resolve_options(keywords: GenerationKeywords, defaults: SamplingDefaults) ->
         split_reasoning=bool(given.get("split_reasoning")),
         reasoning_effort=effort,
         continue_final_message=bool(given.get("continue_final_message")),
+        truncates=truncation == "auto",
     )
     if options.continue_final_message and options.is_bound:
         raise OptionError(

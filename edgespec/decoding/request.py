@@ -7,6 +7,7 @@ from collections.abc import Callable
 from edgespec.decoding.caller import Caller
 from edgespec.decoding.generation import Generation
 from edgespec.decoding.grammar_drafter import GrammarDrafter
+from edgespec.decoding.lessons import RecordingDrafter
 from edgespec.decoding.loop import Decoder
 from edgespec.decoding.results import Result
 from edgespec.decoding.speculators import Speculator, Speculators
@@ -85,9 +86,20 @@ class Request:
             if generation.cactus_delta
             else speculators.of(self._caller.name)
         )
+        is_recorded = speculators.lessons and drafter.learns and not generation.cactus_delta
         if generation.constraint and drafter.most_rows > 1:
             drafter = GrammarDrafter(drafter, generation.constraint)
-        return drafter, sizer
+        return RecordingDrafter(drafter) if is_recorded else drafter, sizer
+
+    def end(self) -> None:
+        """Also for a stream that was left, whose keys and values then need not be kept."""
+        generation, lessons, caller = self.generation, self._speculators.lessons, self._caller.name
+        generation.finish_reason = generation.finish_reason or "cancelled"
+        drafter = self._speculator and self._speculator[0]
+        if lessons and caller is not None and isinstance(drafter, RecordingDrafter):
+            transcript = drafter.transcript(generation.history, generation.prompt_tokens)
+            if transcript and generation.finish_reason != "error":
+                lessons.add(caller, transcript)
 
     def _must_stop(self) -> bool:
         """Before each step and each chunk of the prefill. A hot machine pauses here."""
@@ -124,5 +136,6 @@ class Request:
             reasoning=generation.parser.reasoning,
             tool_calls=generation.parser.tool_calls,
             logprobs=None if generation.top_logprobs is None else generation.logprobs,
+            dropped_messages=generation.dropped_messages,
             **vars(conditions),
         )

@@ -28,6 +28,7 @@ class Result(Conditions):
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] | None = None
+    dropped_messages: int = 0
 
 
 @dataclass(frozen=True)

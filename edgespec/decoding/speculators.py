@@ -1,10 +1,12 @@
 """A drafter and a tree sizer for each caller."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
+from edgespec.decoding.lessons import Lessons
 from edgespec.decoding.tree_size import TreeSizer
 from edgespec.drafters.base import Drafter
+from edgespec.drafters.transcript import Transcript
 
 Speculator = tuple[Drafter, TreeSizer]
 
@@ -28,6 +30,16 @@ class Speculators:
         self._unused, self._make, self._on_new_caller = [first], make, on_new_caller
         self._by_age: OrderedDict[str | None, Speculator] = OrderedDict()
         self._last_caller: str | None = None
+        self.lessons: Lessons | None = None
+
+    def keep_lessons(self, saved: Mapping[str, Sequence[Transcript]]) -> Lessons:
+        """Teaches each caller's drafter what is saved of it, and collects more from now on."""
+        self.lessons = Lessons(MOST_REMEMBERED_CALLERS, saved)
+        for caller, transcripts in self.lessons.by_caller().items():
+            drafter, _ = self.of(caller)
+            for transcript in transcripts if drafter.learns else ():
+                transcript.teach(drafter)
+        return self.lessons
 
     def of(self, caller: str | None) -> Speculator:
         self.turn_to(caller)

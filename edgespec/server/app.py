@@ -1,8 +1,6 @@
 """The HTTP interface: every route, behind the checks that all of them share."""
 
 import importlib.metadata
-from collections.abc import Mapping
-from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -12,10 +10,10 @@ from starlette.responses import Response
 
 from edgespec.server.admission import AdmissionMiddleware
 from edgespec.server.refusals import ApiError
-from edgespec.server.routes import chat, completions, models, status
+from edgespec.server.routes import chat, completions, models, responses, status, tokens
 from edgespec.server.state import State
 
-_APIS = (chat, completions, models, status)
+_APIS = (chat, completions, responses, tokens, models, status)
 
 
 def make_app(state: State) -> FastAPI:
@@ -37,20 +35,8 @@ def make_app(state: State) -> FastAPI:
 
 async def _refuse_field(_: Request, error: Exception) -> Response:
     assert isinstance(error, RequestValidationError)
-    # Of a union's alternatives, the one that got furthest says most.
-    first = error.errors()[0]["loc"][:2]
-    fault = max((f for f in error.errors() if f["loc"][:2] == first), key=_progress)
-    path = [str(part) for part in fault["loc"][1:]]
-    name = ".".join(part for part in path if part.replace("_", "").isalnum())[:200] or "body"
-    if fault["type"] == "extra_forbidden":
-        code, message = "unsupported_parameter", f"{name} is not supported; leave it out."
-    else:
-        code, message = "invalid_value", f"{name} is not valid ({fault['msg']}); correct it."
-    return ApiError(400, code, message, path[0][:200] if path else None).response()
-
-
-def _progress(fault: Mapping[str, Any]) -> tuple[int, bool]:
-    return len(fault["loc"]), not fault["type"].endswith("_type")
+    faults = [fault | {"loc": fault["loc"][1:]} for fault in error.errors()]
+    return ApiError.of_fields(faults).response()
 
 
 async def _refuse_route(_: Request, error: Exception) -> Response:

@@ -1,6 +1,7 @@
 """Errors in OpenAI's shape."""
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from starlette.responses import Response
@@ -21,6 +22,18 @@ class ApiError(Exception):
         codes = {PromptTooLongError: "context_length_exceeded", SchemaError: "invalid_schema"}
         return ApiError(400, codes.get(type(error), "invalid_value"), str(error))
 
+    @staticmethod
+    def of_fields(faults: Sequence[Mapping[str, Any]]) -> "ApiError":
+        """From pydantic's. Of a union's alternatives, the one that got furthest says most."""
+        fault = max((f for f in faults if f["loc"][:1] == faults[0]["loc"][:1]), key=_progress)
+        path = [str(part) for part in fault["loc"]]
+        name = ".".join(part for part in path if part.replace("_", "").isalnum())[:200] or "body"
+        if fault["type"] == "extra_forbidden":
+            code, message = "unsupported_parameter", f"{name} is not supported; leave it out."
+        else:
+            code, message = "invalid_value", f"{name} is not valid ({fault['msg']}); correct it."
+        return ApiError(400, code, message, path[0][:200] if path else None)
+
     def body(self) -> dict[str, Any]:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _TYPES.get(self.status, usual)
@@ -40,6 +53,10 @@ class ApiError(Exception):
         if self.status not in (429, 503) and self.code != "slow_body":
             headers["X-Should-Retry"] = "false"
         return json_response(self.body(), self.status, headers)
+
+
+def _progress(fault: Mapping[str, Any]) -> tuple[int, bool]:
+    return len(fault["loc"]), not fault["type"].endswith("_type")
 
 
 def json_response(

@@ -16,13 +16,16 @@ from edgespec.errors import BackendError, EdgespecError
 from edgespec.model import Model
 from edgespec.server.app import make_app
 from edgespec.server.connections import ACCEPTED_AT_ONCE, KEEP_ALIVE_S, Connection, connection_limit
+from edgespec.server.learning import KeptLearning
 from edgespec.server.listening import listening
 from edgespec.server.logs import configure_logs, describe_failure
 from edgespec.server.settings import Settings
 from edgespec.server.startup import backend_problem, load_checked
 from edgespec.server.state import STOPPING, State
 from edgespec.server.systemd import Notifier
+from edgespec.server.warm_prompts import read_warm_prompts, warm
 from edgespec.server.worker import Worker
+from edgespec.storage.paths import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -53,11 +56,8 @@ def serve(settings: Settings) -> None:
 class _Server:
     def __init__(self, settings: Settings, address: str) -> None:
         self._settings, self._address, self._notifier = settings, address, Notifier()
-        self._worker = Worker(
-            lambda: load_checked(str(settings.bundle), settings.load_options()),
-            on_ready=self._announce,
-            on_fatal=self._fail,
-        )
+        self._worker = Worker(self._load, on_ready=self._announce, on_fatal=self._fail)
+        self._learning = KeptLearning()
         stall_limit_s = self._notifier.watchdog_s / 2 or _STALL_LIMIT_S
         self._state = State(settings, self._worker, stall_limit_s)
         self._failure: BaseException | None = None
@@ -86,7 +86,9 @@ class _Server:
         serving = asyncio.ensure_future(http.serve([listener]))
         serving.add_done_callback(lambda _: self._stop(0))
         chores = asyncio.gather(
-            self._notifier.extend_start(self._worker), self._notifier.feed_watchdog(self._worker)
+            self._notifier.extend_start(self._worker),
+            self._notifier.feed_watchdog(self._worker),
+            self._learning.keep_saving(),
         )
         logger.info("Listening on %s, and loading the model.", self._address)
         self._notifier.send("STATUS=Loading the model")
@@ -99,6 +101,7 @@ class _Server:
         chores.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await chores
+        self._learning.save()
         if failure := self._failure:
             if not isinstance(failure, EdgespecError | MemoryError | OSError):
                 failure = BackendError(
@@ -106,6 +109,19 @@ class _Server:
                 )
             self._notifier.send(f"STATUS={failure}")
             raise failure
+
+    def _load(self) -> Model:
+        settings = self._settings
+        path = user_path(settings.warm_prompts) if settings.warm_prompts else None
+        # First, so that a mistake in it does not wait for a build.
+        prompts = read_warm_prompts(path) if path else []
+        model = load_checked(str(settings.bundle), settings.load_options())
+        if path:
+            self._notifier.send("STATUS=Computing the warm prompts")
+            logger.info("The warm prompts have %d tokens.", warm(model, path, prompts))
+        if settings.keep_learning:
+            self._learning.restore(model)
+        return model
 
     async def _drain(self) -> None:
         self._notifier.send("STOPPING=1", "STATUS=Finishing the last answers")

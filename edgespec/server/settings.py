@@ -16,6 +16,7 @@ import tomli
 
 from edgespec.backends.check import CHECK_CONTEXT
 from edgespec.backends.select import BACKENDS
+from edgespec.decoding.options import TRUNCATIONS
 from edgespec.drafters.select import DRAFTERS
 from edgespec.errors import DataError, OptionError
 from edgespec.load_options import DRAFTER_FILES, LoadOptions
@@ -26,7 +27,7 @@ from edgespec.storage.text import read_text
 from edgespec.tree import MAX_CHUNK_ROWS
 
 FORMAT_VERSION = 1
-PATH_KEYS = ("bundle", "socket", *DRAFTER_FILES)
+PATH_KEYS = ("bundle", "socket", "warm_prompts", *DRAFTER_FILES)
 
 _KINDS = {
     str: "text in quotes",
@@ -56,6 +57,9 @@ class Settings:
     drain_s: float = 30.0
     prefix_cache_mb: int | str = "auto"
     prefill_chunk: int | None = None
+    truncation: str = "disabled"
+    warm_prompts: str | None = None
+    keep_learning: bool = False
     max_celsius: float | None = None
     record: bool = True
     backend: str = "auto"
@@ -192,7 +196,7 @@ def _check(key: str, value: Any) -> None:
         raise refuse(f"give {_KINDS[_main_kind(hint)]}") from error
     if isinstance(value, str) and not (value and value.isprintable()):
         raise refuse("give printable text, or leave it out")
-    choices = {"backend": BACKENDS, "drafter": tuple(DRAFTERS)}
+    choices = {"backend": BACKENDS, "drafter": tuple(DRAFTERS), "truncation": TRUNCATIONS}
     if key in choices and value not in choices[key]:
         raise refuse(f"choose from {', '.join(choices[key])}")
     if key == "api_key" and not re.fullmatch(r"[!-~]+", value):

@@ -65,6 +65,7 @@ class PromptEncoder:
         variables: Mapping[str, Any] | None = None,
         effort: str | None = None,
         continuing: bool = False,
+        bare: bool = False,
     ) -> list[int]:
         """The rows of an `ImagePart` get its keys, which are no token ids."""
         if raw:
@@ -73,7 +74,8 @@ class PromptEncoder:
                 raise _empty_prompt()
             if not isinstance(prompt, str):
                 return list(cast(Sequence[int], prompt))
-            return self._tokenizer.encode(self._bounded(_checked_text(prompt)))
+            encode = self._tokenizer.encode_continuation if bare else self._tokenizer.encode
+            return encode(self._bounded(_checked_text(prompt)))
         messages, images = _messages_of(prompt, system), MarkedImages(prompt)
         traits = self._with_tools if tools else self._without_tools
         if tools and not traits.call_format:
@@ -100,7 +102,9 @@ class PromptEncoder:
                 turns, offered = with_instruction(turns, describe_tools(offered, form)), []
             turns, offered = fitted(turns, traits, write), fitted_tools(offered, traits)
             turns = images.as_parts(turns)
-            text = traits.template.render(turns, offered, named, opens_answer=not continuing)
+            text = traits.template.render(
+                turns, offered, named, opens_answer=not (continuing or bare)
+            )
             text = images.spelled_out(text)
             return self._bounded(_cut_at(end, text) if continuing else text)
 

@@ -204,6 +204,16 @@ def test_a_chat_on_a_terminal_reuses_earlier_turns(bundle):
     assert again["token_ids"] == first["token_ids"]
 
 
+def test_a_chat_outlasts_the_context_and_says_what_it_drops(bundle):
+    keyboard, terminal = pty.openpty()
+    command = [*EDGESPEC, "run", bundle, "--json", "--max-tokens=5", "--context=200"]
+    os.write(keyboard, b"What else is there to see?\n" * 12 + b"\x04")
+    done = subprocess.run(command, stdin=terminal, capture_output=True, text=True)
+    dropped = [json.loads(line)["dropped_messages"] for line in done.stdout.splitlines()]
+    assert len(dropped) == 12
+    assert f"the {max(dropped)} oldest messages were dropped" in done.stderr
+
+
 def test_a_bundle_can_be_moved(command, bundle, tmp_path):
     moved = shutil.copytree(bundle, tmp_path / "elsewhere")
     here, there = (command("run", path, "Hi", "--max-tokens=9") for path in (bundle, moved))

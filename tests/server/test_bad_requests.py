@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 import sys
@@ -5,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import HELLO, Server
+from edgespec.server.admission import MOST_BODY_BYTES
+from tests.support.server import HELLO, Server, wait_for
 
 
 def nested(levels):
@@ -100,6 +102,26 @@ def test_a_body_that_is_too_large(server):
     )
     with server.send_raw(head) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_every_post_route_has_the_same_limits(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    routes = [path for path, methods in paths.items() if "post" in methods]
+    assert {"/v1/responses", "/tokenize", "/detokenize"} < set(routes)
+    for route in routes:
+        assert_refused(server.http.post(route, content=b" " * (MOST_BODY_BYTES + 1)), 413)
+        assert_refused(server.http.post(route, json=nested(65)), 400, "64 levels")
+        assert_refused(server.http.post(route, json=[0] * 200_001), 400, "200000 values")
+        assert_refused(server.http.post(route, content=b"{"), 400, "not JSON")
+        assert_refused(server.http.post(route, headers={"Origin": "http://other.example"}), 403)
+    server.order("hold")
+    with contextlib.ExitStack() as callers:
+        for _ in range(9):
+            callers.enter_context(server.ask_and_wait())
+        wait_for(lambda: server.health()["waiting"] == 8)
+        for route in routes:
+            assert_refused(server.http.post(route, json={}), 429)
+    wait_for(lambda: server.health()["waiting"] == 0)
 
 
 def test_no_generated_request_gives_a_500_or_affects_the_next(server, exhaustive, tmp_path):

@@ -116,6 +116,16 @@ def test_a_refused_paste_spoils_nothing_and_a_cut_answer_says_so(page):
     wait_for(lambda: "cut off" in page.text(".notice"))
 
 
+def test_a_long_chat_drops_its_oldest_turns_and_says_so(page, server):
+    server.order("say Yes.")
+    for turn in range(5):
+        page.ask(f"{turn} " + "q " * 70)
+        wait_for(lambda t=turn: page.history[-2:-1] == [f"{t} " + "q " * 69 + "q"])
+    dropped = sum(map(int, re.findall(r"the (\d+) oldest messages", page.text(".notice"))))
+    assert (len(page.history), page.text(".error")) == (10 - dropped, "")
+    assert dropped > 0
+
+
 def test_the_end_stays_in_view_unless_the_reader_has_scrolled_up(page, server):
     server.order("hold")
     page.run("for (let i = 0; i < 99; i++) add($('chat'), 'p', '', 'earlier')")

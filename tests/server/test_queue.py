@@ -1,11 +1,14 @@
 """One model, several callers."""
 
 import concurrent.futures
+import contextlib
+import secrets
 import time
 
 import openai
 import pytest
 
+from tests.support import checkpoints
 from tests.support.server import wait_for
 
 
@@ -71,3 +74,50 @@ def test_nobody_waits_for_anothers_schema(server):
         wait_for(lambda: (server.folder / "control").read_text() == "holding")
         answer = server.post(structured_outputs={"json": {"const": 0}}, timeout_s=30)
         assert answer.json()["choices"][0]["message"]["content"] == "0"
+
+
+@pytest.mark.parametrize("prompt", ["Hello", checkpoints.TEXT[:900]], ids=["answer", "prefill"])
+def test_an_urgent_request_takes_the_next_step_and_changes_no_answer(server, prompt):
+    asked = {"messages": [{"role": "user", "content": prompt}], "temperature": 1, "seed": 4}
+    asked |= {"max_tokens": 60, "logit_bias": {"0": -100, "2": -100}}
+
+    def ask(**fields):
+        return server.post(cache_salt=secrets.token_hex(), **fields).json()
+
+    alone, start = ask(**asked), server.steps
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        server.order("slow")
+        long = pool.submit(ask, **asked)
+        wait_for(lambda: server.steps > start + 2)
+        server.order("hold")
+        urgent = pool.submit(ask, max_tokens=1, priority=-1)
+        wait_for(lambda: server.health()["waiting"] == 1)
+        server.order("")
+        assert long.result()["choices"] == alone["choices"]
+        assert urgent.result()["usage"]["completion_tokens"] == 1
+    assert [record["new_tokens"] for record in server.records[-2:]] == [1, 60]
+
+
+def test_a_full_queue_has_places_for_urgent_requests(server):
+    server.order("hold")
+    with contextlib.ExitStack() as callers:
+        for count, priority in enumerate([0] * 9 + [-1] * 4 + [-2]):
+            callers.enter_context(server.ask_and_wait(priority=priority, max_tokens=2))
+            wait_for(
+                lambda n=count: (server.health()["waiting"], server.health()["busy"]) == (n, 1)
+            )
+        assert [server.post(priority=p).status_code for p in (1, 0, -1)] == [429] * 3
+    wait_for(lambda: server.health()["waiting"] == 0)
+
+
+def test_a_caller_who_leaves_while_interrupted_is_recorded(server):
+    server.order("slow")
+    start = server.steps
+    with server.ask_and_wait(max_tokens=600):
+        wait_for(lambda: server.steps > start + 3)
+        urgent = server.ask_and_wait(priority=-1, max_tokens=600)
+        wait_for(lambda: server.health()["waiting"] == 1)
+        known = len(server.records)
+    with urgent:
+        wait_for(lambda: server.health()["waiting"] == 0 and len(server.records) > known)
+        assert server.records[known]["finish_reason"] == "cancelled"

@@ -19,6 +19,7 @@ _FIGURES = (
     "ttft_s",
     "decode_tokens_per_s",
     "seed",
+    "dropped_messages",
     "watts",
     "joules_per_token",
     "energy_reliable",
@@ -35,8 +36,10 @@ def make_generation(
     state: State, prompt: Prompt, keywords: GenerationKeywords, *, raw: bool = False
 ) -> Generation:
     """With the operator's settings for what the request leaves open."""
-    own = GenerationKeywords(cactus_delta=state.settings.cactus_delta)
-    return state.model.input_processor.make(prompt, None, raw, own | keywords)
+    settings = state.settings
+    truncation = keywords.get("truncation") or settings.truncation
+    own = GenerationKeywords(cactus_delta=settings.cactus_delta, truncation=truncation)
+    return state.model.input_processor.make(prompt, None, raw, keywords | own)
 
 
 def answer_steps(

@@ -1,6 +1,6 @@
 """/v1/chat/completions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI, Request
@@ -25,15 +25,17 @@ from edgespec.server.routes.protocol import (
     Count,
     Items,
     Open,
+    Truncation,
 )
 from edgespec.server.state import State
 from edgespec.text.prompt import Prompt
 
 
-def _few_parts(given: object) -> object:
+def few_parts(given: object) -> object:
     if isinstance(given, list):
         messages = (message for message in given if isinstance(message, dict))
-        lists = (message.get(key) for message in messages for key in ("content", "tool_calls"))
+        keys = ("content", "tool_calls", "output", "summary")
+        lists = (message.get(key) for message in messages for key in keys)
         if sum(len(parts) for parts in lists if isinstance(parts, list)) > MOST_PARTS:
             raise ValueError(f"they have over {MOST_PARTS} parts and calls")
     return given
@@ -102,14 +104,22 @@ class AllowedTools(Closed):
     allowed_tools: ToolList
 
 
+Messages = Annotated[
+    Items[Message], Field(min_length=1, max_length=MOST_MESSAGES), BeforeValidator(few_parts)
+]
+Tools = Annotated[Items[Tool], Field(max_length=MOST_TOOLS)]
+
+
+def dumped(items: Sequence[BaseModel] | None) -> list[Json]:
+    return [item.model_dump(exclude_none=True) for item in items or ()]
+
+
 class ChatRequest(AnswerRequest):
-    messages: Annotated[
-        Items[Message], Field(min_length=1, max_length=MOST_MESSAGES), BeforeValidator(_few_parts)
-    ]
+    messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
-    tools: Annotated[Items[Tool], Field(max_length=MOST_TOOLS)] | None = None
+    tools: Tools | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -117,9 +127,13 @@ class ChatRequest(AnswerRequest):
     reasoning_effort: str | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
+    truncation: Truncation | None = None
+
+    def turns(self) -> list[Json]:
+        return dumped(self.messages)
 
     def prompts(self) -> list[Prompt]:
-        return [[message.model_dump(exclude_none=True) for message in self.messages]]
+        return [self.turns()]
 
     def keywords(self) -> GenerationKeywords:
         if self.top_logprobs and not self.logprobs:
@@ -133,13 +147,14 @@ class ChatRequest(AnswerRequest):
         return super().keywords() | GenerationKeywords(
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-            tools=[tool.model_dump(exclude_none=True) for tool in self.tools or ()],
+            tools=dumped(self.tools),
             tool_choice=choice.model_dump() if isinstance(choice, BaseModel) else choice,
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs,
             split_reasoning=True,
             reasoning_effort=self.reasoning_effort,
             continue_final_message=self.continue_final_message,
+            truncation=self.truncation,
         )
 
 
@@ -152,12 +167,7 @@ class ChatBodies(ChoiceBodies):
         )
 
     def _whole(self, result: Result) -> Json:
-        message: Json = {"role": "assistant", "content": result.text, "refusal": None}
-        if result.reasoning:
-            message["reasoning_content"] = result.reasoning
-        if result.tool_calls:
-            message |= {"content": result.text or None, "tool_calls": _tool_calls(result)}
-        return {"message": message}
+        return {"message": message_of(result)}
 
     def _parts(self, chunk: Chunk) -> Iterator[Json]:
         texts = {"reasoning_content": chunk.reasoning, "content": chunk.text}
@@ -172,15 +182,29 @@ class ChatBodies(ChoiceBodies):
         return {"delta": {}}
 
     def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            data = self._token_bytes(token)
-            return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+        return {"content": logprob_entries(logprobs, self._token_bytes), "refusal": None}
 
-        content = [
-            entry(own.token_id, own.logprob) | {"top_logprobs": [entry(*pair) for pair in own.top]}
-            for own in logprobs
-        ]
-        return {"content": content, "refusal": None}
+
+def message_of(result: Result) -> Json:
+    message: Json = {"role": "assistant", "content": result.text, "refusal": None}
+    if result.reasoning:
+        message["reasoning_content"] = result.reasoning
+    if result.tool_calls:
+        message |= {"content": result.text or None, "tool_calls": _tool_calls(result)}
+    return message
+
+
+def logprob_entries(
+    logprobs: Sequence[TokenLogprob], token_bytes: Callable[[int], bytes]
+) -> list[Json]:
+    def entry(token: int, logprob: float) -> Json:
+        data = token_bytes(token)
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+
+    return [
+        entry(own.token_id, own.logprob) | {"top_logprobs": [entry(*pair) for pair in own.top]}
+        for own in logprobs
+    ]
 
 
 def _tool_calls(result: Result) -> list[Json]:

@@ -22,6 +22,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
 Choices = Annotated[int, Field(ge=1, le=MOST_CHOICES)]
+Truncation = Literal["auto", "disabled"]
 Biases = dict[
     Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
 ]

@@ -1,0 +1,82 @@
+"""/tokenize and /detokenize, in vLLM's form."""
+
+from typing import Annotated, Any
+
+from fastapi import FastAPI
+from pydantic import Field
+from starlette.responses import Response
+
+from edgespec.decoding.options import GenerationKeywords
+from edgespec.errors import OptionError
+from edgespec.server.job_response import Json
+from edgespec.server.refusals import json_response
+from edgespec.server.routes.chat import Messages, Tools, dumped
+from edgespec.server.routes.jobs import prepared
+from edgespec.server.routes.protocol import ERRORS, Items, QueuedRequest
+from edgespec.server.state import State
+
+
+class TokenizeRequest(QueuedRequest):
+    prompt: str | None = None
+    messages: Messages | None = None
+    #: A chat's are its template's.
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    tools: Tools | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(QueuedRequest):
+    tokens: Items[Annotated[int, Field(ge=0, lt=2**31)]]
+
+
+def _tokenize(state: State, request: TokenizeRequest) -> Json:
+    model, is_raw = state.model, request.prompt is not None
+    if is_raw == (request.messages is not None):
+        raise OptionError("The request needs either prompt or messages; give one of them.")
+    if request.add_generation_prompt and request.continue_final_message:
+        raise OptionError(
+            "add_generation_prompt does not go with continue_final_message; leave it out."
+        )
+    if request.add_special_tokens and not is_raw:
+        raise OptionError(
+            "A chat's special tokens are its template's; leave out add_special_tokens."
+        )
+    keywords = GenerationKeywords(
+        tools=dumped(request.tools),
+        chat_template_kwargs=request.chat_template_kwargs,
+        reasoning_effort=request.reasoning_effort,
+        continue_final_message=request.continue_final_message,
+    )
+    prompt = request.prompt if is_raw else dumped(request.messages)
+    bare = (request.add_special_tokens if is_raw else request.add_generation_prompt) is False
+    tokens = (
+        model.input_processor.tokenize(prompt, keywords, raw=is_raw, bare=bare) if prompt else []
+    )
+    spellings = list(map(model.tokenizer.spelling, tokens)) if request.return_token_strs else None
+    return {
+        "count": len(tokens),
+        "max_model_len": model.context,
+        "tokens": tokens,
+        "token_strs": spellings,
+    }
+
+
+def _detokenize(state: State, request: DetokenizeRequest) -> Json:
+    tokenizer = state.model.tokenizer
+    if unknown := [token for token in set(request.tokens) if tokenizer.spelling(token) is None]:
+        raise OptionError(f"This model has no token {min(unknown)}; give ids from /tokenize.")
+    return {"prompt": tokenizer.spell(request.tokens)}
+
+
+def add_routes(app: FastAPI, state: State) -> None:
+    @app.post("/tokenize", responses=ERRORS)
+    async def tokenize(request: TokenizeRequest) -> Response:
+        return json_response(await prepared(state, request, lambda: _tokenize(state, request)))
+
+    @app.post("/detokenize", responses=ERRORS)
+    async def detokenize(request: DetokenizeRequest) -> Response:
+        return json_response(await prepared(state, request, lambda: _detokenize(state, request)))

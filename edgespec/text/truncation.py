@@ -1,0 +1,111 @@
+"""Which turns of a long chat to leave out, so that it fits the context.
+
+The places to cut are counted from the chat's start. So its next turn is cut at the same place,
+and finds its prompt in the cache, until that overflows too. Nothing is remembered between turns.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from edgespec.errors import PromptTooLongError
+
+_Messages = Sequence[Mapping[str, Any]]
+
+_INSTRUCTING = ("system", "developer")
+# Only to space the cuts without tokenizing the whole chat. What fits is counted exactly.
+_BYTES_PER_TOKEN, _TOKENS_PER_MESSAGE, _TOKENS_PER_PICTURE = 4, 5, 100
+_TEXT_KEYS = ("content", "text", "tool_calls", "function", "arguments")
+
+
+def instruction_count(messages: _Messages) -> int:
+    """The system messages at the start, which are always kept."""
+    roles = (message.get("role") for message in messages)
+    return sum(1 for _ in itertools.takewhile(lambda role: role in _INSTRUCTING, roles))
+
+
+def without(messages: _Messages, dropped: int) -> list[Mapping[str, Any]]:
+    kept = instruction_count(messages)
+    return [*messages[:kept], *messages[kept + dropped :]]
+
+
+def messages_to_drop(
+    messages: _Messages, count: Callable[[_Messages], int], context: int, max_tokens: int | None
+) -> int:
+    """How many go, after the instructions. `count` gives a prompt's tokens, with the tools'.
+
+    The last turn always stays, whether it fits or not.
+    """
+    first = instruction_count(messages)
+    chat = messages[first:]
+    offsets = [0.0, *itertools.accumulate(_TOKENS_PER_MESSAGE + _estimate(m) for m in chat)]
+
+    @functools.cache
+    def length(dropped: int) -> float:
+        try:
+            return count(without(messages, dropped))
+        except PromptTooLongError:
+            return float("inf")
+
+    def limit(free: int) -> int:
+        return context - max(min(max_tokens, free // 2) if max_tokens else free // 4, 1)
+
+    if offsets[-1] < context and length(0) <= limit(context):
+        return 0
+    fixed = count([*messages[:first], {"role": "user", "content": "."}])
+    if fixed >= context:
+        raise PromptTooLongError(
+            f"The system prompt and the tools take {fixed} tokens, which leaves no room for a chat "
+            f"in a context of {context}; shorten them or raise --context."
+        )
+    free, starts = context - fixed, _turn_starts(chat)
+    room, step = limit(free) - fixed, 3 / 8 * free
+    while True:
+        cuts = starts if step < _TOKENS_PER_MESSAGE else _spaced(starts, offsets, step)
+        guess = sum(offsets[-1] - offsets[cut] > room for cut in cuts)
+        cut = _earliest(cuts, lambda cut: length(cut) <= limit(free), guess)
+        # Where tokens are shorter than estimated, a step can be so long that little is left.
+        if cut is not None and (cuts is starts or cut == 0 or length(cut) - fixed >= free / 8):
+            return cut
+        if cuts is starts:
+            return starts[-1]
+        step /= 2
+
+
+def _turn_starts(chat: _Messages) -> list[int]:
+    """A turn is what the user says, with any instruction before it, and all that answers it."""
+    opens = [message.get("role") in ("user", *_INSTRUCTING) for message in chat]
+    is_user = [message.get("role") == "user" for message in chat]
+    last = max((index for index, value in enumerate(is_user) if value), default=0)
+    return [
+        0,
+        *(i for i in range(1, last + 1) if opens[i] and (is_user[i - 1] or not opens[i - 1])),
+    ]
+
+
+def _spaced(starts: list[int], offsets: list[float], step: float) -> list[int]:
+    """The first turn of each stretch of `step` tokens."""
+    stretches = itertools.groupby(starts, key=lambda start: offsets[start] // step)
+    return [next(stretch) for _, stretch in stretches]
+
+
+def _earliest(cuts: list[int], fits: Callable[[int], bool], guess: int) -> int | None:
+    """Searched from a guess at its index, since each try renders a prompt."""
+    index = min(guess, len(cuts) - 1)
+    while index > 0 and fits(cuts[index - 1]):
+        index -= 1
+    return next(filter(fits, cuts[index:]), None)
+
+
+def _estimate(value: object, depth: int = 0) -> float:
+    if isinstance(value, str):
+        return len(value.encode(errors="replace")) / _BYTES_PER_TOKEN
+    if depth > len(_TEXT_KEYS):
+        return 0
+    if isinstance(value, list | tuple):
+        return sum(_estimate(item, depth + 1) for item in value)
+    if isinstance(value, Mapping):
+        texts = [value[key] for key in _TEXT_KEYS if key in value]
+        return sum(_estimate(text, depth + 1) for text in texts) if texts else _TOKENS_PER_PICTURE
+    return 0
