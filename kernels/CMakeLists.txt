@@ -26,8 +26,8 @@ endif()
 
 add_library(cpu OBJECT
   status.cpp
-  cpu/api.cpp cpu/experts.cpp cpu/fields.cpp cpu/model.cpp cpu/plan.cpp cpu/sampler.cpp
-  cpu/thread_pool.cpp)
+  cpu/api.cpp cpu/attention.cpp cpu/experts.cpp cpu/fields.cpp cpu/model.cpp cpu/plan.cpp
+  cpu/recurrence.cpp cpu/sampler.cpp cpu/thread_pool.cpp)
 add_library(edgespec SHARED
   cpu/dispatch.cpp
   drafters/adaptive.cpp drafters/chance_model.cpp drafters/merge_model.cpp

@@ -1,9 +1,10 @@
 """What decoding asks of a backend."""
 
 import contextlib
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -220,6 +221,14 @@ class Backend(ABC):
     def read_bandwidth(self) -> float | None:
         """Bytes per second when the weights are only read: the speed limit of a step."""
         return None
+
+    def bookmark(self, length: int) -> Callable[[], object]:
+        """The cache holds `length` tokens. The result goes back to them, on any model."""
+        if not self.snapshot_bytes():
+            return functools.partial(self.rewind, length)
+        saved = np.empty(self.snapshot_bytes(), np.uint8)
+        self.save_snapshot(saved)
+        return functools.partial(self.restore_snapshot, length, saved)
 
     def append(self, tokens: Sequence[int]) -> None:
         """Adds any number of tokens to the cache, and predicts nothing."""

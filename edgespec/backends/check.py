@@ -90,7 +90,7 @@ def _tree_equals_plain(backend: Backend, prompt: list[int], tolerance: float) ->
     text = itertools.cycle(prompt)
     backend.append(list(itertools.islice(text, _CONTEXT)))
     tree = Tree(list(itertools.islice(text, len(_PARENTS))), _PARENTS)
-    following = next(text)
+    following, go_back = next(text), backend.bookmark(_CONTEXT)
 
     backend.verify(tree)
     speculative = [backend.logits(row) for row in _SIDE_PATH]
@@ -98,7 +98,7 @@ def _tree_equals_plain(backend: Backend, prompt: list[int], tolerance: float) ->
     backend.verify(Tree.chain([following]))
     speculative.append(backend.logits(0))
 
-    backend.rewind(_CONTEXT)
+    go_back()
     plain = []
     for token in [*(tree.tokens[row] for row in _SIDE_PATH), following]:
         backend.verify(Tree.chain([token]))

@@ -44,8 +44,12 @@ class Plan:
         return [op for op in self.operators if op.kind is TreeAttention]
 
     @property
+    def recurrent(self) -> list[Record]:
+        return [op for op in self.operators if op.kind.is_recurrent]
+
+    @property
     def is_recurrent(self) -> bool:
-        return any(op.kind.is_recurrent for op in self.operators)
+        return bool(self.recurrent)
 
     @property
     def experts(self) -> int:

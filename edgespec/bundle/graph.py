@@ -43,8 +43,12 @@ class Graph:
         return sum(weight.nbytes for weight in self.weights if not is_borrowed(weight))
 
     @property
+    def recurrent(self) -> list[Operator]:
+        return [op for op in self.operators if op.is_recurrent]
+
+    @property
     def is_recurrent(self) -> bool:
-        return any(op.is_recurrent for op in self.operators)
+        return bool(self.recurrent)
 
     @property
     def layer_starts(self) -> list[int]:

@@ -41,11 +41,12 @@ def measure_row_costs(backend: Backend, text: Sequence[int]) -> dict[int, float]
     length = min(_CONTEXT, backend.context // 2)
     tokens = list(itertools.islice(itertools.cycle(text), length + 1))
     backend.rewind(0)
-    backend.append(tokens[:length])
-    warm_up(backend, Tree.chain(tokens[length:]))
+    first = max(length - places + 1, 1)
+    backend.append(tokens[: first - 1])
+    warm_up(backend, Tree.chain(tokens[:1]))
     totals: dict[int, float] = {}
-    for place in range(length, max(length - places, 0), -1):
-        backend.rewind(place)
+    for place in range(first, length + 1):
+        backend.append([tokens[place - 1]])
         seconds = _time_sizes(backend, tokens[place], backend.context - place, list(totals), rounds)
         totals = {rows: totals.get(rows, 0) + duration for rows, duration in seconds.items()}
     backend.rewind(0)

@@ -18,7 +18,7 @@ def transcribe(
         known = common_length(before.tokens, tokens)
         shared = before.predictions.rows(0, known)
         ids[:known], probabilities[:known] = shared.ids, shared.probabilities
-    backend.rewind(known)
+    known = backend.rewind(known)
     for start in range(known, len(tokens), backend.prefill_rows):
         rows = slice(start, start + backend.prefill_rows)
         predicted = backend.prefill(tokens[rows], 0)
@@ -29,7 +29,7 @@ def transcribe(
 
 def hidden_states(backend: Backend, tokens: list[int], known: int = 0) -> NDArray[np.float32]:
     """The backend's taps, side by side, for the rows after the `known` that its cache holds."""
-    backend.rewind(known)
+    backend.append(tokens[backend.rewind(known) : known])
     pieces = []
     for start in range(known, len(tokens), backend.prefill_rows):
         chunk = tokens[start : start + backend.prefill_rows]

@@ -23,7 +23,8 @@ class SmallModel(Protocol):
     def check_finite(self, row: int) -> None: ...
     def chosen(self, row: int) -> int | None: ...
     def keep(self, path: Sequence[int]) -> None: ...
-    def rewind(self, length: int) -> None: ...
+    def rewind(self, length: int) -> int: ...
+    def snapshot_bytes(self) -> int: ...
     def choose(
         self, row: int, sampling: Sampling, position: int, penalised: NDArray[np.int32]
     ) -> int: ...
@@ -41,15 +42,18 @@ class ModelWithCache:
 
     def catch_up(self, tokens: list[int], most_left: int) -> list[int]:
         """Leaves one to `most_left` of the last tokens uncomputed, and returns those."""
-        del self._cached[common_length(self._cached, tokens[:-1]) :]
-        self.model.rewind(len(self._cached))
+        del self._cached[self.model.rewind(common_length(self._cached, tokens[:-1])) :]
         missing = tokens[len(self._cached) :]
         self.model.append(missing[:-most_left])
         self._cached += missing[:-most_left]
         return missing[-most_left:]
 
-    def next_token(self, tokens: list[int], sampling: Sampling, image_rows: int = 0) -> int:
-        rest, position = self.catch_up(tokens, 2), len(tokens) + image_rows
+    def next_token(
+        self, tokens: list[int], guesses: int, sampling: Sampling, image_rows: int = 0
+    ) -> int:
+        """A recurrent model could not take back the last `guesses`, so it never keeps them."""
+        unkept = guesses if self.model.snapshot_bytes() else 0
+        rest, position = self.catch_up(tokens, unkept or 2), len(tokens) + image_rows
         penalised = np.unique(
             np.array(tokens if sampling.repetition_penalty != 1 else [], np.int32)
         )
@@ -58,8 +62,9 @@ class ModelWithCache:
         self.model.check_finite(row)
         if (token := self.model.chosen(row)) is None:
             token = self.model.choose(row, sampling, position, penalised)
-        self.model.keep(range(len(rest)))
-        self._cached += rest
+        if not unkept:
+            self.model.keep(range(len(rest)))
+            self._cached += rest
         return token
 
 
@@ -90,7 +95,8 @@ class DraftModel(HistoryDrafter):
         tokens, known = list(self.history), len(self.history)
         while len(tokens) - known < min(self._length, budget - 1) and self._can_read(tokens):
             try:
-                token = self._small.next_token(tokens, self.sampling, self.image_rows)
+                guesses = len(tokens) - known
+                token = self._small.next_token(tokens, guesses, self.sampling, self.image_rows)
             except BackendError:  # a logit that is not finite costs only the draft
                 break
             if token >= self._vocab_size:

@@ -99,7 +99,10 @@ _CHECKED_FUNCTIONS = {
     "es_cpu_step": [_POINTER, _POINTER, _POINTER, _INT, _INT, _POINTER, _INT, _POINTER, _POINTER],
     "es_cpu_states": [_POINTER, _INT, _INT, _POINTER],
     "es_cpu_keep": [_POINTER, _POINTER, _INT],
-    "es_cpu_rewind": [_POINTER, _INT],
+    "es_cpu_rewind": [_POINTER, _INT, _POINTER],
+    "es_cpu_snapshot_bytes": [_POINTER, _POINTER],
+    "es_cpu_save_snapshot": [_POINTER, _POINTER],
+    "es_cpu_restore_snapshot": [_POINTER, _INT, _POINTER],
     "es_cpu_kv_block_bytes": [_POINTER, _POINTER],
     "es_cpu_save_kv_block": [_POINTER, _INT, _POINTER],
     "es_cpu_restore_kv_block": [_POINTER, _INT, _POINTER],
@@ -311,8 +314,23 @@ class CpuModel:
     def keep(self, path: Sequence[int]) -> None:
         self._library.es_cpu_keep(self._open_handle(), _ints(path), len(path))
 
-    def rewind(self, length: int) -> None:
-        self._library.es_cpu_rewind(self._open_handle(), length)
+    def rewind(self, length: int) -> int:
+        reached = c_int32()
+        self._library.es_cpu_rewind(self._open_handle(), length, byref(reached))
+        return reached.value
+
+    def snapshot_bytes(self) -> int:
+        count = c_int64()
+        self._library.es_cpu_snapshot_bytes(self._open_handle(), byref(count))
+        return count.value
+
+    def save_snapshot(self, to: NDArray[np.uint8]) -> None:
+        address = _address(to, np.uint8, (self.snapshot_bytes(),))
+        self._library.es_cpu_save_snapshot(self._open_handle(), address)
+
+    def restore_snapshot(self, length: int, saved: NDArray[np.uint8]) -> None:
+        address = _address(saved, np.uint8, (self.snapshot_bytes(),))
+        self._library.es_cpu_restore_snapshot(self._open_handle(), *_ints([length]), address)
 
     def kv_block_bytes(self) -> int:
         count = c_int64()

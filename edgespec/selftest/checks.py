@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
@@ -22,21 +22,24 @@ from edgespec.drafters.plain import NoDrafter
 from edgespec.drafters.racer import Racer
 from edgespec.sampling import Sampling
 from edgespec.selftest.compare import compare, compare_blocks
-from edgespec.selftest.compare_programs import compare_borrower, compare_program, compare_taps
-from edgespec.selftest.random_model import ExpertShape, RandomModel
-from edgespec.selftest.random_program import like_eagle, like_kangaroo
-from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, Shape
+from edgespec.selftest.compare_programs import (
+    compare_borrower,
+    compare_program,
+    compare_reader,
+    compare_taps,
+)
+from edgespec.selftest.operator_cases import FEW_TOKENS, SMALL_EXPERTS, WINDOW, operator_cases
+from edgespec.selftest.random_layers import kv_caches
+from edgespec.selftest.random_model import RandomModel
+from edgespec.selftest.random_program import like_assistant, like_eagle, like_kangaroo
+from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, TINY_FAMILIES, Shape
 from edgespec.text.tokenizer import Tokenizer
 from edgespec.tree import MAX_TREE_ROWS
 
 # One for each size of kernel.
 _ROWS = (1, 7, 16, 31, MAX_TREE_ROWS, MAX_TREE_ROWS + 6)
-_FEW_TOKENS = 96
 _CONTEXT = 3 * KV_BLOCK_TOKENS
-# It leaves out the first KV block for some rows of a step, and for others not.
-_WINDOW = KV_BLOCK_TOKENS - 3
 _NEW_TOKENS = 48
-_SMALL_EXPERTS = (ExpertShape(7, 24), ExpertShape(4, 40, top_k=2))
 # What rounding activations to int8 costs a random operator, and the small model.
 _ROUNDING_OF_ONE, _ROUNDING_OF_MODEL = 0.01, 0.03
 
@@ -60,7 +63,7 @@ class Check:
 
 def all_checks(builder: Builder, shape: Shape) -> Iterator[Check]:
     for weights in sorted(WEIGHT_BITS, key=WEIGHT_BITS.__getitem__, reverse=True):
-        for operator, sizes, make, context in _operators(shape, WEIGHT_BITS[weights]):
+        for operator, sizes, make, context in operator_cases(shape, WEIGHT_BITS[weights]):
             limit = builder.tolerance(weights).at(_ROUNDING_OF_ONE)
             run = functools.partial(_against_reference, builder, make, context, limit)
             yield Check(operator, weights, sizes, run)
@@ -74,92 +77,22 @@ def all_checks(builder: Builder, shape: Shape) -> Iterator[Check]:
         yield Check(
             "Input and Tap", weights, sizes, functools.partial(_heads, builder, make, limit)
         )
-    yield Check("Speculation", "int8", sizes, functools.partial(_speculation, builder, small))
-
-
-def _operators(
-    shape: Shape, bits: int
-) -> Iterator[tuple[str, str, Callable[[Path], RandomModel], int]]:
-    """A backend shows only logits, so each operator stands between an fp32 Embed and Head.
-
-    Those two come first. Yields the name, the sizes, a maker and the context of each.
-    """
-
-    def start(folder: Path, width: int, table_bits: int = 32) -> RandomModel:
-        return RandomModel(folder, bits, GROUP_SIZES[bits], width, _FEW_TOKENS, table_bits)
-
-    def end(model: RandomModel, width: int) -> RandomModel:
-        return model.finish(model.matrix(_FEW_TOKENS, width, bits=32))
-
-    def embed(folder: Path) -> RandomModel:
-        return end(start(folder, hidden, bits), hidden)
-
-    def head(folder: Path) -> RandomModel:
-        model = RandomModel(folder, bits, GROUP_SIZES[bits], hidden, vocab_size)
-        return model.finish(model.table)
-
-    def linear(folder: Path, outputs: int, inputs: int, expands: bool, swiglu: bool) -> RandomModel:
-        model = start(folder, inputs)
-        residual = model.newest if outputs == inputs and not expands else None
-        model.add_linear(outputs, expands=expands, swiglu=swiglu, residual=residual)
-        return end(model, outputs // (2 if swiglu else 1))
-
-    def norm(folder: Path) -> RandomModel:
-        model = start(folder, hidden)
-        model.add_norm(scale=0.5, residual=model.newest)
-        return model.finish()
-
-    def attention(folder: Path, options: dict[str, int]) -> RandomModel:
-        model = start(folder, shape.qkv_width)
-        model.add_tree_attention(shape.heads, shape.kv_heads, shape.head_dim, True, **options)
-        return end(model, attended)
-
-    def experts(folder: Path, width: int, layer: ExpertShape) -> RandomModel:
-        model = start(folder, width).add_shared_direction()
-        return end(model.add_experts(replace(layer, shared_width=0)), width)
-
-    hidden, attended = shape.hidden, shape.heads * shape.head_dim
-    # Tables of real models are int8, and a float one would take gigabytes.
-    vocab_size = shape.vocab_size if bits == 8 else min(shape.vocab_size, 4099)
-    yield "Embed", f"{_FEW_TOKENS} x {hidden}", embed, 0
-    yield "Head", f"{vocab_size} x {hidden}", head, 0
-    yield "Norm", str(hidden), norm, 0
-    for name, outputs, inputs, expands, swiglu in [
-        ("Linear with norm and bias", shape.qkv_width, hidden, True, False),
-        ("Linear", hidden, attended, False, False),
-        ("Linear with SwiGLU", 2 * shape.inner, hidden, True, True),
-        ("Linear", hidden, shape.inner, False, False),
-    ]:
-        make = functools.partial(
-            linear, outputs=outputs, inputs=inputs, expands=expands, swiglu=swiglu
+    yield Check("Speculation", "int8", sizes, functools.partial(_speculation, builder, _sparse))
+    for family, tiny in TINY_FAMILIES.items():
+        sizes = f"{tiny.layers} layers of {tiny.hidden}"
+        make, limit = (
+            functools.partial(tiny.model, bits=16),
+            builder.tolerance("fp16").at(_ROUNDING_OF_MODEL),
         )
-        yield name, f"{outputs} x {inputs}", make, 0
-    for width, layer in _expert_layers(shape):
-        routing = f"top {layer.top_k}" if layer.top_k else "ReLU"
-        make = functools.partial(experts, width=width, layer=layer)
-        yield "SparseExperts", f"{routing} of {layer.experts} x {layer.width} x {width}", make, 0
-    if bits >= 16:
-        sizes = f"{shape.heads} heads, {shape.kv_heads} KV heads of {shape.head_dim}"
-        for name, options in [
-            ("TreeAttention", {}),
-            ("TreeAttention with a window", {"window": _WINDOW}),
-            ("TreeAttention of a block", {"window": 2 * _WINDOW, "bidirectional": True}),
-        ]:
-            yield (
-                name,
-                sizes,
-                functools.partial(attention, options=options),
-                2 * KV_BLOCK_TOKENS - 5,
+        run = functools.partial(_against_reference, builder, make, KV_BLOCK_TOKENS - 5, limit)
+        yield Check(f"Whole {family}", "fp16", sizes, run)
+        if tiny.gemma:
+            yield Check(
+                "Assistant", "fp16", sizes, functools.partial(_assistant, builder, make, limit)
             )
-
-
-def _expert_layers(shape: Shape) -> list[tuple[int, ExpertShape]]:
-    """With their hidden sizes. A dense shape borrows those of sparse models."""
-    if shape.experts:
-        return [(shape.hidden, shape.experts)]
-    if shape == SHAPES["tiny"]:
-        return [(shape.hidden, layer) for layer in _SMALL_EXPERTS]
-    return [(other.hidden, other.experts) for other in SHAPES.values() if other.experts]
+        else:
+            run = functools.partial(_speculation, builder, functools.partial(tiny.model, bits=8))
+            yield Check(f"Speculation with {family}", "int8", sizes, run)
 
 
 def _against_reference(
@@ -207,23 +140,41 @@ def _heads(
     return Outcome(None, max(errors.values()), limit)
 
 
-def _speculation(builder: Builder, shape: Shape, folder: Path) -> Outcome:
-    model = RandomModel(folder, 8, GROUP_SIZES[8], shape.hidden, _FEW_TOKENS)
+def _assistant(
+    builder: Builder, make: Callable[[Path], RandomModel], limit: float, folder: Path
+) -> Outcome:
+    model = make(folder)
+    assistant = like_assistant(folder / "a", model, heads=2, window=WINDOW)
+    with contextlib.closing(model.open(builder, _CONTEXT)) as target:
+        beside = builder.with_sharing(Sharing(target, ((target, len(kv_caches(model))),)))
+        with contextlib.closing(assistant.open(beside, _CONTEXT)) as program:
+            error = compare_reader(program, target, assistant, model)
+    return Outcome(None if error <= limit else "it differs from the reference", error, limit)
+
+
+def _sparse(folder: Path) -> RandomModel:
+    shape = SHAPES["tiny"]
+    model = RandomModel(folder, 8, GROUP_SIZES[8], shape.hidden, FEW_TOKENS)
     model.add_shared_direction()
-    for layer in _SMALL_EXPERTS:
+    for layer in SMALL_EXPERTS:
         model.add_attention(shape.heads, shape.kv_heads, shape.head_dim, True).add_experts(layer)
         model.add_mlp(shape.inner)
-    prompt = model.random.integers(_FEW_TOKENS, size=KV_BLOCK_TOKENS - _NEW_TOKENS // 2).tolist()
+    return model.finish()
+
+
+def _speculation(builder: Builder, make: Callable[[Path], RandomModel], folder: Path) -> Outcome:
+    model = make(folder)
+    prompt = model.random.integers(FEW_TOKENS, size=KV_BLOCK_TOKENS - _NEW_TOKENS // 2).tolist()
     samplings = {
         "greedy": Sampling(),
         "seeded": Sampling(temperature=0.3, top_k=20, top_p=0.9, repetition_penalty=1.1, seed=1),
     }
-    with contextlib.closing(model.finish().open(builder, _CONTEXT)) as backend:
+    with contextlib.closing(model.open(builder, _CONTEXT)) as backend:
         plains = [_decode(backend, NoDrafter(), 1, prompt, each)[0] for each in samplings.values()]
         if plains[0] == plains[1]:
             return Outcome("sampling gives the greedy tokens, so nothing was shown")
         for (name, sampling), plain in zip(samplings.items(), plains, strict=True):
-            tokens, steps = _decode(backend, Racer(_FEW_TOKENS), 24, prompt, sampling)
+            tokens, steps = _decode(backend, Racer(FEW_TOKENS), 24, prompt, sampling)
             if backend.exact and tokens != plain:
                 return Outcome(f"RACER changes the {name} tokens")
             if steps >= _NEW_TOKENS - 1:
@@ -237,7 +188,7 @@ def _decode(
     """The tokens, and the steps that they took."""
     vocabulary = {
         "type": "BPE",
-        "vocab": {chr(256 + i): i for i in range(_FEW_TOKENS)},
+        "vocab": {chr(256 + i): i for i in range(FEW_TOKENS)},
         "merges": [],
     }
     tokenizer = Tokenizer(json.dumps({"version": "1.0", "added_tokens": [], "model": vocabulary}))

@@ -4,6 +4,7 @@ import numpy as np
 
 from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
 from edgespec.bundle.graph import Graph, Taps
+from edgespec.bundle.ops.forward import Caches
 from edgespec.bundle.reference import run_graph
 from edgespec.bundle.tensors import Floats
 from edgespec.selftest.random_model import RandomModel, all_logits, random_tree, relative_error
@@ -36,6 +37,27 @@ def compare_borrower(program: Backend, target: Backend, model: RandomModel) -> f
     context += [earlier.tokens[row] for row in _SIDE_PATH]
     tree = random_tree(random, _TREE_ROWS, model.vocab_size)
     return relative_error(all_logits(program, tree), model.reference(context, tree))
+
+
+def compare_reader(program: Backend, target: Backend, model: RandomModel, of: RandomModel) -> float:
+    """For one whose attention is `past_only`: with an empty cache, and after a side path."""
+    random = np.random.default_rng(0)
+    context = random.integers(model.vocab_size, size=_CONTEXT + len(_SIDE_PATH)).tolist()
+    tree, errors = random_tree(random, _TREE_ROWS, model.vocab_size), []
+    caches: Caches = []
+
+    def error() -> float:
+        expected = run_graph(model.graph, model.weights, tree.tokens, tree.parents, caches=caches)
+        return relative_error(all_logits(program, tree), expected)
+
+    target.rewind(0)
+    errors.append(error())
+    target.append(context[:_CONTEXT])
+    first, second, third = context[_CONTEXT:]
+    target.verify(Tree([first, 0, second, 0, third], [-1, 0, 0, 1, 2]))
+    target.keep(_SIDE_PATH)
+    run_graph(of.graph, of.weights, context, caches=caches)
+    return float(np.max([*errors, error()]))
 
 
 def _compare_steps(backend: Backend, model: RandomModel, graph: Graph) -> float:

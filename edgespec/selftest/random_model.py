@@ -1,5 +1,8 @@
 """Graphs with random weights, built straight from the operators, and random trees."""
 
+import collections
+import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,7 @@ from edgespec.bundle.tensors import (
     Floats,
     Matrix,
     Tensor,
+    Weight,
     WeightFile,
     WeightWriter,
     gate_and_up_group_size,
@@ -26,7 +30,7 @@ from edgespec.bundle.tensors import (
 from edgespec.selftest.random_routing import shift_router
 from edgespec.tree import Tree
 
-_EPSILON = 1e-5
+EPSILON = 1e-5
 _SAMPLED_TOKENS = 48
 # The standard deviations of uniform bytes and nibbles.
 _BYTE_SPREAD, _NIBBLE_SPREAD = 74, 4.6
@@ -40,12 +44,15 @@ class ExpertShape:
     width: int
     top_k: int = 0
     shared_width: int = 0
+    gelu: bool = False
 
 
 class RandomModel:
     """Grows from its Embed, an operator at a time. Every value has a spread of about 1."""
 
     graph: Graph
+    #: Whether it takes its earlier matrices in turn, where any have the size, and makes no more.
+    repeats = False
 
     def __init__(
         self,
@@ -61,6 +68,10 @@ class RandomModel:
         self.random = np.random.default_rng(bits + group_size)
         self.writer = WeightWriter(folder / "weights.bin")
         self.weights = WeightFile(self.writer.path)
+        self._frequencies: dict[int, Tensor] = {}
+        self._made: dict[Hashable, collections.deque[Any]] = collections.defaultdict(
+            collections.deque
+        )
         self.table = self.matrix(vocab_size, hidden, spread=1, bits=table_bits)
         self.operators: list[Operator] = [Embed("x0", self.table)]
 
@@ -69,11 +80,22 @@ class RandomModel:
         """The name of the last value."""
         return next(op.output for op in reversed(self.operators) if op.output)
 
+    @property
+    def next_name(self) -> str:
+        return f"x{len(self.operators)}"
+
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return self.writer.write(f"at{self.writer.path.stat().st_size}", array)
 
     def vector(self, length: int, mean: float = 1.0) -> Tensor:
         return self.tensor(self.random.normal(mean, 0.3, length).astype(np.float32))
+
+    def frequencies(self, head_dim: int) -> Tensor:
+        """Layers share theirs, as in an exported model."""
+        if head_dim not in self._frequencies:
+            table = np.geomspace(1, 1e-3, head_dim // 2).astype(np.float32)
+            self._frequencies[head_dim] = self.tensor(table)
+        return self._frequencies[head_dim]
 
     def matrix(
         self,
@@ -86,6 +108,18 @@ class RandomModel:
         """With other `bits` than the model's, groups have 32 inputs, as in an exported table."""
         spread, bits = spread or inputs**-0.5, bits or self.bits
         group_size = group_size or (self.group_size if bits == self.bits else 32)
+        sizes = outputs, inputs, spread, bits, group_size
+        return self._repeated(sizes, functools.partial(self._new_matrix, *sizes))
+
+    def _repeated(self, key: Hashable, make: Callable[[], Weight]) -> Weight:
+        made = self._made[key]
+        weight: Weight = made.popleft() if self.repeats and made else make()
+        made.append(weight)
+        return weight
+
+    def _new_matrix(
+        self, outputs: int, inputs: int, spread: float, bits: int, group_size: int
+    ) -> Matrix:
         groups = -(-inputs // group_size)
         if bits > 8:
             floats = self.random.random((outputs, groups * group_size), np.float32)
@@ -117,36 +151,46 @@ class RandomModel:
         swiglu: bool = False,
         residual: str | None = None,
         spread: float | None = None,
+        gelu: bool = False,
+        source: str | None = None,
+        bits: int | None = None,
     ) -> "RandomModel":
         """One that `expands` the residual stream has a norm and a bias."""
-        inputs = self.operators[-1].output_width
+        source = source or self.newest
+        inputs = next(op.output_width for op in self.operators if op.output == source)
         group_size = max(self.group_size, gate_and_up_group_size(self.bits, inputs))
         is_coarse = swiglu and group_size > USUAL_GROUP_SIZES[self.bits]
-        matrix = self.matrix(outputs, inputs, spread, group_size=group_size if is_coarse else None)
+        matrix = self.matrix(outputs, inputs, spread, bits, group_size if is_coarse else None)
         norm, bias = (self.vector(inputs), self.vector(outputs, 0)) if expands else (None, None)
-        source, output = self.newest, f"x{len(self.operators)}"
         self.operators.append(
-            Linear(source, output, matrix, norm, _EPSILON, bias, swiglu, residual)
+            Linear(source, self.next_name, matrix, norm, EPSILON, bias, swiglu, residual, gelu)
         )
         return self
 
     def add_norm(
-        self, *, has_gain: bool = True, scale: float = 1.0, residual: str | None = None
+        self,
+        *,
+        has_gain: bool = True,
+        scale: float = 1.0,
+        residual: str | None = None,
+        groups: int = 1,
+        residual_scale: float = 1.0,
     ) -> "RandomModel":
-        width, output = self.operators[-1].output_width, f"x{len(self.operators)}"
-        gain = self.vector(width) if has_gain else None
-        self.operators.append(Norm(self.newest, output, width, gain, _EPSILON, scale, residual))
+        width = self.operators[-1].output_width
+        gain = self.vector(width // groups) if has_gain else None
+        options = gain, EPSILON, scale, residual, groups, residual_scale
+        self.operators.append(Norm(self.newest, self.next_name, width, *options))
         return self
 
     def add_tree_attention(
         self, heads: int, kv_heads: int, head_dim: int, qk_norm: bool, **options: Any
     ) -> "RandomModel":
-        frequencies = self.tensor(np.geomspace(1, 1e-3, head_dim // 2).astype(np.float32))
+        frequencies = self.frequencies(head_dim)
         query_norm, key_norm = (self.vector(head_dim) if qk_norm else None for _ in "qk")
         self.operators.append(
             TreeAttention(
                 self.newest,
-                f"x{len(self.operators)}",
+                self.next_name,
                 heads,
                 kv_heads,
                 head_dim,
@@ -154,7 +198,7 @@ class RandomModel:
                 frequencies,
                 query_norm,
                 key_norm,
-                _EPSILON,
+                EPSILON,
                 **options,
             )
         )
@@ -178,19 +222,24 @@ class RandomModel:
         stream, hidden, experts = self.newest, self.hidden, shape.experts
         if shape.shared_width:
             self.add_mlp(shape.shared_width)
-        norm, is_deco = self.vector(hidden), not shape.top_k
+        norm = self._repeated(("norm", shape), lambda: self.vector(hidden))
+        is_deco = not shape.top_k
         up = self.matrix(experts * shape.width * (1 if is_deco else 2), hidden)
-        router = self.random.normal(0, hidden**-0.5, (experts, hidden)).astype(np.float32)
-        if is_deco:
-            inputs = rms_norm(self._sample(stream), self.weights.read(norm), _EPSILON)
-            mean = self.weights.dequantise(up).mean(axis=0)
-            router = np.vstack([shift_router(router, inputs, share), mean])
+
+        def make_router() -> Matrix:
+            router = self.random.normal(0, hidden**-0.5, (experts, hidden)).astype(np.float32)
+            if is_deco:
+                inputs = rms_norm(self._sample(stream), self.weights.read(norm), EPSILON)
+                mean = self.weights.dequantise(up).mean(axis=0)
+                router = np.vstack([shift_router(router, inputs, share), mean])
+            return self.float_matrix(router)
+
         self.operators.append(
             SparseExperts(
                 stream,
-                f"x{len(self.operators)}",
+                self.next_name,
                 experts,
-                self.float_matrix(router),
+                self._repeated(shape, make_router),
                 up,
                 self.matrix(experts * hidden, shape.width),
                 shape.top_k,
@@ -199,8 +248,9 @@ class RandomModel:
                 gate_scales=self.vector(experts, mean=0.3) if is_deco else None,
                 activation_norm=self.vector(shape.width) if is_deco else None,
                 norm=norm,
-                epsilon=_EPSILON,
+                epsilon=EPSILON,
                 residual=self.newest,
+                gelu=shape.gelu,
             )
         )
         return self
@@ -226,10 +276,10 @@ class RandomModel:
         values = reference.run_operators(graph, self.weights, tokens)
         return next(value for output, value in values if output == name)
 
-    def finish(self, head: Matrix | None = None) -> "RandomModel":
+    def finish(self, head: Matrix | None = None, soft_cap: float = 0.0) -> "RandomModel":
         width = self.operators[-1].output_width
         head = head or self.matrix(self.vocab_size, width)
-        last = Head(self.newest, head, self.vector(width), _EPSILON)
+        last = Head(self.newest, head, self.vector(width), EPSILON, soft_cap)
         self.graph = Graph((*self.operators, last), 32 if self.bits == 32 else 16)
         check_graph(self.graph)
         return self

@@ -8,6 +8,7 @@ from edgespec.bundle.graph import Taps
 from edgespec.bundle.ops import Embed, Head, Input, Norm, Tap
 from edgespec.bundle.program import TARGET_STREAM, TARGET_TABLE, Program
 from edgespec.bundle.tensors import Matrix, WeightFile
+from edgespec.selftest.random_layers import add_shared_attention, kv_caches
 from edgespec.selftest.random_model import RandomModel
 
 # The two cancel, and no row's own mean square counts beside this epsilon.
@@ -36,10 +37,11 @@ class RandomProgram(RandomModel):
         self.operators.append(Tap(self.newest, column, scale))
         return self
 
-    def finish(self, head: Matrix | None = None) -> "RandomProgram":
+    def finish(self, head: Matrix | None = None, soft_cap: float = 0.0) -> "RandomProgram":
         """By default with the target's table, and as heads do it without a final norm."""
         gain = self.tensor(np.full(self.hidden, _GAIN_OF_NO_NORM, np.float32))
-        self.operators.append(Head(self.newest, head or TARGET_TABLE, gain, _EPSILON_OF_NO_NORM))
+        table = head or TARGET_TABLE
+        self.operators.append(Head(self.newest, table, gain, _EPSILON_OF_NO_NORM, soft_cap))
         return self.finish_without_head()
 
     def finish_without_head(self) -> "RandomProgram":
@@ -56,6 +58,16 @@ def like_eagle(folder: Path, target: RandomModel, taps: Taps) -> RandomProgram:
     program.add_input(0, spare).add_linear(hidden, expands=False, residual=own_state)
     program.add_norm(scale=0.5, residual=embedded).add_attention(4, 2, 16, qk_norm=False)
     return program.add_tap(spare, scale=0.75).finish()
+
+
+def like_assistant(folder: Path, target: RandomModel, heads: int, window: int) -> RandomProgram:
+    """As Gemma 4's: it has no keys and values, and reads those of the target's last cache."""
+    program = RandomProgram(folder, target).add_targets_embed()
+    stream, caches = program.newest, kv_caches(target)
+    program.add_linear(heads * caches[-1].head_dim, expands=True)
+    add_shared_attention(program, caches, len(caches) - 1, window=window, past_only=True)
+    program.add_linear(target.hidden, expands=False, residual=stream)
+    return program.finish()
 
 
 def like_kangaroo(folder: Path, target: RandomModel) -> RandomProgram:

@@ -61,8 +61,20 @@ int es_cpu_keep(EsCpuModel* model, const int32_t* path, int32_t count) {
   return guarded([&] { model->keep(path, count); });
 }
 
-int es_cpu_rewind(EsCpuModel* model, int32_t length) {
-  return guarded([&] { model->rewind(length); });
+int es_cpu_rewind(EsCpuModel* model, int32_t length, int32_t* reached) {
+  return guarded([&] { *reached = model->rewind(length); });
+}
+
+int es_cpu_snapshot_bytes(const EsCpuModel* model, int64_t* bytes) {
+  return guarded([&] { *bytes = model->snapshot_bytes(); });
+}
+
+int es_cpu_save_snapshot(EsCpuModel* model, void* to) {
+  return guarded([&] { model->save_snapshot(to); });
+}
+
+int es_cpu_restore_snapshot(EsCpuModel* model, int32_t length, const void* from) {
+  return guarded([&] { model->restore_snapshot(length, from); });
 }
 
 int es_cpu_kv_block_bytes(const EsCpuModel* model, int64_t* bytes) {

@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #include "edgespec.h"
+#include "recurrent_jobs.h"
 
 #define ES_INLINE inline __attribute__((always_inline))
 
@@ -15,7 +16,7 @@ using Half = uint16_t;
 constexpr int kLanes = 16;     // outputs in a panel of weights; keys in a tile
 constexpr int kBlock = 32;     // inputs that are multiplied at a time
 constexpr int kKvBlock = 128;  // positions whose attention is summed in one run
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 constexpr int kQueryBlock = 24;  // queries that share one pass over a KV block
 
 ES_INLINE constexpr int count_of(int size, int unit) { return (size + unit - 1) / unit; }
@@ -85,7 +86,7 @@ struct LinearJob {
   const float* bias;      // optional; in the order of the panels
   const float* residual;  // optional
   int residual_stride;
-  bool swiglu;
+  bool swiglu, gelu;
   float* output;  // whole panels are written
   int output_stride;
 };
@@ -96,9 +97,20 @@ struct ExpertRules {
   bool normalise_gates;
   const float* gate_scales;  // optional
   int width;                 // of an expert
-  bool is_gated;
+  bool is_gated, gelu;
   const float* activation_norm;  // optional
   float epsilon;
+};
+
+struct NormRules {
+  int width, groups;
+  const float* gain;  // optional
+  float epsilon, scale, residual_scale;
+};
+
+struct GateRules {
+  int width;
+  bool gelu, is_one_column;
 };
 
 // Where a row sits in the sequence. Its first `in_place` positions are in the cache slots of the
@@ -126,8 +138,9 @@ struct KvCache {
 struct AttentionJob {
   KvCache cache;
   int heads, rows, past;
+  int first_row;  // of the step. All that is kept per row starts there.
   const RowPlace* places;
-  const float* input;  // per row: queries, keys, values
+  const float* input;  // per row: queries, then any keys, values and gates
   int input_stride;
   const float* query_norm;  // optional
   const float* key_norm;    // optional
@@ -137,7 +150,8 @@ struct AttentionJob {
   float* output;
   int output_stride;
   int window;  // 0 is no limit
-  bool bidirectional;
+  bool bidirectional, writes_cache, value_norm;
+  const float* gates;  // optional; within the input
 
   ES_INLINE int group() const { return heads / cache.heads; }
   // A row sees the positions from this one to the end of `seen(row)`.
@@ -180,7 +194,15 @@ struct KernelTable {
   void (*add_rows)(const float* first, const float* const* terms, int count, int start, int stop,
                    float* output);
 
-  // Norm and RoPE for one row and KV head. Stores its key and value in slot past + row.
+  // The residual is optional.
+  void (*norm_row)(const NormRules& rules, const float* x, const float* residual, float* y);
+  void (*gate_row)(const GateRules& rules, const float* x, const float* gate, const float* residual,
+                   float* y);
+
+  void (*convolve)(const ConvolutionJob& job, int start, int stop);
+  void (*delta_net)(const DeltaJob& job, int value_head, DeltaScratch& scratch);
+
+  // Norm and RoPE for one row and KV head. Stores any key and value in slot past + row.
   void (*write_kv)(const AttentionJob& job, int kv_head, int row);
   void (*attend_kv_block)(const AttentionJob& job, QueryRange range, int kv_block,
                           PartialAttention* partials);
@@ -191,6 +213,7 @@ struct KernelTable {
                            const PartialAttention* totals);
   void (*move_kv)(const KvCache& cache, int kv_head, int from_slot, int to_slot);
 
+  void (*cap_logits)(float* logits, int count, float cap);
   void (*top_k)(const float* logits, int count, int32_t* ids, float* probabilities);
 
   int32_t (*stream)(const uint8_t* data, size_t bytes, int streams);

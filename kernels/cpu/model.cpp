@@ -1,9 +1,7 @@
 #include "model.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
-#include <numeric>
 
 #include "status.h"
 
@@ -13,6 +11,8 @@ namespace {
 constexpr size_t kChunk = ES_MAX_CHUNK_ROWS;
 static_assert(kChunk % kTileRowsMultiple == 0);
 constexpr int kMostPanelsPerTask = 4, kLeastTasksPerThread = 6;
+// One pass over so few rows takes less time than a parallel phase does.
+constexpr int kMostRowsWithoutPhase = 4;
 
 }  // namespace
 
@@ -21,9 +21,6 @@ struct CpuModel::Pass {
   StateRows states;
   int32_t* top_ids;
   float* top_probabilities;
-  size_t next_cache = 0;
-  // Whose rotations have been computed.
-  const TreeAttention* rotated = nullptr;
   // The rows before it need nothing more.
   int first_row = 0;
   // Whether no operator runs after this one.
@@ -43,25 +40,29 @@ CpuModel::CpuModel(Plan plan, const KernelTable& kernels, std::shared_ptr<Runtim
       length_(cache_->length),
       buffers_(plan_.buffers * kChunk * plan_.row_stride * sizeof(float)),
       activations_(kChunk * plan_.activation_row_bytes),
-      queries_(kChunk * plan_.row_stride * sizeof(float)),
-      rotations_(kChunk * kMaxHeadDim * sizeof(float)),
-      partials_(sizeof(PartialAttention) * kQueryBlock * enough_query_blocks() *
-                count_of(context, kKvBlock)),
       logits_(sizeof(float) * ES_MAX_TREE_ROWS * logit_stride()),
+      attention_(plan_, kernels_, pool_, context),
       parents_(kChunk),
       places_(kChunk) {
   if (plan_.most_experts) experts_.emplace(plan_, kernels_, pool_, dense_experts);
-  if (!lenders.empty()) {
-    borrow_caches(lenders);
-    return;
+  if (plan_.state_floats) {
+    require(lenders.empty(), "a lent cache does not fit");
+    recurrence_.emplace(plan_, kernels_, pool_);
   }
+  borrow_caches(lenders);
   uint8_t* next = cache_->memory.as<uint8_t>();
   for (const Operator& any : plan_.operators) {
-    const auto* op = std::get_if<TreeAttention>(&any);
+    const auto* op = std::get_if<Attention>(&any);
     if (!op) continue;
-    caches_.push_back(
-        {next, plan_.cache_kv_block_bytes, plan_.cache_bits, op->kv_heads, op->head_dim});
-    next += op->kv_heads * caches_.back().head_bytes();
+    if (op->writes_cache && lenders.empty()) {
+      caches_.push_back(
+          {next, plan_.cache_kv_block_bytes, plan_.cache_bits, op->kv_heads, op->head_dim});
+      next += op->kv_heads * caches_.back().head_bytes();
+    }
+    const KvCache* cache = size_t(op->cache) < caches_.size() ? &caches_[op->cache] : nullptr;
+    require(cache && cache->bits == plan_.cache_bits && cache->heads == op->kv_heads &&
+                cache->head_dim == op->head_dim,
+            "a lent cache does not fit");
   }
 }
 
@@ -73,15 +74,6 @@ void CpuModel::borrow_caches(const Lenders& lenders) {
     lent_.push_back(owner->cache_);
     caches_.insert(caches_.end(), owner->caches_.begin(), owner->caches_.begin() + count);
   }
-  auto cache = caches_.begin();
-  for (const Operator& any : plan_.operators) {
-    const auto* op = std::get_if<TreeAttention>(&any);
-    if (!op) continue;
-    require(cache != caches_.end() && cache->bits == plan_.cache_bits &&
-                cache->heads == op->kv_heads && cache->head_dim == op->head_dim,
-            "a lent cache does not fit");
-    ++cache;
-  }
 }
 
 void CpuModel::require_own_cache() const { require(lent_.empty(), "the cache is another model's"); }
@@ -89,6 +81,7 @@ void CpuModel::require_own_cache() const { require(lent_.empty(), "the cache is 
 void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int first_logit_row,
                     StateRows states, int32_t* top_ids, float* top_probabilities) {
   rows_ = 0;
+  require_state();
   require(rows >= 1 && rows <= (parents ? int{ES_MAX_TREE_ROWS} : int{ES_MAX_CHUNK_ROWS}),
           "a step takes a tree of 1 to 64 rows or a chain of 1 to 512");
   require(first_logit_row >= 0 && first_logit_row <= rows, "logits are asked of a missing row");
@@ -105,13 +98,13 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
     length_ = lent->length;
   }
   place_rows(parents, rows);
-  require(!plan_.is_bidirectional || (rows <= ES_MAX_TREE_ROWS && longest_row_ == length_ + rows),
-          "bidirectional attention takes a chain of up to 64 rows");
   rows_ = rows;
   first_logit_row_ = first_logit_row;
   // A row of logits is as long as the vocabulary, so 64 of them would take up to 40 MB.
   logit_batch_ = parents ? int{ES_MAX_TREE_ROWS} : int{ES_CHAIN_LOGIT_ROWS};
   if (experts_) experts_->experts_read = 0;
+  attention_.begin(places_.data(), rows, length_);
+  if (recurrence_) recurrence_->begin(parents_.data(), rows, !parents);
 
   Pass pass{tokens, states, top_ids, top_probabilities};
   for (size_t i = 0; i < plan_.operators.size(); ++i) {
@@ -123,7 +116,7 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
 }
 
 void CpuModel::place_rows(const int32_t* parents, int rows) {
-  longest_row_ = 0;
+  int longest = 0;
   for (int row = 0; row < rows; ++row) {
     const int parent = parents_[row] = parents ? parents[row] : row - 1;
     require(row == 0 ? parent == -1 : parent >= 0 && parent < row,
@@ -132,9 +125,11 @@ void CpuModel::place_rows(const int32_t* parents, int rows) {
     const int depth = place.length++ - length_;
     if (depth == row) place.in_place = place.length;
     if (depth < ES_MAX_TREE_ROWS) place.path[depth] = static_cast<uint8_t>(row);
-    longest_row_ = std::max(longest_row_, place.length);
+    longest = std::max(longest, place.length);
   }
-  require(longest_row_ <= context_, "a row lies beyond the context");
+  require(longest <= context_, "a row lies beyond the context");
+  require(!plan_.is_bidirectional || (rows <= ES_MAX_TREE_ROWS && longest == length_ + rows),
+          "bidirectional attention takes a chain of up to 64 rows");
 }
 
 void CpuModel::run(const Embed& op, Pass& pass) {
@@ -142,8 +137,6 @@ void CpuModel::run(const Embed& op, Pass& pass) {
     kernels_.embed(op.weight, pass.tokens[row], row_of(op.output, row));
   });
 }
-
-// These three only pass over their rows once, which takes less time than a parallel phase does.
 
 void CpuModel::run(const Input& op, Pass& pass) {
   for (int row = pass.first_row; row < rows_; ++row) {
@@ -169,38 +162,51 @@ void CpuModel::run(const Tap& op, Pass& pass) {
   }
 }
 
-void CpuModel::run(const Norm& op, Pass& pass) {
-  const int width = op.input.width;
-  for (int row = pass.first_row; row < rows_; ++row) {
-    const float *x = row_of(op.input, row), *residual = row_of(op.residual, row);
-    float *y = row_of(op.output, row), factor = op.scale;
-    if (op.gain) {
-      const double squares = std::transform_reduce(x, x + width, 0.0, std::plus<>(),
-                                                   [](double each) { return each * each; });
-      factor /= static_cast<float>(std::sqrt(squares / width + op.epsilon));
-    }
-    for (int i = 0; i < width; ++i) {
-      y[i] = x[i] * factor * (op.gain ? op.gain[i] : 1) + (residual ? residual[i] : 0);
-    }
+template <class Task>
+void CpuModel::each_row(int first_row, const Task& task) {
+  if (rows_ - first_row > kMostRowsWithoutPhase) {
+    return pool_.parallel(rows_ - first_row, [&](int index) { task(first_row + index); });
   }
+  for (int row = first_row; row < rows_; ++row) task(row);
+}
+
+void CpuModel::run(const Norm& op, Pass& pass) {
+  each_row(pass.first_row, [&](int row) {
+    kernels_.norm_row(op.rules, row_of(op.input, row), row_of(op.residual, row),
+                      row_of(op.output, row));
+  });
+}
+
+void CpuModel::run(const Gate& op, Pass& pass) {
+  each_row(pass.first_row, [&](int row) {
+    kernels_.gate_row(op.rules, row_of(op.input, row) + op.column, row_of(op.gate, row),
+                      row_of(op.residual, row), row_of(op.output, row));
+  });
 }
 
 void CpuModel::run(const Linear& op, Pass& pass) {
   LinearJob job = linear_job(op, pass.first_row);
   job.bias = op.bias;
   job.swiglu = op.swiglu;
+  job.gelu = op.gelu;
   job.residual = row_of(op.residual, pass.first_row);
   job.output = row_of(op.output, pass.first_row);
   multiply(job);
 }
 
-void CpuModel::run(const TreeAttention& op, Pass& pass) {
-  const TreeAttention* last = pass.rotated;
-  if (!last || last->frequencies != op.frequencies || last->head_dim != op.head_dim) {
-    compute_rotations(op);
-    pass.rotated = &op;
-  }
-  attention(op, caches_[pass.next_cache++], op.is_read && !pass.ends_here);
+void CpuModel::run(const Attention& op, Pass& pass) {
+  const int first = pass.first_row;
+  attention_.run(op, caches_[op.cache], first, row_of(op.input, first), row_of(op.output, first),
+                 op.is_read && !pass.ends_here);
+}
+
+void CpuModel::run(const TreeConvolution& op, Pass&) {
+  recurrence_->run(op, row_of(op.input), row_of(op.output));
+}
+
+void CpuModel::run(const TreeDeltaNet& op, Pass&) {
+  const float* gate = row_of(op.gate) + op.gate.width - op.output.width;
+  recurrence_->run(op, row_of(op.input), gate, row_of(op.rates), row_of(op.output));
 }
 
 void CpuModel::run(const SparseExperts& op, Pass& pass) {
@@ -220,7 +226,9 @@ void CpuModel::run(const Head& op, Pass& pass) {
     multiply(job);
     pool_.parallel(job.rows, [&](size_t row) {
       const size_t result = (first - first_logit_row_ + row) * ES_TOP_K;
-      kernels_.top_k(job.output + row * job.output_stride, plan_.vocab_size, pass.top_ids + result,
+      float* logits = job.output + row * job.output_stride;
+      if (op.soft_cap > 0) kernels_.cap_logits(logits, plan_.vocab_size, op.soft_cap);
+      kernels_.top_k(logits, plan_.vocab_size, pass.top_ids + result,
                      pass.top_probabilities + result);
     });
   }
@@ -251,86 +259,6 @@ void CpuModel::multiply(const LinearJob& job) {
   });
 }
 
-void CpuModel::compute_rotations(const TreeAttention& op) {
-  const int half = op.head_dim / 2;
-  pool_.parallel(rows_, [&](int row) {
-    float* rotation = rotations_.as<float>() + row * op.head_dim;
-    for (int i = 0; i < half; ++i) {
-      // The product is rounded to float, as it was in training.
-      const double angle = static_cast<float>(places_[row].length - 1) * op.frequencies[i];
-      rotation[i] = static_cast<float>(std::cos(angle));
-      rotation[half + i] = static_cast<float>(std::sin(angle));
-    }
-  });
-}
-
-void CpuModel::attention(const TreeAttention& op, const KvCache& cache, bool needs_output) {
-  AttentionJob job{};
-  job.cache = cache;
-  job.heads = op.heads;
-  job.rows = rows_;
-  job.past = length_;
-  job.places = places_.data();
-  job.input = row_of(op.input);
-  job.query_norm = op.query_norm;
-  job.key_norm = op.key_norm;
-  job.epsilon = op.epsilon;
-  job.scale = op.scale;
-  job.rotations = rotations_.as<float>();
-  job.queries = queries_.as<float>();
-  job.output = row_of(op.output);
-  job.input_stride = job.output_stride = plan_.row_stride;
-  job.window = op.window;
-  job.bidirectional = op.bidirectional;
-
-  // A head's rows go to one thread, because neighbouring keys share cache lines.
-  pool_.parallel(cache.heads, [&](int kv_head) {
-    for (int row = 0; row < rows_; ++row) kernels_.write_kv(job, kv_head, row);
-  });
-  if (!needs_output) return;
-
-  // No row sees further back than the root does.
-  const int skipped = job.first_seen(0) / kKvBlock;
-  const int queries = rows_ * job.group(), kv_blocks = count_of(longest_row_, kKvBlock) - skipped;
-  const int blocks_per_head = count_of(queries, kQueryBlock);
-  const int blocks = cache.heads * blocks_per_head, block_size = std::min(queries, kQueryBlock);
-  const auto range_of = [&](int block) {
-    const int first = block % blocks_per_head * kQueryBlock;
-    return QueryRange{block / blocks_per_head, first, std::min(kQueryBlock, queries - first)};
-  };
-
-  // Both schedules fold the same partials in the same order.
-  if (kv_blocks == 1 || blocks >= enough_query_blocks()) {
-    pool_.parallel(blocks, [&](int block) {
-      const QueryRange range = range_of(block);
-      PartialAttention totals[kQueryBlock], partials[kQueryBlock];
-      kernels_.attend_kv_block(job, range, skipped, totals);
-      for (int kv_block = skipped + 1; kv_block < skipped + kv_blocks; ++kv_block) {
-        kernels_.attend_kv_block(job, range, kv_block, partials);
-        kernels_.merge_kv_block(job, range, kv_block, partials, totals);
-      }
-      kernels_.finish_attention(job, range, totals);
-    });
-    return;
-  }
-  const auto partials_of = [&](int block, int kv_block) {
-    return partials_.as<PartialAttention>() + size_t(block * kv_blocks + kv_block) * block_size;
-  };
-  pool_.parallel(blocks * kv_blocks, [&](int task) {
-    const int block = task / kv_blocks, kv_block = task % kv_blocks;
-    kernels_.attend_kv_block(job, range_of(block), skipped + kv_block,
-                             partials_of(block, kv_block));
-  });
-  pool_.parallel(blocks, [&](int block) {
-    PartialAttention* totals = partials_of(block, 0);
-    for (int kv_block = 1; kv_block < kv_blocks; ++kv_block) {
-      kernels_.merge_kv_block(job, range_of(block), skipped + kv_block,
-                              partials_of(block, kv_block), totals);
-    }
-    kernels_.finish_attention(job, range_of(block), totals);
-  });
-}
-
 void CpuModel::keep(const int32_t* path, int count) {
   require_own_cache();
   require(count >= 0 && count <= rows_, "the path is not one of the last step");
@@ -339,6 +267,7 @@ void CpuModel::keep(const int32_t* path, int count) {
                 parents_[path[depth]] == (depth == 0 ? -1 : path[depth - 1]),
             "the path is not one of the last step");
   }
+  if (recurrence_) recurrence_->keep(path, count);
   // A row never lies before its depth, so moving in order of depth overwrites nothing still needed.
   if (count > 0 && path[count - 1] != count - 1) {
     pool_.parallel(static_cast<int>(caches_.size()), [&](int layer) {
@@ -354,9 +283,33 @@ void CpuModel::keep(const int32_t* path, int count) {
   rows_ = 0;
 }
 
-void CpuModel::rewind(int length) {
+int CpuModel::rewind(int length) {
   require_own_cache();
   require(length >= 0 && length <= length_, "the cache cannot be rewound to a greater length");
+  if (recurrence_ && (length < length_ || !has_state_)) {
+    recurrence_->clear();
+    length = 0;
+  }
+  has_state_ = true;
+  rows_ = 0;
+  return length_ = length;
+}
+
+void CpuModel::require_state() const {
+  require(has_state_, "the recurrent state has not been restored");
+}
+
+void CpuModel::save_snapshot(void* to) {
+  require_state();
+  if (recurrence_) recurrence_->save(to);
+  rows_ = 0;
+}
+
+void CpuModel::restore_snapshot(int length, const void* from) {
+  require_own_cache();
+  require(length >= 0 && length <= length_, "the cache does not reach that snapshot");
+  if (recurrence_) recurrence_->restore(from);
+  has_state_ = true;
   length_ = length;
   rows_ = 0;
 }
@@ -374,6 +327,7 @@ void CpuModel::restore_kv_block(int length, const void* from) {
           "the cache does not reach that KV block");
   const int kv_block = (length - 1) / kKvBlock;
   std::memcpy(cache_->memory.as<uint8_t>() + kv_block * kv_block_bytes(), from, kv_block_bytes());
+  has_state_ = !recurrence_;
   length_ = length;
   rows_ = 0;
 }

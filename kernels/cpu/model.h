@@ -4,7 +4,9 @@
 #include <optional>
 #include <vector>
 
+#include "attention.h"
 #include "experts.h"
+#include "recurrence.h"
 #include "runtime.h"
 
 namespace edgespec {
@@ -28,7 +30,10 @@ class CpuModel {
   void step(const int32_t* tokens, const int32_t* parents, int rows, int first_logit_row,
             StateRows states, int32_t* top_ids, float* top_probabilities);
   void keep(const int32_t* path, int count);
-  void rewind(int length);
+  int rewind(int length);
+  size_t snapshot_bytes() const { return recurrence_ ? recurrence_->bytes() : 0; }
+  void save_snapshot(void* to);
+  void restore_snapshot(int length, const void* from);
   size_t kv_block_bytes() const { return plan_.cache_kv_block_bytes; }
   void save_kv_block(int kv_block, void* to) const;
   void restore_kv_block(int length, const void* from);
@@ -44,20 +49,24 @@ class CpuModel {
 
   void borrow_caches(const Lenders& lenders);
   void require_own_cache() const;
+  void require_state() const;
   void place_rows(const int32_t* parents, int rows);
   void run(const Embed& op, Pass& pass);
   void run(const Input& op, Pass& pass);
   void run(const Linear& op, Pass& pass);
   void run(const Norm& op, Pass& pass);
   void run(const Tap& op, Pass& pass);
-  void run(const TreeAttention& op, Pass& pass);
+  void run(const Gate& op, Pass& pass);
+  void run(const Attention& op, Pass& pass);
+  void run(const TreeConvolution& op, Pass& pass);
+  void run(const TreeDeltaNet& op, Pass& pass);
   void run(const SparseExperts& op, Pass& pass);
   void run(const Head& op, Pass& pass);
 
   LinearJob linear_job(const Projection& op, int first_row) const;
   void multiply(const LinearJob& job);
-  void compute_rotations(const TreeAttention& op);
-  void attention(const TreeAttention& op, const KvCache& cache, bool needs_output);
+  template <class Task>
+  void each_row(int first_row, const Task& task);
 
   // Null if the operator lacks that value.
   float* row_of(EsValue value, size_t row = 0) const {
@@ -67,9 +76,6 @@ class CpuModel {
   }
   int logit_stride() const { return stride_for(plan_.vocab_size); }
 
-  // With fewer blocks of queries than this, threads share out the KV blocks of each.
-  int enough_query_blocks() const { return 4 * pool_.threads(); }
-
   const Plan plan_;
   const KernelTable& kernels_;
   const int context_;
@@ -78,12 +84,16 @@ class CpuModel {
   const std::shared_ptr<Cache> cache_;
   std::vector<std::shared_ptr<const Cache>> lent_;
   int& length_;  // the cache's
-  Pages buffers_, activations_, queries_, rotations_, partials_, logits_;
+  Pages buffers_, activations_, logits_;
   std::vector<KvCache> caches_;
+  AttentionRunner attention_;
   std::optional<ExpertRunner> experts_;
+  std::optional<Recurrence> recurrence_;
+  // A restored KV block has no recurrent state that goes with it.
+  bool has_state_ = true;
 
   // The last step.
-  int rows_ = 0, first_logit_row_ = 0, logit_batch_ = 0, longest_row_ = 0;
+  int rows_ = 0, first_logit_row_ = 0, logit_batch_ = 0;
   std::vector<int32_t> parents_;
   std::vector<RowPlace> places_;
 };

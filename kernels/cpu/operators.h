@@ -34,8 +34,13 @@ struct Input {
 
 struct Norm {
   EsValue input, output, residual;
-  const float* gain;
-  float epsilon, scale;
+  NormRules rules;
+};
+
+struct Gate {
+  EsValue input, gate, output, residual;
+  int column;
+  GateRules rules;
 };
 
 struct Tap {
@@ -48,17 +53,35 @@ struct Tap {
 struct Linear : Projection {
   EsValue output, residual;
   const float* bias;
-  bool swiglu;
+  bool swiglu, gelu;
 };
 
-struct TreeAttention {
+// TreeAttention, and SharedAttention.
+struct Attention {
   EsValue input, output;
   int heads, kv_heads, head_dim;
   float scale, epsilon;
   const float *frequencies, *query_norm, *key_norm;
   int window;
-  bool bidirectional;
+  bool bidirectional, value_norm, output_gate, past_only;
+  int cache;  // its index
+  bool writes_cache;
   bool is_read = true;  // or else it only fills its cache
+};
+
+// Where its part of the model's recurrent state starts, and of a row's records; in floats.
+struct Recurrent {
+  size_t state_offset, record_offset;
+};
+
+struct TreeConvolution : Recurrent {
+  EsValue input, output;
+  ConvolutionRules rules;
+};
+
+struct TreeDeltaNet : Recurrent {
+  EsValue input, gate, rates, output;
+  DeltaRules rules;
 };
 
 // Its `weight` is the router.
@@ -68,8 +91,11 @@ struct SparseExperts : Projection {
   ExpertRules rules;
 };
 
-struct Head : Projection {};
+struct Head : Projection {
+  float soft_cap;
+};
 
-using Operator = std::variant<Embed, Input, Linear, Norm, TreeAttention, SparseExperts, Tap, Head>;
+using Operator = std::variant<Embed, Input, Linear, Norm, Gate, Attention, TreeConvolution,
+                              TreeDeltaNet, SparseExperts, Tap, Head>;
 
 }  // namespace edgespec

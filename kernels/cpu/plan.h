@@ -34,7 +34,9 @@ struct Plan {
   int most_experts = 0;
   int most_projected = 0;  // the outputs of an expert's `up`
   size_t activation_row_bytes = 0;
-  size_t cache_kv_block_bytes = 0;  // all layers' keys and values for one KV block
+  int kv_caches = 0;
+  size_t cache_kv_block_bytes = 0;             // all layers' keys and values for one KV block
+  size_t state_floats = 0, record_floats = 0;  // of all recurrent operators; the latter per row
 };
 
 }  // namespace edgespec

@@ -109,7 +109,14 @@ ES_API int es_cpu_states(EsCpuModel* model, int32_t start, int32_t count, float*
 
 // Appends one path of the last step, root first, to the cached context.
 ES_API int es_cpu_keep(EsCpuModel* model, const int32_t* path, int32_t count);
-ES_API int es_cpu_rewind(EsCpuModel* model, int32_t length);
+// A recurrent state cannot be undone, so such a model reaches 0 unless it is at `length` already.
+ES_API int es_cpu_rewind(EsCpuModel* model, int32_t length, int32_t* reached);
+
+// A snapshot is the recurrent state after the kept tokens. Restoring it needs their keys and
+// values.
+ES_API int es_cpu_snapshot_bytes(const EsCpuModel* model, int64_t* bytes);
+ES_API int es_cpu_save_snapshot(EsCpuModel* model, void* to);
+ES_API int es_cpu_restore_snapshot(EsCpuModel* model, int32_t length, const void* from);
 
 // The cache is made of KV blocks of 128 positions, which can be copied out and back in. Restoring
 // one needs all before it, and leaves `length` tokens in the cache, of which the last lies in that

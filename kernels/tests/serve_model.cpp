@@ -33,7 +33,16 @@ void check(int status) {
   std::exit(1);
 }
 
-enum Command { kStep, kKeep, kRewind, kLogits, kExpertsRead };
+enum Command {
+  kStep,
+  kKeep,
+  kRewind,
+  kLogits,
+  kExpertsRead,
+  kSnapshotBytes,
+  kSaveSnapshot,
+  kRestoreSnapshot
+};
 
 }  // namespace
 
@@ -62,7 +71,18 @@ int main(int count, char**) {
     } else if (words[0] == kKeep) {
       check(es_cpu_keep(model, words.data() + 1, words.size() - 1));
     } else if (words[0] == kRewind) {
-      check(es_cpu_rewind(model, words[1]));
+      check(es_cpu_rewind(model, words[1], words.data()));
+      send(words.data(), 1);
+    } else if (words[0] == kSnapshotBytes) {
+      int64_t bytes = 0;
+      check(es_cpu_snapshot_bytes(model, &bytes));
+      send(&bytes, 1);
+    } else if (words[0] == kSaveSnapshot) {
+      std::vector<char> snapshot(words[1]);
+      check(es_cpu_save_snapshot(model, snapshot.data()));
+      send(snapshot.data(), snapshot.size());
+    } else if (words[0] == kRestoreSnapshot) {
+      check(es_cpu_restore_snapshot(model, words[1], receive<char>().data()));
     } else if (words[0] == kLogits) {
       const float* logits = nullptr;
       check(es_cpu_logits(model, words[1], &logits));

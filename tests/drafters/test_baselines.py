@@ -159,6 +159,10 @@ class Counting:
 
     def rewind(self, length):
         del self.cache[length:]
+        return length
+
+    def snapshot_bytes(self):
+        return 0
 
     def choose(self, row, sampling, position, penalised):
         assert position == len(self.cache) + row + 1

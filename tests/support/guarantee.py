@@ -34,8 +34,9 @@ def assert_trees_equal_plain_decoding(plain, speculative, seed):
         sizes.append(sizes.pop(0))
         tree = random_tree(random, sizes[-1])
         logits = all_logits(speculative, tree)
+        go_back = plain.bookmark(length)
         for row in random.integers(len(tree), size=2):
-            plain.rewind(length)
+            go_back()
             path = tree.path_to(int(row))
             expected = decode_plainly(plain, [tree.tokens[r] for r in path])
             assert logits[path].tobytes() == expected.tobytes()

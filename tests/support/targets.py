@@ -23,7 +23,7 @@ NAMES = ["avx512-vnni", "avx512", "avx2", "neon-i8mm", "neon-dot", "portable"]
 _ARM_COMPILER = "aarch64-linux-gnu-g++"
 _ARM = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64")
 HOST_ISAS = binding.supported_isas()
-_STEP, _KEEP, _REWIND, _LOGITS, _EXPERTS_READ = range(5)
+_STEP, _KEEP, _REWIND, _LOGITS, _EXPERTS_READ, _SNAPSHOT_BYTES, _SAVE, _RESTORE = range(8)
 
 
 @contextlib.contextmanager
@@ -136,6 +136,18 @@ class RemoteModel:
 
     def rewind(self, length):
         self._send(_words(_REWIND, length))
+        return int(self._receive(np.int32)[0])
+
+    def snapshot_bytes(self):
+        self._send(_words(_SNAPSHOT_BYTES))
+        return int(self._receive(np.int64)[0])
+
+    def save_snapshot(self, to):
+        self._send(_words(_SAVE, to.size))
+        to[:] = self._receive(np.uint8)
+
+    def restore_snapshot(self, length, saved):
+        self._send(_words(_RESTORE, length), saved.tobytes())
 
     def logits(self, row):
         self._send(_words(_LOGITS, row))

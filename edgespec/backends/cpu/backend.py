@@ -66,8 +66,16 @@ class CpuBackend(Backend):
         self._model.keep(path)
 
     def rewind(self, length: int) -> int:
-        self._model.rewind(length)
-        return length
+        return self._model.rewind(length)
+
+    def snapshot_bytes(self) -> int:
+        return self._model.snapshot_bytes()
+
+    def save_snapshot(self, to: NDArray[np.uint8]) -> None:
+        self._model.save_snapshot(to)
+
+    def restore_snapshot(self, length: int, saved: NDArray[np.uint8]) -> None:
+        self._model.restore_snapshot(length, saved)
 
     def kv_block_bytes(self) -> int:
         return self._model.kv_block_bytes()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any, cast
 
 from edgespec.backends.base import cache_slots
 from edgespec.backends.build_files import BuildFiles
@@ -15,21 +16,25 @@ from edgespec.backends.record import Record
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.ops import (
     Embed,
+    Gate,
     Head,
     Input,
     Linear,
     Norm,
     Operator,
+    SharedAttention,
     SparseExperts,
     Tap,
     TreeAttention,
+    TreeConvolution,
+    TreeDeltaNet,
 )
 from edgespec.bundle.tensors import WeightFile
 from edgespec.device.host import device_name, require_memory
 from edgespec.errors import BackendError
 from edgespec.native import binding
 from edgespec.storage.disk import sha256_of
-from edgespec.tree import STATE_ROWS
+from edgespec.tree import MAX_TREE_ROWS, STATE_ROWS
 
 ISA_VARIABLE = "EDGESPEC_CPU_ISA"
 
@@ -38,6 +43,7 @@ _WORKING_BYTES = 64 << 20
 _ROW_BUFFERS = 4
 # Larger trees seldom pay on a CPU.
 _USUAL_LOGIT_ROWS = 32
+_DELTA_RECORD_BYTES = 1088
 
 
 def choose_isa() -> str:
@@ -58,7 +64,12 @@ def choose_isa() -> str:
 
 class CpuBuilder(Builder):
     name = "cpu"
-    options = ("TreeAttention.window", "TreeAttention.bidirectional")
+    options = (
+        *("Linear.gelu", "SparseExperts.gelu", "Head.soft_cap"),
+        *("Norm.groups", "Norm.residual_scale"),
+        *("TreeAttention.window", "TreeAttention.bidirectional"),
+        *("TreeAttention.value_norm", "TreeAttention.output_gate"),
+    )
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -73,7 +84,10 @@ class CpuBuilder(Builder):
 
     def operators(self) -> Collection[type[Operator]]:
         # As in kernels/cpu/plan.cpp.
-        return Embed, Input, Linear, Norm, TreeAttention, SparseExperts, Tap, Head
+        return (
+            *(Embed, Input, Linear, Norm, Gate, SparseExperts, Tap, Head),
+            *(TreeAttention, SharedAttention, TreeConvolution, TreeDeltaNet),
+        )
 
     def tolerance(self, weights: str) -> Tolerance:
         # Only integer weights meet int8 activations here.
@@ -81,7 +95,8 @@ class CpuBuilder(Builder):
         return floats.get(weights, Tolerance(0.02, 4.0))
 
     def require_memory(self, graph: Graph, weight_bytes: int, context: int) -> None:
-        self._require_memory(weight_bytes, cache_bytes_per_token(graph), context)
+        fixed = weight_bytes + _recurrent_bytes(graph.recurrent, MAX_TREE_ROWS)
+        self._require_memory(fixed, cache_bytes_per_token(graph), self.taps.width, context)
 
     def pack(self, graph: Graph, weights: WeightFile, folder: Path) -> None:
         target = as_cpu(self.sharing.target).plan if self.sharing else None
@@ -92,7 +107,9 @@ class CpuBuilder(Builder):
         plan = Plan.read(files)
         plan = plan if self.sharing else plan.with_taps(self.taps)
         token_bytes = _cache_bytes(plan.attentions, plan.cache_bits)
-        self._require_memory(files.size(PACKED_FILE), token_bytes, context)
+        fixed = files.size(PACKED_FILE) + _recurrent_bytes(plan.recurrent, MAX_TREE_ROWS)
+        state_width = max(self.taps.width, plan.state_width)
+        self._require_memory(fixed, token_bytes, state_width, context)
         return CpuBackend(
             plan.records,
             load_weights(files, PACKED_FILE),
@@ -101,15 +118,15 @@ class CpuBuilder(Builder):
             threads=self.threads,
             context=context,
             dense_experts=self.dense_experts,
-            state_width=self.taps.width,
+            state_width=state_width,
             sharing=self.sharing,
         )
 
-    def _require_memory(self, weight_bytes: int, token_bytes: int, context: int) -> None:
-        states = 0 if self.sharing else 4 * STATE_ROWS * self.taps.width
+    def _require_memory(self, fixed: int, token_bytes: int, state_width: int, context: int) -> None:
+        states = 0 if self.sharing else 4 * STATE_ROWS * state_width
         cache = 0 if self.sharing and self.sharing.caches else cache_slots(context) * token_bytes
         require_memory(
-            weight_bytes + states + cache + _WORKING_BYTES,
+            fixed + states + cache + _WORKING_BYTES,
             f"The weights and a context of {context} tokens",
             MEMORY_REMEDY,
         )
@@ -120,8 +137,21 @@ def cpu_footprint(graph: Graph, context: int) -> Footprint:
     widest = max(op.output_width for op in graph.operators[:-1])
     floats = _ROW_BUFFERS * CpuBackend.prefill_rows * widest + _USUAL_LOGIT_ROWS * graph.vocab_size
     return Footprint(
-        graph.weight_bytes, cache_slots(context) * cache_bytes_per_token(graph), 4 * floats
+        graph.weight_bytes,
+        cache_slots(context) * cache_bytes_per_token(graph),
+        4 * floats + _recurrent_bytes(graph.recurrent, _USUAL_LOGIT_ROWS),
     )
+
+
+def _recurrent_bytes(operators: Sequence[Operator | Record], rows: int) -> int:
+    """Two copies of the state, and the records of a tree. See kernels/cpu/recurrence.h."""
+    total = 0
+    for op in cast(Sequence[Any], operators):
+        if hasattr(op, "taps"):
+            total += 4 * op.width * (2 * (op.taps - 1) + rows)
+        else:
+            total += op.value_heads * (8 * op.key_dim * op.value_dim + rows * _DELTA_RECORD_BYTES)
+    return total
 
 
 def cache_bytes_per_token(graph: Graph) -> int:

@@ -140,7 +140,7 @@ class KvBlockAttention {
     constexpr int kStride = ES_MAX_TREE_ROWS + kLanes;
     float scores[kTileQueries][kStride];
     const int begin = job_.past / kLanes * kLanes;
-    const int last_row = (range_.first + range_.count - 1) / job_.group();
+    const int last_row = job_.first_row + (range_.first + range_.count - 1) / job_.group();
     score(begin, job_.past + last_row + 1, scores[0], kStride);
     for (int q = 0; q < range_.count; ++q) {
       for (int i = in_place_[q]; i < lengths_[q]; ++i) {
@@ -181,7 +181,8 @@ class KvBlockAttention {
   // next KV block or, after the last, the next head's first.
   ES_INLINE size_t bytes_to_next_keys() const {
     const KvCache& cache = job_.cache;
-    if (start_ + kKvBlock < job_.past + job_.rows) return cache.kv_block_stride - cache.key_bytes();
+    if (start_ + kKvBlock < job_.past + job_.first_row + job_.rows)
+      return cache.kv_block_stride - cache.key_bytes();
     return cache.head_bytes() - cache.key_bytes() - start_ / kKvBlock * cache.kv_block_stride;
   }
 
@@ -260,7 +261,11 @@ void finish_attention(const AttentionJob& job, QueryRange range, const PartialAt
     float* output = job.output + row * job.output_stride + head * dim;
     const Lanes inverse = splat(1 / totals[q].sum);
     for (int i = 0; i < dim; i += kLanes) {
-      store_first(output + i, dim - i, load(totals[q].values + i) * inverse);
+      Lanes y = load(totals[q].values + i) * inverse;
+      if (job.gates) {
+        y = gated(y, load_first(job.gates + row * job.input_stride + head * dim + i, dim - i));
+      }
+      store_first(output + i, dim - i, y);
     }
   }
 }

@@ -81,7 +81,7 @@ void activate(const ExpertRules& rules, const float* projected, float mean, floa
   for (int i = 0; i < width; i += kLanes) {
     Lanes z = load(output + i);
     if (norm) z = z * factor * load_first(norm + i, width - i);
-    z = silu(z);
+    z = rules.gelu ? gelu(z) : silu(z);
     if (rules.is_gated) z = z * load_first(projected + width + i, width - i);
     store(output + i, z * splat(gate));
   }

@@ -76,6 +76,7 @@ void write_kv_as(const AttentionJob& job, int kv_head, int row) {
     rotate(job, row, input + (kv_head * group + member) * dim, job.query_norm, job.scale,
            query_of(job, kv_head, row * group + member));
   }
+  if (!job.writes_cache) return;
   const Slot<T> slot(job.cache, kv_head, job.past + row);
   float key[kMaxHeadDim];
   T rounded_key[kMaxHeadDim];
@@ -83,6 +84,12 @@ void write_kv_as(const AttentionJob& job, int kv_head, int row) {
   *slot.key_scale = round_for_cache(key, dim, rounded_key, kLanes);
   for (int d = 0; d < dim; ++d) slot.key[d * kLanes] = rounded_key[d];
   const float* value = input + (job.heads + job.cache.heads + kv_head) * dim;
+  float normalised[kMaxHeadDim];
+  if (job.value_norm) {
+    const float inverse = inverse_rms(value, dim, job.epsilon);
+    for (int d = 0; d < dim; ++d) normalised[d] = value[d] * inverse;
+    value = normalised;
+  }
   *slot.value_scale = round_for_cache(value, dim, slot.value, slot.kSliceStride);
 }
 

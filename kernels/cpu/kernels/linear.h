@@ -92,7 +92,7 @@ void multiply_panel(const LinearJob& job, int output_panel) {
     for (int r = 0; r < rows; ++r) {
       const size_t row = first + r;
       Lanes y = results[0][r];
-      if (job.swiglu) y = silu(y) * results[1][r];
+      if (job.swiglu) y = (job.gelu ? gelu(y) : silu(y)) * results[1][r];
       if (job.residual) y = y + load(job.residual + row * job.residual_stride + column);
       store(job.output + row * job.output_stride + column, y);
     }

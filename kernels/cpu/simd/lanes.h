@@ -159,7 +159,18 @@ ES_INLINE Lanes exp(const Lanes& argument) {
   return each(scale, series, shifted, x);
 }
 
-ES_INLINE Lanes silu(const Lanes& x) { return x / (splat(1) + exp(splat(0) - x)); }
+// x * sigmoid(gate)
+ES_INLINE Lanes gated(const Lanes& x, const Lanes& gate) {
+  return x / (splat(1) + exp(splat(0) - gate));
+}
+
+ES_INLINE Lanes silu(const Lanes& x) { return gated(x, x); }
+
+// The tanh form, since (1 + tanh(u)) / 2 is sigmoid(2 u).
+ES_INLINE Lanes gelu(const Lanes& x) {
+  constexpr float kFactor = 1.59576912f;
+  return gated(x, x * fma(x * x, splat(kFactor * 0.044715f), splat(kFactor)));
+}
 
 // 1 / sqrt(mean(x^2) + epsilon)
 ES_INLINE float inverse_rms(const float* x, int count, float epsilon) {
