@@ -75,6 +75,10 @@ def open_factory(bundle: Location, options: LoadOptions) -> ModelFactory:
 def _prefix_bytes(megabytes: int | str, backend: Backend) -> int:
     if isinstance(megabytes, str):
         one_context = backend.kv_block_bytes() * -(-backend.context // KV_BLOCK_TOKENS)
-        return min(one_context, available_memory() // 4)
+        # Snapshots of a recurrent state take up to half.
+        wanted = (
+            2 * max(one_context, 2 * state) if (state := backend.snapshot_bytes()) else one_context
+        )
+        return min(wanted, available_memory() // 4)
     require_memory(megabytes * 10**6, "Saved prefixes", "lower prefix_cache_mb")
     return megabytes * 10**6

@@ -57,6 +57,11 @@ class Generation:
     def room(self) -> int:
         return self._limit - len(self.history)
 
+    def message_ends(self) -> list[int]:
+        """The lengths at which a message of the prompt has just ended."""
+        prompt = self.history[: self.prompt_tokens]
+        return [at + 1 for at, token in enumerate(prompt) if token in self._end_ids]
+
     @property
     def _penalises(self) -> bool:
         return self.sampling.repetition_penalty != 1

@@ -10,7 +10,7 @@ from edgespec.backends.base import Backend
 
 
 class JointCache:
-    """Each must hold at least the tokens that are asked of it."""
+    """Each must hold at least the tokens that are asked of it. Only the first may be recurrent."""
 
     def __init__(self, backends: Sequence[Backend]) -> None:
         self._backends = backends
@@ -26,9 +26,20 @@ class JointCache:
         for backend, part in self._parts(saved):
             backend.restore_kv_block(length, part)
 
-    def rewind(self, length: int) -> None:
+    def rewind(self, length: int) -> int:
         for backend in self._backends:
-            backend.rewind(length)
+            length = backend.rewind(length)
+        return length
+
+    def snapshot_bytes(self) -> int:
+        return self._backends[0].snapshot_bytes()
+
+    def save_snapshot(self, to: NDArray[np.uint8]) -> None:
+        self._backends[0].save_snapshot(to)
+
+    def restore_snapshot(self, length: int, saved: NDArray[np.uint8]) -> None:
+        self._backends[0].restore_snapshot(length, saved)
+        self.rewind(length)
 
     def _parts(self, memory: NDArray[np.uint8]) -> Iterator[tuple[Backend, NDArray[np.uint8]]]:
         ends = itertools.accumulate(backend.kv_block_bytes() for backend in self._backends)

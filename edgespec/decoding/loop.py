@@ -9,6 +9,7 @@ from edgespec.decoding.generation import Generation
 from edgespec.decoding.joint_cache import JointCache
 from edgespec.decoding.logits_processor import TokenLogprob
 from edgespec.decoding.prefix_cache import PrefixCache
+from edgespec.decoding.snapshots import snapshot_places
 from edgespec.decoding.transcribing import transcribe
 from edgespec.decoding.tree_size import TreeSizer
 from edgespec.drafters.base import Drafter, check_draft
@@ -44,6 +45,9 @@ class Decoder:
         self._interrupted: dict[Generation, int] = {}
         #: Of the current prompt, the first row whose prediction the drafter is to see.
         self._first_predicted = 0
+        self._is_recurrent = backend.snapshot_bytes() > 0
+        #: The lengths at which its prefill has yet to take a snapshot, in order.
+        self._snapshots_due: list[int] = []
 
     def step(self, generation: Generation) -> None:
         """Adds one or more tokens to the current answer."""
@@ -98,6 +102,9 @@ class Decoder:
         end = len(history)
         predicted = 0 if generation.chosen else self._predicted_rows(end)
         self._first_predicted = max(end - predicted, computed)
+        if self._is_recurrent:
+            ends = generation.message_ends()
+            self._snapshots_due = snapshot_places(reused, ends, self.prefixes.reach, end)
         self.current = generation
         return reused
 
@@ -110,6 +117,7 @@ class Decoder:
         self.current = None
         history, start = generation.history, len(self.cached)
         most_rows = min(most_rows or self.backend.prefill_rows, self.backend.prefill_rows)
+        most_rows = min([most_rows, *(due - start for due in self._snapshots_due)])
         chunk = history[start : start + min(most_rows, self.rows_to_prefill(generation))]
         end = start + len(chunk)
         is_last = end == len(history)
@@ -123,6 +131,9 @@ class Decoder:
         if is_last:
             self.drafter.extend([self._choose(len(chunk) - 1, generation)])
         self._keep(range(len(chunk)), chunk, history[start + 1 : end + 1])
+        if end in self._snapshots_due:
+            self._snapshots_due.remove(end)
+            self.prefixes.take_snapshot(self.cached, self._holder)
         if self._head and not self.rows_to_prefill(generation):
             # Now, or the first draft would seem to take long.
             self._head.catch_up(leaving=1)
@@ -145,7 +156,7 @@ class Decoder:
 
     def close(self) -> None:
         self.backend.close()
-        self.prefixes = PrefixCache(self.backend, 0)
+        self.prefixes.close()
 
     def transcribe(self, prompt: list[int], answer: list[int]) -> Transcript:
         self.forget()
@@ -175,8 +186,8 @@ class Decoder:
             self._interrupted.pop(resumed, None)
         if head:
             # A head's last row may be paired with another next token, and its state is gone.
-            reused = max(reused - 1, 0)
-            self._caches.rewind(reused)
+            # A recurrent model cannot step back, so there the head may have one stale key.
+            reused = self._caches.rewind(reused if self._is_recurrent else max(reused - 1, 0))
             head.restart(reused)
         self._holder, self.cached = caller.name, wanted[:reused]
         return reused

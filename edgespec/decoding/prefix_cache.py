@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
 from edgespec.decoding.caller import Caller
 from edgespec.decoding.joint_cache import JointCache
+from edgespec.decoding.snapshots import LEAST_SAVED_ROWS, LEAST_SNAPSHOTS, Snapshot, Snapshots
 from edgespec.device.host import available_memory, require_memory
 
 _Memory = NDArray[np.uint8]
@@ -38,14 +39,23 @@ class PrefixCache:
 
     Its memory is taken at the start, and the least recently used KV block goes first, whoever
     owns it. Blocks that are held under a key stay until it is released, and may take more memory.
-    A copy is exact, so reuse never changes an answer.
+    A copy is exact, so reuse never changes an answer. A recurrent model also needs a snapshot of
+    its state, and these get up to half of the memory.
     """
 
     def __init__(self, backend: Backend | JointCache, limit_bytes: int) -> None:
         self._backend = backend
         size = backend.kv_block_bytes() if limit_bytes else 0
-        self._capacity = limit_bytes // size if size else 0
-        self.bytes = self._capacity * size
+        state = backend.snapshot_bytes()
+        # Each needs a KV block that reaches it.
+        more_snapshots = limit_bytes // (2 * max(state, size)) if state else 0
+        self._snapshots = Snapshots(backend, LEAST_SNAPSHOTS + more_snapshots) if state else None
+        self._capacity = (limit_bytes - more_snapshots * state) // size if size else 0
+        self.bytes = self._capacity * size + more_snapshots * state
+        # Only where it is cheap, since a template that drops old reasoning never comes back there.
+        self._snapshots_answers = state <= size
+        #: How far the last `switch` would have got with a snapshot at every token.
+        self.reach = 0
         # Not zeros, whose pages would be taken only when they are written.
         self._free = [np.ones(size, np.uint8) for _ in range(self._capacity)]
         self._root = _Block([], None, None, np.empty(0, np.uint8))
@@ -57,6 +67,20 @@ class PrefixCache:
         """All but what is held."""
         while self._evict(()):
             pass
+        if self._snapshots:
+            self._snapshots.clear()
+
+    def close(self) -> None:
+        """Gives all its memory back."""
+        self._root.children, self._free, self._snapshots = [], [], None
+        self._by_age.clear()
+        self._holds.clear()
+        self._capacity = self.bytes = 0
+
+    def take_snapshot(self, held: list[int], holder: str | None) -> None:
+        """Of a recurrent model, where a later text is likely to part from this one."""
+        assert self._snapshots
+        self._snapshots.take(held, holder)
 
     def switch(
         self,
@@ -73,6 +97,8 @@ class PrefixCache:
         Returns that length. What the backend loses is saved first: whole, and held under the key
         `interrupted`, if there is one. What is held under `resumed` comes back, and is released.
         """
+        # After an interrupt it may have more, and a recurrent model then loses all.
+        held = held[: self._backend.rewind(len(held))]
         if path := self._holds.get(resumed):
             lengths = itertools.accumulate(len(block.tokens) for block in path)
             length, ends = 0, dict(zip(path, lengths, strict=True))
@@ -84,13 +110,35 @@ class PrefixCache:
             self._holds[interrupted] = self._save(held, holder, ends, self._reused_or_new)
         elif length < len(held):
             self._save(held, holder, ends, self._reused)
-        self._backend.rewind(length)
+        self.reach = max([length, *ends.values()])
+        if snapshots := self._snapshots:
+            snapshot = snapshots.longest(wanted[: self.reach], caller)
+            if interrupted is not None and _has_room_for(self._backend.snapshot_bytes()):
+                snapshots.hold(interrupted, held, holder, is_shared=False)
+            elif self._snapshots_answers and len(held) >= length + LEAST_SAVED_ROWS:
+                snapshots.take(held, holder, spared=snapshot)
+            reached = self._go_to(snapshot, length, len(held), ends)
+        else:
+            self._backend.rewind(length)
+            self._restore_blocks(ends, length, reached := self.reach)
+        self.release(resumed)
+        return reached
+
+    def _go_to(
+        self, snapshot: Snapshot | None, length: int, held: int, ends: dict[_Block, int]
+    ) -> int:
+        """The backend has `held` tokens, of which `length` are wanted."""
+        if snapshot is None or len(snapshot.tokens) <= length == held:
+            return self._backend.rewind(length)
+        self._restore_blocks(ends, length, len(snapshot.tokens))
+        self._backend.restore_snapshot(len(snapshot.tokens), snapshot.memory)
+        return len(snapshot.tokens)
+
+    def _restore_blocks(self, ends: dict[_Block, int], length: int, enough: int) -> None:
         for block, end in ends.items():
-            if end > length:
+            if end > length < enough:
                 self._backend.restore_kv_block(end, block.memory)
                 length = end
-        self.release(resumed)
-        return length
 
     def pin(self, key: Hashable, held: list[int]) -> None:
         """Holds what the backend has for every caller, in memory of its own."""
@@ -101,9 +149,14 @@ class PrefixCache:
             return np.empty(size, np.uint8)
 
         self._holds[key] = self._save(held, None, (), new, is_shared=True)
+        if self._snapshots:
+            require_memory(self._backend.snapshot_bytes(), "Warm prompts", "name fewer")
+            self._snapshots.hold(key, held, None, is_shared=True)
 
     def release(self, key: Hashable) -> None:
         """Its blocks become ordinary ones, and memory beyond the limit is given back."""
+        if self._snapshots:
+            self._snapshots.release(key)
         if self._holds.pop(key, None):
             limit = self._capacity + sum(block.is_shared for block in self._held())
             while len(self._by_age) + len(self._free) > limit and (self._free or self._evict(())):
@@ -162,7 +215,7 @@ class PrefixCache:
     def _reused_or_new(self, spared: Collection[_Block]) -> _Memory | None:
         """When memory is short, computing the rest again is the smaller harm."""
         memory, size = self._reused(spared), self._backend.kv_block_bytes()
-        if memory is None and available_memory() > _SPARE_BYTES + size:
+        if memory is None and _has_room_for(size):
             return np.empty(size, np.uint8)
         return memory
 
@@ -182,6 +235,10 @@ class PrefixCache:
         for block in reversed(path):
             self._by_age[block] = None
             self._by_age.move_to_end(block)
+
+
+def _has_room_for(size: int) -> bool:
+    return available_memory() > _SPARE_BYTES + size
 
 
 def _reusable(block: _Block, piece: list[int], caller: Caller) -> int:

@@ -81,7 +81,8 @@ class DraftHead(Guesser):
             self._dequeue(count)
 
     def levels(self, history_length: int) -> int:
-        is_current = self.length + 1 == history_length and self.length > 0
+        # After a restart it has no state to guess from.
+        is_current = self.length + 1 == history_length and self._free_row > 0
         return min(self.most_levels, self._context - self.length) if is_current else 0
 
     def guess(self, parents: Sequence[int], tokens: Sequence[int]) -> Predictions:
