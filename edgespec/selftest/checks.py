@@ -91,7 +91,7 @@ def all_checks(builder: Builder, shape: Shape) -> Iterator[Check]:
                 "Assistant", "fp16", sizes, functools.partial(_assistant, builder, make, limit)
             )
         else:
-            run = functools.partial(_speculation, builder, functools.partial(tiny.model, bits=8))
+            run = functools.partial(_speculation, builder, functools.partial(_untied, tiny))
             yield Check(f"Speculation with {family}", "int8", sizes, run)
 
 
@@ -150,6 +150,11 @@ def _assistant(
         with contextlib.closing(assistant.open(beside, _CONTEXT)) as program:
             error = compare_reader(program, target, assistant, model)
     return Outcome(None if error <= limit else "it differs from the reference", error, limit)
+
+
+def _untied(shape: Shape, folder: Path) -> RandomModel:
+    """A random table that is tied predicts each token after itself, even when sampling."""
+    return shape.model(folder, 8).finish()
 
 
 def _sparse(folder: Path) -> RandomModel:

@@ -63,6 +63,8 @@ def like_eagle(folder: Path, target: RandomModel, taps: Taps) -> RandomProgram:
 def like_assistant(folder: Path, target: RandomModel, heads: int, window: int) -> RandomProgram:
     """As Gemma 4's: it has no keys and values, and reads those of the target's last cache."""
     program = RandomProgram(folder, target).add_targets_embed()
+    # The borrowed table has no width yet.
+    program.operators.append(Norm(program.newest, program.next_name, target.hidden))
     stream, caches = program.newest, kv_caches(target)
     program.add_linear(heads * caches[-1].head_dim, expands=True)
     add_shared_attention(program, caches, len(caches) - 1, window=window, past_only=True)

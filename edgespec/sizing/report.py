@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from edgespec.backends.cpu.build import cpu_footprint
 from edgespec.backends.cuda.build import CudaBuilder
+from edgespec.backends.mapped_table import with_table_as_input
 from edgespec.backends.select import choose_builder
 from edgespec.bundle.head_bundle import HeadBundle, target_record
 from edgespec.bundle.manifest import PRIOR_FILE, Sizes, Source
@@ -58,7 +59,7 @@ def report_on(
     head: HeadBundle | None = None,
 ) -> Report:
     """Without a `board`, for every one."""
-    graph, context = outline.graph, resolve_context(context, outline)
+    graph, context = with_table_as_input(outline.graph), resolve_context(context, outline)
     prior_bytes = contents.files.get(PRIOR_FILE, 0) if contents else _PRIOR_BYTES
     added = head_footprint(head, graph, context) if head else NO_HEAD
     on_gpu, at_hand = GpuEstimate(graph, context, prior_bytes, added), find_jetson(system_root())
@@ -71,7 +72,7 @@ def report_on(
         source=outline.source,
         sizes=outline.sizes,
         weights=outline.weights,
-        formats=formats_of(graph),
+        formats=formats_of(outline.graph),
         context=context,
         backend=builder.name if builder else "cpu",
         memory=memory,
