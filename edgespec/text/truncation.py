@@ -48,10 +48,10 @@ def messages_to_drop(
         except PromptTooLongError:
             return float("inf")
 
-    def limit(free: int) -> int:
-        return context - max(min(max_tokens, free // 2) if max_tokens else free // 4, 1)
+    def answer_room(free: int) -> int:
+        return max(min(max_tokens, free // 2) if max_tokens else free // 4, 1)
 
-    if offsets[-1] < context and length(0) <= limit(context):
+    if offsets[-1] < context and length(0) + answer_room(context) <= context:
         return 0
     fixed = count([*messages[:first], {"role": "user", "content": "."}])
     if fixed >= context:
@@ -59,17 +59,30 @@ def messages_to_drop(
             f"The system prompt and the tools take {fixed} tokens, which leaves no room for a chat "
             f"in a context of {context}; shorten them or raise --context."
         )
-    free, starts = context - fixed, _turn_starts(chat)
-    room, step = limit(free) - fixed, 3 / 8 * free
+    free = context - fixed
+    # A quarter at least, so that a smaller max_tokens does not move the cut.
+    room = free - max(answer_room(free), free // 4)
+    cut = _cut(_turn_starts(chat), offsets, lambda cut: length(cut) - fixed, room, free)
+    # The whole is rendered only if, at the rate of what is kept, it comes near to fitting.
+    kept_share = 1 - offsets[cut] / offsets[-1] if cut else 1
+    may_fit = length(cut) - fixed < 2 * free * kept_share
+    return 0 if may_fit and length(0) + answer_room(free) <= context else cut
+
+
+def _cut(
+    starts: list[int], offsets: list[float], length: Callable[[int], float], room: int, free: int
+) -> int:
+    """The earliest that leaves at most `room` tokens, of cuts half of the `free` ones apart."""
+    step = free / 2
     while True:
         cuts = starts if step < _TOKENS_PER_MESSAGE else _spaced(starts, offsets, step)
         guess = sum(offsets[-1] - offsets[cut] > room for cut in cuts)
-        cut = _earliest(cuts, lambda cut: length(cut) <= limit(free), guess)
-        # Where tokens are shorter than estimated, a step can be so long that little is left.
-        if cut is not None and (cuts is starts or cut == 0 or length(cut) - fixed >= free / 8):
-            return cut
+        cut = _earliest(cuts, lambda cut: length(cut) <= room, guess)
         if cuts is starts:
-            return starts[-1]
+            return starts[-1] if cut is None else cut
+        # Where tokens are shorter than estimated, a step can be so long that little is left.
+        if cut is not None and (cut == 0 or length(cut) >= free / 8):
+            return cut
         step /= 2
 
 
@@ -106,6 +119,8 @@ def _estimate(value: object, depth: int = 0) -> float:
     if isinstance(value, list | tuple):
         return sum(_estimate(item, depth + 1) for item in value)
     if isinstance(value, Mapping):
+        if len(value) == 2 and isinstance(text := value.get("content"), str):
+            return _estimate(text)  # the usual message, of which there may be thousands
         texts = [value[key] for key in _TEXT_KEYS if key in value]
         return sum(_estimate(text, depth + 1) for text in texts) if texts else _TOKENS_PER_PICTURE
     return 0

@@ -46,3 +46,9 @@ def test_a_tool_loop_ends_with_a_typed_answer(frameworks, roomy_server, framewor
     arguments = framework, f"{roomy_server.url}/v1", roomy_server.folder / "control"
     result = versions.run_module("tests.support.clients", frameworks, [], *arguments)
     assert result == {"moves": [2], "report": {"arrived": True, "speed": 0.9}}
+
+
+@pytest.mark.parametrize("framework", ["pydantic_ai_defaults", "agents_defaults"])
+def test_with_only_the_base_url_they_use_responses(frameworks, roomy_server, framework):
+    """Text too: whole, streamed, and after a history."""
+    test_a_tool_loop_ends_with_a_typed_answer(frameworks, roomy_server, framework)

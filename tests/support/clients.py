@@ -1,6 +1,8 @@
 """As a program: one framework's typed answer and tool loop, against a steered server, as JSON."""
 
+import asyncio
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -25,7 +27,7 @@ def say(text):
 
 REPORT = {"arrived": True, "speed": 0.9}
 # pydantic-ai takes a typed answer as the arguments of a tool.
-LAST_WORDS = call_of("final_result", REPORT) if FRAMEWORK == "pydantic_ai" else json.dumps(REPORT)
+LAST_WORDS = call_of("final_result", REPORT) if "pydantic_ai" in FRAMEWORK else json.dumps(REPORT)
 
 
 def move(metres: int) -> str:
@@ -94,6 +96,47 @@ def with_agents():
     return agents.Runner.run_sync(robot, "Go").final_output
 
 
+def with_pydantic_ai_defaults():
+    from pydantic_ai import Agent
+
+    agent = Agent("openai:local", instructions="Drive.", output_type=Report, tools=[move])
+    run = agent.run_sync("Go")
+    say("Hello there.")
+    talker = Agent("openai:local")
+    assert talker.run_sync("Hi", message_history=run.all_messages()).output == "Hello there."
+    assert "".join(talker.run_stream_sync("Hi").stream_text(delta=True)) == "Hello there."
+    return run.output
+
+
+def with_agents_defaults():
+    import agents
+
+    agents.set_tracing_disabled(True)
+    tools = [agents.function_tool(move)]
+    robot = agents.Agent("robot", instructions="Drive.", tools=tools, output_type=Report)
+    run = agents.Runner.run_sync(robot, "Go")
+    say("Hello there.")
+    talker = agents.Agent("talker")
+    again = agents.Runner.run_sync(talker, "Hi", previous_response_id=run.last_response_id)
+
+    async def streamed():
+        asked = [*run.to_input_list(), {"role": "user", "content": "Hi"}]
+        async for event in agents.Runner.run_streamed(talker, asked).stream_events():
+            if getattr(getattr(event, "data", None), "type", "") == "response.output_text.delta":
+                yield event.data.delta
+
+    async def joined():
+        return "".join([piece async for piece in streamed()])
+
+    assert (
+        again.final_output
+        == asyncio.get_event_loop().run_until_complete(joined())
+        == "Hello there."
+    )
+    return run.final_output
+
+
+os.environ |= {"OPENAI_BASE_URL": URL, "OPENAI_API_KEY": "none"}
 say(call_of("move", {"metres": 2}))
 report = globals()[f"with_{FRAMEWORK}"]()
 json.dump({"moves": MOVES, "report": report.model_dump()}, sys.stdout)

@@ -29,8 +29,8 @@ def test_hundreds_of_turns_fit_and_are_seldom_cut_anew(characters_per_token, max
     chance, messages, cuts, counted = random.Random(0), [SYSTEM], [], []
 
     def count(kept):
-        counted.append(len(kept))
-        return sum(4 + int(len(m["content"]) / characters_per_token) for m in kept)
+        counted.append(sum(4 + int(len(m["content"]) / characters_per_token) for m in kept))
+        return counted[-1]
 
     free = CONTEXT - count([SYSTEM, {"content": "."}])
     room = min(max_tokens, free // 2) if max_tokens else free // 4
@@ -40,7 +40,7 @@ def test_hundreds_of_turns_fit_and_are_seldom_cut_anew(characters_per_token, max
         counted.clear()
         cuts.append(dropped := messages_to_drop(messages, count, CONTEXT, max_tokens))
         assert len(counted) < 20
-        assert max(counted) < 250
+        assert max(counted) < 4 * CONTEXT
         kept = without(messages, dropped)
         assert (kept[0], kept[1]["role"], kept[-len(asked) :]) == (SYSTEM, "user", asked)
         assert count(kept) + room <= CONTEXT
