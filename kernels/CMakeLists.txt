@@ -82,7 +82,8 @@ if(EDGESPEC_TEST_PROGRAMS)
   add_executable(trie_properties tests/trie_properties.cpp drafters/ngram_trie.cpp)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_library(emulator SHARED
-      emulator/catalogue.cpp emulator/context_calls.cpp emulator/driver.cpp emulator/fiber.cpp
+      emulator/catalogue.cpp emulator/catalogue_products.cpp
+      emulator/context_calls.cpp emulator/driver.cpp emulator/fiber.cpp
       emulator/memory.cpp emulator/memory_calls.cpp emulator/threads.cpp
       emulator/warp_instructions.cpp emulator/work_calls.cpp)
     target_compile_options(emulator PRIVATE ${avx2_flags} -mpopcnt -O2 -fcf-protection=none)

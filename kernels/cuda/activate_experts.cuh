@@ -17,7 +17,7 @@ struct ActivateArguments {
   const float* factors;  // of the first expert's narrow int4 `down`, or null
   i64 stride;
   Records records;  // each carries its row, in the place of the squares
-  int width, logit_width, is_gated;
+  int width, logit_width, is_gated, is_gelu;
   float epsilon;
 };
 
@@ -45,7 +45,7 @@ ES_DEVICE void activate(const ActivateArguments& a, int index, int first) {
     ES_UNROLL
     for (int i = 0; i < 8; ++i) {
       const float x = (values.at[i] - mean) * (a.norm ? inverse_rms * gain.at[i] : 1);
-      const float activated = x * sigmoid(x) * (a.is_gated ? ups.at[i] : 1);
+      const float activated = x * passed_share(x, a.is_gelu) * (a.is_gated ? ups.at[i] : 1);
       if (first + i < a.width) result.at[i] = activated * gate;
     }
   }

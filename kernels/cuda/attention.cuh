@@ -10,8 +10,8 @@
 // addresses of `ldmatrix` gather that row's ancestors in order, and all other queries are zero.
 // kMasked marks that general form. The lean one leaves out only what would change no bit.
 //
-// A window and bidirectional rows have a kernel of their own, kOptions, so that they cost the usual
-// one no register.
+// The options of Sight have a kernel of their own, kOptions, so that they cost the usual one no
+// register.
 #pragma once
 
 #include "softmax.cuh"
@@ -48,7 +48,7 @@ struct AttentionBlock {
   };
 
   ES_DEVICE explicit AttentionBlock(const AttentionArguments& arguments)
-      : a(arguments), placement(a.step, a.cache.capacity) {
+      : a(arguments), placement(a.step, a.cache.capacity, is_past_only()) {
     head = block_index().z / a.partials.passes;
     pass = block_index().z % a.partials.passes;
     // The last rows of a chunk have the most to do, so they start first.
@@ -79,8 +79,7 @@ struct AttentionBlock {
     }
 
     // In these, every query sees every position, and in its own slot.
-    const int context_kv_blocks =
-        (placement.past + 1 + (placement.is_chain ? first_row : 0)) / kKvBlock;
+    const int context_kv_blocks = (first_position() + !is_past_only()) / kKvBlock;
     const int lean_kv_blocks = a.cache.row_bytes() % kSliceBytes ? 0 : context_kv_blocks;
     next_stage();
     ES_NO_UNROLL
@@ -104,6 +103,13 @@ struct AttentionBlock {
     }
   }
 
+  ES_DEVICE bool is_past_only() const { return kOptions && a.sight.is_past_only; }
+
+  // No query of the block has an earlier one.
+  ES_DEVICE int first_position() const {
+    return placement.past + (placement.is_chain && !is_past_only() ? first_row : 0);
+  }
+
   ES_DEVICE int last_seen_by(int row) const {
     return kOptions ? a.sight.last_row(placement, row) : row;
   }
@@ -111,12 +117,12 @@ struct AttentionBlock {
   // Those before the window of every query of the block.
   ES_DEVICE int skipped_kv_blocks() const {
     if (!kOptions) return 0;
-    return a.sight.first_from(placement.past + (placement.is_chain ? first_row : 0)) / kKvBlock;
+    return a.sight.first_from(first_position()) / kKvBlock;
   }
 
   // Whether no query's window starts after the KV block does.
   ES_DEVICE bool is_within_windows(int kv_block) const {
-    return !kOptions || a.sight.first_from(end - 1) <= kv_block * kKvBlock;
+    return !kOptions || a.sight.first_from(end - !is_past_only()) <= kv_block * kKvBlock;
   }
 
   ES_DEVICE int query_of(int half) const {
@@ -345,8 +351,7 @@ struct AttentionBlock {
     for (int half = 0; half < 2; ++half) {
       const int row = kMasked ? row_of(query_of(half)) : 0, own = (fresh_lane() & 3) * 2;
       const int last = kMasked ? placement.position(last_seen_by(row)) - start - own : kKvBlock;
-      const int first =
-          kMasked && kOptions ? a.sight.first_from(placement.position(row)) - start - own : 0;
+      const int first = kMasked && kOptions ? a.sight.first_seen(placement, row) - start - own : 0;
       const auto is_seen = [&](int index) { return index >= first && index <= last; };
       // Calls visit(score, index) for the positions own + index of the KV block.
       const auto for_own_scores = [&](auto visit) {

@@ -32,6 +32,11 @@ ES_DEVICE float relative_weight(float logit, float best) {
 
 ES_DEVICE float sigmoid(float x) { return fast_inverse(1 + fast_exp2(-kLog2E * x)); }
 
+// SiLU(x) / x, or the same of GELU in its tanh form, since (1 + tanh y) / 2 = sigmoid(2 y).
+ES_DEVICE float passed_share(float x, bool is_gelu) {
+  return sigmoid(is_gelu ? x * fmaf(0.0713548163f * x, x, 1.59576912f) : x);
+}
+
 // As integers, magnitudes keep their order, and NaN and infinity are the largest.
 ES_DEVICE u32 magnitude_of(float x) { return bits_of(x) & 0x7fffffff; }
 ES_DEVICE bool is_finite(u32 magnitude) { return magnitude < 0x7f800000; }

@@ -1,4 +1,4 @@
-// Folds what `attend` left, and divides by the weights' sum.
+// Folds what `attend` left, divides by the weights' sum, and applies any gates.
 #pragma once
 
 #include "activations.cuh"
@@ -11,9 +11,10 @@ constexpr int kFinishThreads = 128;
 struct FinishArguments {
   StepView step;
   Partials partials;
+  const float* gates;  // the first row's, or null
   float* output;
   Consumer consumer;
-  int capacity, head_dim;
+  int capacity, head_dim, input_width;
   Sight sight;
 };
 
@@ -31,7 +32,7 @@ struct PairOfSums {
 // A thread takes two columns.
 template <bool kOptions>
 ES_DEVICE void finish_block(const FinishArguments& a) {
-  const Placement placement(a.step, a.capacity);
+  const Placement placement(a.step, a.capacity, kOptions && a.sight.is_past_only);
   const Partials& partials = a.partials;
   const int row = block_index().y, width = partials.heads * a.head_dim;
   const int column = 2 * (block_index().x * kFinishThreads + thread_index());
@@ -40,9 +41,10 @@ ES_DEVICE void finish_block(const FinishArguments& a) {
   const auto part_of = [&](int position) {
     return partials.blocks == 1 ? 0 : position / kKvBlock / turn_kv_blocks;
   };
-  const int parts =
-      part_of(placement.position(kOptions ? a.sight.last_row(placement, row) : row)) + 1;
-  const int skipped = kOptions ? part_of(a.sight.first_from(placement.position(row))) : 0;
+  const int last = placement.position(kOptions ? a.sight.last_row(placement, row) : row);
+  const bool sees_nothing = kOptions && last < 0;
+  const int parts = sees_nothing ? 0 : part_of(last) + 1;
+  const int skipped = kOptions ? part_of(a.sight.first_seen(placement, row)) : 0;
   await_previous_kernel();
 
   if (column < width) {
@@ -50,6 +52,8 @@ ES_DEVICE void finish_block(const FinishArguments& a) {
     const int pass = dim / partials.pass_dims, at = dim % partials.pass_dims;
     // Loads are issued a batch at a time, since each takes a round trip to L2.
     constexpr int kBatch = 2 * kSegmentKvBlocks;
+    const Floats2 gates =
+        a.gates ? load<Floats2>(a.gates + row * a.input_width + column) : Floats2{};
     PairOfSums whole, segment;
     ES_NO_UNROLL
     for (int first = skipped / kBatch * kBatch; first < parts; first += kBatch) {
@@ -71,9 +75,13 @@ ES_DEVICE void finish_block(const FinishArguments& a) {
         }
       }
     }
-    const float inverse = fast_inverse(whole.totals.at[1]);
-    store(a.output + row * width + column,
-          Floats2{{whole.sums.at[0] * inverse, whole.sums.at[1] * inverse}});
+    const float inverse = sees_nothing ? 0 : fast_inverse(whole.totals.at[1]);
+    ES_UNROLL
+    for (int k = 0; k < 2; ++k) {
+      whole.sums.at[k] *= inverse;
+      if (a.gates) whole.sums.at[k] *= sigmoid(gates.at[k]);
+    }
+    store(a.output + row * width + column, whole.sums);
   }
   hand_over_columns<2 * kFinishThreads>(a.consumer, a.output, width, row);
 }

@@ -135,6 +135,7 @@ ES_DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
 ES_DEVICE float float_of(u32 x) { return __uint_as_float(x); }
 ES_DEVICE int count_ones(u64 x) { return __popcll(x); }
 ES_DEVICE int lowest_one(u32 x) { return __ffs(x) - 1; }
+ES_DEVICE int highest_one(u64 x) { return 63 - __clzll(x); }  // -1 for none
 ES_DEVICE u32 permute_bytes(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
 
 // The bits of `a` under the mask, and the others of `b`, in one instruction.

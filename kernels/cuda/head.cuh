@@ -15,6 +15,13 @@ struct HeadArguments {
   Peak* peaks;            // [row - first_row][span]
   Shortlist* shortlists;  // likewise
   int first_row;
+  float soft_cap;  // 0 for none
+
+  // What is not finite stays so, and is reported.
+  ES_DEVICE float capped(float logit) const {
+    if (!soft_cap || !is_finite(magnitude_of(logit))) return logit;
+    return soft_cap * tanhf(logit * fast_inverse(soft_cap));
+  }
 
   ES_DEVICE int vocab_size() const { return product.matrix.width; }
   ES_DEVICE int spans() const { return divide_up(vocab_size(), kSpan); }
@@ -42,7 +49,11 @@ ES_DEVICE void head_block(const HeadArguments& a, int stages) {
   sync_block();  // each row's logits lie together
   ES_NO_UNROLL
   for (int own = warp_index(); own < rows; own += product.kThreads / kWarp) {
-    const LogitSpan logits(by_row + own * kStride, span, a.vocab_size());
+    LogitSpan logits(by_row + own * kStride, span, a.vocab_size());
+    if (a.soft_cap) {
+      ES_UNROLL
+      for (int k = 0; k < logits.kEach; ++k) logits.x[k] = a.capped(logits.x[k]);
+    }
     const int row = first_row + own, index = (row - a.first_row) * a.spans() + span;
     const Peak peak = logits.peak();
     if (lane_index() == 0) store(a.peaks + index, peak);

@@ -26,9 +26,8 @@ struct KvCache {
 
   ES_DEVICE int row_bytes() const { return dims * element_bytes; }
   ES_DEVICE int slices() const { return divide_up(row_bytes(), kSliceBytes); }
-  ES_DEVICE u8* of_head(int head) const {
-    return data + u64(head) * capacity * (2 * row_bytes() + 8);
-  }
+  ES_DEVICE int slot_bytes() const { return 2 * row_bytes() + 8; }
+  ES_DEVICE u8* of_head(int head) const { return data + u64(head) * capacity * slot_bytes(); }
 
   ES_DEVICE Slice slice(int head, bool of_values, int index) const {
     return {of_head(head) + u64(capacity) * (of_values * row_bytes() + index * kSliceBytes),

@@ -1,4 +1,4 @@
-// Optional RMSNorm, a matrix product, then optional bias, SwiGLU and residual.
+// Optional RMSNorm, a matrix product, then optional bias, SwiGLU or GeGLU, and residual.
 #pragma once
 
 #include "product.cuh"
@@ -13,7 +13,7 @@ struct LinearArguments {
   float* output;
   Consumer consumer;
   u32* span_counters;  // one per span of a run of rows, zero between launches
-  int swiglu;
+  int swiglu, is_gelu;
 };
 
 template <class F, int kRows, int kWarpTiles>
@@ -31,7 +31,7 @@ ES_DEVICE void linear_block(const LinearArguments& a, int stages) {
   }
   if (a.swiglu) {
     product.for_own_outputs(true, [&](Floats4& y, int k, int, int) {
-      if (k < 2) y.at[k] *= sigmoid(y.at[k]) * y.at[k + 2];
+      if (k < 2) y.at[k] *= passed_share(y.at[k], a.is_gelu) * y.at[k + 2];
     });
   }
   // All loads come before all stores, or each would wait for the one before.

@@ -14,13 +14,14 @@ struct KeepArguments {
 
 // Moves the rows of an accepted path to their positions. A thread moves its own 16 bytes of each,
 // from the root down, and a row never lies before its position: so this is safe in place.
-// Grid: (KV heads, layers).
+// Grid: (KV heads, layers, runs of pieces).
 ES_KERNEL(kKeepThreads, 1)
 void keep_path(const KeepArguments a) {
   const int count = smaller(load<int>(&a.step->kept_count), kMaxTreeRows);
   if (count <= 0) return;
   const KvCache cache = load<KvCache>(a.caches + block_index().y);
-  const int head = block_index().x, pieces = cache.row_bytes() / 16, piece = thread_index();
+  const int head = block_index().x, pieces = cache.row_bytes() / 16;
+  const int piece = block_index().z * kKeepThreads + thread_index();
   if (head >= cache.kv_heads || piece > 2 * pieces) return;
 
   const int past = clamp(load<int>(&a.step->kept_past), 0, cache.capacity - kMaxTreeRows);
@@ -42,8 +43,8 @@ constexpr int kCopyThreads = 256;
 
 struct CopySlotsArguments {
   const KvCache* caches;
-  u8* packed;  // [layer][head], `head_bytes` each
-  int head_bytes, first_slot, slots, restores;
+  u8* packed;  // [layer][head], with no gaps
+  int first_slot, slots, restores;
 };
 
 // Gathers a run of slots into one piece of memory, or scatters it back. `slots` must be even.
@@ -53,7 +54,11 @@ void copy_slots(const CopySlotsArguments a) {
   const KvCache cache = load<KvCache>(a.caches + block_index().y);
   const int head = block_index().x;
   if (head >= cache.kv_heads) return;
-  u8* packed = a.packed + u64(block_index().y * grid_size().x + head) * a.head_bytes;
+  u8* packed = a.packed + head * a.slots * cache.slot_bytes();
+  for (int layer = 0; layer < block_index().y; ++layer) {
+    const KvCache earlier = load<KvCache>(a.caches + layer);
+    packed += earlier.kv_heads * a.slots * earlier.slot_bytes();
+  }
   const auto copy = [&](Slice slice) {
     u8* const to = a.restores ? slice.at(a.first_slot) : packed;
     const u8* const from = a.restores ? packed : slice.at(a.first_slot);

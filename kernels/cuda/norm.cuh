@@ -1,5 +1,5 @@
 // Optional RMSNorm, a factor and an optional residual. A block takes a row, since the norm needs
-// all of it.
+// all of it. Where a row has several groups, a warp takes one at a time.
 #pragma once
 
 #include "activations.cuh"
@@ -15,22 +15,40 @@ struct NormArguments {
   const float* residual;
   float* output;
   Consumer consumer;
-  int width;
-  float epsilon, scale;
+  int width, groups;
+  float epsilon, scale, residual_scale;
 };
+
+// Of the columns first, first + stride, ... of the group that starts at `at` in the values.
+ES_DEVICE void scale_group(const NormArguments& a, int at, float factor, int first, int stride) {
+  for (int column = first; column < a.width / a.groups; column += stride) {
+    float y = load<float>(a.input + at + column) * factor;
+    if (a.gain) y *= load<float>(a.gain + column);
+    if (a.residual) y += load<float>(a.residual + at + column) * a.residual_scale;
+    store(a.output + at + column, y);
+  }
+}
+
+// Over the warp, of the values first, first + stride, ... of each lane.
+ES_DEVICE float sum_of_squares(const float* x, int width, int first, int stride) {
+  return warp_sum(sum_in_order(divide_up(width - first, stride), [&](int turn) {
+    const float value = load<float>(x + turn * stride + first);
+    return value * value;
+  }));
+}
+
+ES_DEVICE float inverse_rms(float squares, int width, float epsilon) {
+  return fast_inverse_root(fmaf(squares, fast_inverse(width), epsilon));
+}
 
 // It uses a word of shared memory for each warp.
 ES_DEVICE float inverse_rms_of_row(const float* x, int width, float epsilon) {
-  const float own = sum_in_order(divide_up(width - thread_index(), kNormThreads), [&](int turn) {
-    const float value = load<float>(x + turn * kNormThreads + thread_index());
-    return value * value;
-  });
-  const float of_warp = warp_sum(own);
+  const float of_warp = sum_of_squares(x, width, thread_index(), kNormThreads);
   if (lane_index() == 0) store(shared_memory() + 4 * warp_index(), of_warp);
   sync_block();  // every warp's sum is written
   const float squares = sum_in_order(
       kNormThreads / kWarp, [](int warp) { return load<float>(shared_memory() + 4 * warp); });
-  return fast_inverse_root(fmaf(squares, fast_inverse(width), epsilon));
+  return inverse_rms(squares, width, epsilon);
 }
 
 // Grid: (rows).
@@ -39,13 +57,18 @@ void norm_rows(const NormArguments a) {
   await_previous_kernel();
   const int row = block_index().x, first = row * a.width;
   if (row >= a.step.rows()) return;
-  const float factor =
-      a.gain ? a.scale * inverse_rms_of_row(a.input + first, a.width, a.epsilon) : a.scale;
-  for (int column = thread_index(); column < a.width; column += kNormThreads) {
-    float y = load<float>(a.input + first + column) * factor;
-    if (a.gain) y *= load<float>(a.gain + column);
-    if (a.residual) y += load<float>(a.residual + first + column);
-    store(a.output + first + column, y);
+  if (a.groups == 1) {
+    const float factor =
+        a.gain ? a.scale * inverse_rms_of_row(a.input + first, a.width, a.epsilon) : a.scale;
+    scale_group(a, first, factor, thread_index(), kNormThreads);
+  } else {
+    const int width = a.width / a.groups;
+    for (int group = warp_index(); group < a.groups; group += kNormThreads / kWarp) {
+      const int at = first + group * width;
+      const float squares = sum_of_squares(a.input + at, width, lane_index(), kWarp);
+      const float factor = a.gain ? a.scale * inverse_rms(squares, width, a.epsilon) : a.scale;
+      scale_group(a, at, factor, lane_index(), kWarp);
+    }
   }
 
   if (!a.consumer.records.data) return;

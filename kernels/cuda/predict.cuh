@@ -122,6 +122,14 @@ struct Predictor {
     return sum_in_block(sum);
   }
 
+  // How far a logit lay below the best before the soft cap, at least. The floor of the slope keeps
+  // in reach those that the cap rounds to the same number.
+  ES_DEVICE float uncapped_gap(float logit) const {
+    if (!head.soft_cap) return reference - logit;
+    const float level = fmaxf(logit, 0) * fast_inverse(head.soft_cap);
+    return (reference - logit) * fast_inverse(fmaxf(fmaf(-level, level, 1), 1e-3f));
+  }
+
   // Returns the best in full, and corrects this thread's share of the total for them.
   ES_DEVICE Shortlist rescore(const Shortlist& coarse, float& total) {
     const auto squares = [&](int chunk) {
@@ -131,7 +139,7 @@ struct Predictor {
     const float reach = kCoarseMargin * kCoarseMargin * variance_of_row();
     const float of_best = load<float>(a.variances.of_tokens + id_of(coarse.best[0]));
     const auto may_matter = [&](Candidate c, const float* variance) {
-      const float gap = reference - score_of(c);
+      const float gap = uncapped_gap(score_of(c));
       return c &&
              (c >= coarse.best[kTopK - 1] || gap * gap < reach * (load<float>(variance) + of_best));
     };
@@ -208,8 +216,8 @@ struct Predictor {
     }
     if (t >= 2 || g + 8 * t >= count) return;
     const int token = t ? own[1] : own[0];
-    const float logit =
-        (t ? sum[1] : sum[0]) * Planes<false>::factor(table.factors, token) * inverse_rms;
+    const float logit = head.capped((t ? sum[1] : sum[0]) *
+                                    Planes<false>::factor(table.factors, token) * inverse_rms);
     exact.insert(candidate(logit, token));
     total += weight(logit) - weight(load<float>(head.logits_of(row) + token));
   }

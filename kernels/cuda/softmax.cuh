@@ -20,13 +20,19 @@ constexpr float kNoScore = -3e38f;
 struct Sight {
   int window;  // 0 is no limit
   int is_bidirectional;
+  int is_past_only;  // every row stands where the first does, and sees none of the step
 
   ES_DEVICE int first_from(int position) const {
     return window ? larger(position + 1 - window, 0) : 0;
   }
 
+  ES_DEVICE int first_seen(const Placement& placement, int row) const {
+    return first_from(is_past_only ? placement.past : placement.position(row));
+  }
+
   // The row up to whose position this one sees.
   ES_DEVICE int last_row(const Placement& placement, int row) const {
+    if (is_past_only) return -1;
     return is_bidirectional && placement.is_chain ? placement.rows - 1 : row;
   }
 };

@@ -10,7 +10,7 @@ namespace edgespec {
 
 constexpr int kMaxTreeRows = 64;
 constexpr int kMaxChunkRows = 512;
-constexpr int kStateRows = 768;  // of the buffer of hidden states
+constexpr int kStateRows = 1280;  // of the buffer of hidden states
 
 // Of a longer chain, only so many of the last rows keep their logits.
 constexpr int kChainLogitRows = 16;
@@ -34,9 +34,10 @@ struct Step {
   int rows;  // without padding
   int is_chain;
   int first_logit_row;
-  int is_coarse;              // whether the head may leave out its low nibbles
-  int kept_past, kept_count;  // a path of the previous step, to be moved into the cache
-  u8 kept[kMaxTreeRows];      // its rows
+  int is_coarse;                  // whether the head may leave out its low nibbles
+  int kept_past, kept_count;      // a path of the previous step, to be moved into the cache
+  int kept_side, replayed_count;  // see recurrent.cuh
+  u8 kept[kMaxTreeRows], replayed[kMaxTreeRows];  // the rows of those two paths
   Rule rule;
   u64 ancestors[kMaxTreeRows];  // bit j is set if row j is this row or one of its ancestors
   int tokens[kMaxChunkRows];
@@ -73,7 +74,8 @@ struct StepView {
 
 // Where the rows of a step lie in the cache. Row i is in slot past + i, whatever its position.
 struct Placement {
-  ES_DEVICE Placement(StepView view, int capacity) : step(view), is_chain(view.is_chain()) {
+  ES_DEVICE Placement(StepView view, int capacity, bool ignores_tree = false)
+      : step(view), is_chain(ignores_tree || view.is_chain()) {
     rows = smaller(view.rows(), capacity);
     past = clamp(load<int>(&view.step->past), 0, capacity - rows);
   }

@@ -1,5 +1,5 @@
-// Optional Q/K norm, RoPE and rounding: a step's keys and values into the cache, and its queries
-// into operands.
+// Optional norms, RoPE and rounding: a step's keys and values into the cache, and its queries into
+// operands.
 #pragma once
 
 #include "kv_cache.cuh"
@@ -40,14 +40,15 @@ struct WriteKvArguments {
   const float* frequencies;
   const float* query_norm;
   const float* key_norm;
-  int head_dim;
+  int head_dim, input_width;
+  int vectors;  // of a row: its queries, and unless the cache is another layer's, the rest
+  int has_value_norm, is_past_only;
   float epsilon, scale;
 };
 
 // A lane holds elements i and i + head_dim / 2, for i = lane, lane + 32, ...
+template <int kMostPairs>
 struct HeadVector {
-  static constexpr int kMostPairs = 4;
-
   template <class Visit>
   ES_DEVICE void for_own_pairs(Visit visit) {
     ES_UNROLL
@@ -62,6 +63,10 @@ struct HeadVector {
       low[k] = load<float>(from + i);
       high[k] = load<float>(from + half + i);
     });
+  }
+
+  ES_DEVICE void fill(float x) {
+    for_own_pairs([&](int k, int) { low[k] = high[k] = x; });
   }
 
   ES_DEVICE void normalise(const HeadVector& gain, float epsilon) {
@@ -131,23 +136,23 @@ struct HeadVector {
 };
 
 // A warp takes one query, key or value. Grid: (runs of 4 vectors, rows).
-template <int kBits>
+template <int kBits, int kMostDims>
 ES_KERNEL(kWriteKvThreads, 1)
 void write_kv(const WriteKvArguments a) {
   const KvCache& cache = a.cache;
   const Placement placement(a.step, cache.capacity);
-  const int heads = cache.kv_heads * a.queries.group, vectors = heads + 2 * cache.kv_heads;
+  const int heads = cache.kv_heads * a.queries.group;
   const int row = block_index().y, index = block_index().x * kWriteKvThreads / kWarp + warp_index();
-  if (row >= placement.rows || index >= vectors) return await_previous_kernel();
+  if (row >= placement.rows || index >= a.vectors) return await_previous_kernel();
 
   const bool is_query = index < heads, is_value = index >= heads + cache.kv_heads;
   const float* norm = is_value ? nullptr : is_query ? a.query_norm : a.key_norm;
-  HeadVector x{a.head_dim / 2}, gain{x.half}, rotation{x.half};
-  if (norm) gain.read(norm);
-  rotation.read_rotation(a.frequencies, placement.position(row));
+  HeadVector<kMostDims / 2 / kWarp> x{a.head_dim / 2}, gain{x.half}, rotation{x.half};
+  norm ? gain.read(norm) : gain.fill(1);
+  rotation.read_rotation(a.frequencies, a.is_past_only ? placement.past : placement.position(row));
   await_previous_kernel();
-  x.read(a.input + (row * vectors + index) * a.head_dim);
-  if (norm) x.normalise(gain, a.epsilon);
+  x.read(a.input + row * a.input_width + index * a.head_dim);
+  if (norm || (is_value && a.has_value_norm)) x.normalise(gain, a.epsilon);
   if (!is_value) x.rotate(rotation);
 
   if (is_query) {
@@ -155,14 +160,14 @@ void write_kv(const WriteKvArguments a) {
               query = row * a.queries.group + index % a.queries.group;
     const auto place = [&](int byte) { return a.queries.at(head, query, byte); };
     x.scale_by(a.scale * kLog2E);
-    const float factor = x.write<kBits>(place, a.queries.slices * kSliceBytes, true);
+    const float factor = x.template write<kBits>(place, a.queries.slices * kSliceBytes, true);
     if (lane_index() == 0) store(a.queries.factor_at(head, query), factor);
   } else {
     const int head = (index - heads) % cache.kv_heads, slot = placement.past + row;
     const auto place = [&](int byte) {
       return cache.slice(head, is_value, byte / kSliceBytes).at(slot) + byte % kSliceBytes;
     };
-    const float factor = x.write<kBits>(place, cache.row_bytes(), false);
+    const float factor = x.template write<kBits>(place, cache.row_bytes(), false);
     if (lane_index() == 0) store(cache.scales(head).at(slot) + 4 * is_value, factor);
   }
 }

@@ -106,6 +106,7 @@ inline u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 inline float float_of(u32 x) { return __builtin_bit_cast(float, x); }
 inline int count_ones(u64 x) { return __builtin_popcountll(x); }
 inline int lowest_one(u32 x) { return __builtin_ffs(x) - 1; }
+inline int highest_one(u64 x) { return x ? 63 - __builtin_clzll(x) : -1; }
 inline u32 select_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
 
 inline u32 permute_bytes(u32 a, u32 b, u32 selector) {

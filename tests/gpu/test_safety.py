@@ -16,9 +16,9 @@ from edgespec.bundle.graph import Taps
 from edgespec.errors import BackendError
 from edgespec.sampling import GREEDY, Rule, Sampling
 from edgespec.selftest.random_model import ExpertShape
-from edgespec.selftest.random_program import RandomProgram
+from edgespec.selftest.random_program import RandomProgram, like_assistant
 from edgespec.tree import StateRows, Tree
-from tests.support import experts
+from tests.support import experts, hybrids
 from tests.support.graphs import (
     RandomModel,
     all_logits,
@@ -47,6 +47,16 @@ def test_random_bytes_as_a_step_stay_within_bounds(cuda, emulator, bits, tmp_pat
 @pytest.mark.parametrize("options", [{"window": 70}, {"window": 130, "bidirectional": True}])
 def test_so_they_do_for_a_draft_head(emulator, options, tmp_path):
     with draft_head(tmp_path, options) as program:
+        replay_random_steps(program, seed=0)
+
+
+def test_so_they_do_with_recurrent_states_and_shared_caches(emulator, tmp_path):
+    model = hybrids.attention(hybrids.delta_net(RandomModel(tmp_path, 8), (1, 1, 16, 16)), 1, 1)
+    model = hybrids.convolution(hybrids.shared_attention(model, 0, heads=1)).finish()
+    with contextlib.closing(model.open(CudaBuilder(1), 200)) as target:
+        replay_random_steps(target, seed=0)
+        builder = CudaBuilder(1).with_sharing(Sharing(target, ((target, 1),)))
+        program = like_assistant(tmp_path / "head", model, 2, window=70).open(builder, 200)
         replay_random_steps(program, seed=0)
 
 
@@ -108,6 +118,13 @@ def states(_, folder):
         yield program.logits(1)
 
 
+def recurrent(open_model, folder):
+    model = hybrids.delta_net(RandomModel(folder, 8), (1, 1, 16, 128))
+    backend = open_model(hybrids.per_layer_gate(hybrids.convolution(model)).finish())
+    backend.append([1, 2])
+    yield all_logits(backend, Tree([1, 2, 3, 4], [-1, 0, 0, 2]))
+
+
 def coarse_head(open_model, folder):
     model = RandomModel(folder, 8, hidden=256, vocab_size=2500)
     # Logits so close that each warp has to compute many tokens again.
@@ -134,6 +151,7 @@ SCENES = {
     products: ("activations", "common", "embed", "head", "linear", "prepare", "product"),
     attention: ("attention", "finish_attention", "write_kv"),
     states: ("states", "norm"),
+    recurrent: ("convolution", "delta_net", "gate"),
     coarse_head: ("predict",),
     sampling: ("sampler", "survey"),
     functools.partial(sparse, top_k=2): (
@@ -169,4 +187,4 @@ def test_removing_a_barrier_or_a_wait_is_noticed(cuda, emulator, file, line, tmp
 
 
 def test_the_search_finds_the_synchronisations():
-    assert len(SYNCHRONISATIONS) >= 52
+    assert len(SYNCHRONISATIONS) >= 65

@@ -21,7 +21,7 @@ from edgespec.backends.cuda.tuning import OPTIONAL_STEP_ROWS, STAGES, STEP_ROWS,
 from edgespec.bundle.ops import Input
 from edgespec.selftest.random_model import ExpertShape
 from edgespec.tree import Tree
-from tests.support import gpu
+from tests.support import gpu, hybrids
 from tests.support.graphs import FORMATS, RandomModel, all_logits, relative_error
 
 ORIN = Gpu("Orin", 87, 16, 16, 164 << 10, 4 << 20, integrated=True)
@@ -38,10 +38,11 @@ def _plans():
         with tempfile.TemporaryDirectory() as folder:
             model = RandomModel(Path(folder), bits, group_size).add_shared_direction()
             model.add_attention(2, 2, 256).add_attention(2, 2, 32)
-            for head_dim in (256, 32):
+            for head_dim in (512, 32):
                 model.add_linear(3 * head_dim, expands=True)
                 model.add_tree_attention(1, 1, head_dim, False, window=9)
             model.add_linear(model.hidden, expands=False).add_norm()
+            hybrids.per_layer_gate(hybrids.delta_net(model))
             model.operators.append(Input("state", model.hidden, 0, model.newest))
             model.add_experts(ExpertShape(3, 8, top_k=1)).add_experts(ExpertShape(512, 1))
             plans.append(plan_of(model.finish().graph))

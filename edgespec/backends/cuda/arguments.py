@@ -26,7 +26,8 @@ Rule = _structure(
 Step = _structure(
     "Step",
     (_INT, "past rows is_chain first_logit_row is_coarse kept_past kept_count"),
-    (c_uint8 * MAX_TREE_ROWS, "kept"),
+    (_INT, "kept_side replayed_count"),
+    (c_uint8 * MAX_TREE_ROWS, "kept replayed"),
     (Rule, "rule"),
     (c_uint64 * MAX_TREE_ROWS, "ancestors"),
     (_INT * MAX_CHUNK_ROWS, "tokens"),
@@ -76,8 +77,15 @@ NormArguments = _structure(
     (StepView, "step"),
     (_ADDRESS, "input gain residual output"),
     (Consumer, "consumer"),
-    (_INT, "width"),
-    (c_float, "epsilon scale"),
+    (_INT, "width groups"),
+    (c_float, "epsilon scale residual_scale"),
+)
+GateArguments = _structure(
+    "GateArguments",
+    (StepView, "step"),
+    (_ADDRESS, "input gate residual output"),
+    (Consumer, "consumer"),
+    (_INT, "width input_width gate_width is_gelu"),
 )
 ProductArguments = _structure(
     "ProductArguments",
@@ -95,7 +103,7 @@ LinearArguments = _structure(
     (_ADDRESS, "bias residual output"),
     (Consumer, "consumer"),
     (_ADDRESS, "span_counters"),
-    (_INT, "swiglu"),
+    (_INT, "swiglu is_gelu"),
 )
 
 HeadArguments = _structure(
@@ -104,6 +112,7 @@ HeadArguments = _structure(
     (ProductArguments, "product"),
     (_ADDRESS, "logits peaks shortlists"),
     (_INT, "first_row"),
+    (c_float, "soft_cap"),
 )
 CoarseVariances = _structure("CoarseVariances", (_ADDRESS, "of_groups of_tokens of_spans"))
 PredictArguments = _structure(
@@ -150,7 +159,7 @@ ActivateArguments = _structure(
     (_ADDRESS, "projected means gates norm factors"),
     (c_int64, "stride"),
     (Records, "records"),
-    (_INT, "width logit_width is_gated"),
+    (_INT, "width logit_width is_gated is_gelu"),
     (c_float, "epsilon"),
 )
 CombineArguments = _structure(
@@ -176,14 +185,14 @@ AccumulateArguments = _structure(
 KvCache = _structure("KvCache", (_ADDRESS, "data"), (_INT, "kv_heads capacity dims element_bytes"))
 Queries = _structure("Queries", (_ADDRESS, "data factors"), (_INT, "group tiles slices"))
 Partials = _structure("Partials", (_ADDRESS, "data"), (_INT, "blocks heads passes pass_dims"))
-Sight = _structure("Sight", (_INT, "window is_bidirectional"))
+Sight = _structure("Sight", (_INT, "window is_bidirectional is_past_only"))
 WriteKvArguments = _structure(
     "WriteKvArguments",
     (StepView, "step"),
     (KvCache, "cache"),
     (Queries, "queries"),
     (_ADDRESS, "input frequencies query_norm key_norm"),
-    (_INT, "head_dim"),
+    (_INT, "head_dim input_width vectors has_value_norm is_past_only"),
     (c_float, "epsilon scale"),
 )
 AttentionArguments = _structure(
@@ -199,16 +208,35 @@ FinishArguments = _structure(
     "FinishArguments",
     (StepView, "step"),
     (Partials, "partials"),
-    (_ADDRESS, "output"),
+    (_ADDRESS, "gates output"),
     (Consumer, "consumer"),
-    (_INT, "capacity head_dim"),
+    (_INT, "capacity head_dim input_width"),
     (Sight, "sight"),
 )
 KeepArguments = _structure("KeepArguments", (_ADDRESS, "step caches"))
 CopySlotsArguments = _structure(
     "CopySlotsArguments",
     (_ADDRESS, "caches packed"),
-    (_INT, "head_bytes first_slot slots restores"),
+    (_INT, "first_slot slots restores"),
+)
+
+Sides = _structure("Sides", (_ADDRESS, "data"), (_INT, "side_floats"))
+ConvolutionArguments = _structure(
+    "ConvolutionArguments",
+    (StepView, "step"),
+    (Sides, "sides"),
+    (_ADDRESS, "input weight bias output"),
+    (Consumer, "consumer"),
+    (_INT, "width input_width taps is_gated"),
+)
+DeltaNetArguments = _structure(
+    "DeltaNetArguments",
+    (StepView, "step"),
+    (Sides, "sides"),
+    (_ADDRESS, "input gate rates decay rate_bias norm output"),
+    (Consumer, "consumer"),
+    (_INT, "key_heads value_heads key_dim value_dim gate_width"),
+    (c_float, "epsilon"),
 )
 
 ReadArguments = _structure(

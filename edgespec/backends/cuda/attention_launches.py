@@ -1,4 +1,4 @@
-"""The launches of TreeAttention. kernels/cuda/attention.cuh and softmax.cuh explain them."""
+"""The launches of TreeAttention and SharedAttention. kernels/cuda/attention.cuh explains them."""
 
 from collections.abc import Iterator
 
@@ -8,15 +8,21 @@ from edgespec.backends.cuda.device import Launch
 from edgespec.backends.cuda.kv_cache import kv_cache
 from edgespec.backends.cuda.launcher import Launcher
 from edgespec.backends.cuda.layout import FLOAT_BYTES, divide_up
+from edgespec.bundle.ops import SharedAttention
 from edgespec.tree import MAX_TREE_ROWS
 
 _SLICE_BYTES = 128
 _TILE_QUERIES, _WARPS = 16, 4
 _SEGMENT_KV_BLOCKS = 4
+_USUAL_MOST_DIMS = 256
 
 
 def attention_launches(here: Launcher) -> Iterator[Launch]:
     op, at, shape, scratch = here.op, here.at, here.shape, here.scratch
+    is_shared = op.kind is SharedAttention
+    sight = arguments.Sight(
+        op.window, not is_shared and op.bidirectional, is_shared and op.past_only
+    )
     cache = kv_cache(op, at.cache, shape.capacity, shape.cache_bits)
     group, slices = (
         op.heads // op.kv_heads,
@@ -36,18 +42,22 @@ def attention_launches(here: Launcher) -> Iterator[Launch]:
         input=at.input,
         frequencies=at.frequencies,
         query_norm=at.query_norm,
-        key_norm=at.key_norm,
+        key_norm=0 if is_shared else at.key_norm,
         head_dim=op.head_dim,
+        input_width=op.input.width,
+        vectors=op.heads if is_shared else op.heads + 2 * op.kv_heads,
+        has_value_norm=not is_shared and op.value_norm,
+        is_past_only=sight.is_past_only,
         epsilon=op.epsilon,
         scale=op.scale,
     )
-    grid = (divide_up(op.heads + 2 * op.kv_heads, 4), shape.rows, 1)
-    yield here.launch(f"write_kv<{shape.cache_bits}>", grid, 128, 0, write)
+    grid = (divide_up(write.vectors, 4), shape.rows, 1)
+    most_dims = op.head_dim + -op.head_dim % _USUAL_MOST_DIMS
+    yield here.launch(f"write_kv<{shape.cache_bits}, {most_dims}>", grid, 128, 0, write)
     if not here.link.is_read:
         return
 
-    sight = arguments.Sight(op.window, op.bidirectional)
-    variant = "_with_options" if op.window or op.bidirectional else ""
+    variant = "_with_options" if any(bytes(sight)) else ""
     pass_slices = 2 - slices % 2
     passes, pass_dims = slices // pass_slices, pass_slices * _SLICE_BYTES // cache.element_bytes
     runs, kv_blocks = divide_up(tiles, _WARPS), shape.capacity // KV_BLOCK_TOKENS
@@ -76,7 +86,16 @@ def attention_launches(here: Launcher) -> Iterator[Launch]:
     )
 
     finish = arguments.FinishArguments(
-        here.step, partials, at.output, here.consumer(), shape.capacity, op.head_dim, sight
+        step=here.step,
+        partials=partials,
+        output=at.output,
+        consumer=here.consumer(),
+        capacity=shape.capacity,
+        head_dim=op.head_dim,
+        input_width=op.input.width,
+        sight=sight,
     )
+    if not is_shared and op.output_gate:
+        finish.gates = at.input + FLOAT_BYTES * (op.input.width - op.output.width)
     grid = (divide_up(op.heads * op.head_dim, 256), shape.rows, 1)
     yield here.launch(f"finish_attention{variant}", grid, 128, 0, finish)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -15,12 +16,14 @@ from edgespec.backends.cuda.executor import Executor
 from edgespec.backends.cuda.layout import FLOAT_BYTES, Layout
 from edgespec.backends.cuda.memory import PREDICTIONS_AT, ModelMemory
 from edgespec.backends.cuda.operands import EXPERTS_READ_AT, StepShape
+from edgespec.backends.cuda.snapshots import Snapshots
 from edgespec.backends.cuda.transfers import PATH_RESULT_BYTES, PATH_STEP_BYTES, Transfers
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.cursor import Cursor, check_new_states, check_state_rows
 from edgespec.backends.plan import Plan
+from edgespec.bundle.ops import SharedAttention, TreeAttention
 from edgespec.sampling import Rule
-from edgespec.tree import MAX_TREE_ROWS, TOP_K, Predictions, StateRows, Tree
+from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS, TOP_K, Predictions, StateRows, Tree
 
 
 class GpuBackend(Backend):
@@ -56,6 +59,12 @@ class GpuBackend(Backend):
             has_head=bool(self.vocab_size),
             is_bidirectional=plan.is_bidirectional,
             lenders=[lender._cursor for lender in lenders],
+            is_recurrent=plan.is_recurrent,
+        )
+        self._snapshots = Snapshots(device, plan, memory)
+        # Whole layers then follow the last cache, which a prompt needs only for its logits.
+        self._shares_caches = any(
+            op.kind is SharedAttention and not op.past_only for op in plan.operators
         )
         self._chosen: dict[int, int] = {}
 
@@ -80,6 +89,8 @@ class GpuBackend(Backend):
         self.retune(tuning)
         for rows in tuning.steps:
             self._graph(self.shape(tuning, rows))
+        if self._shares_caches and MAX_CHUNK_ROWS in tuning.steps:
+            self._graph(replace(self.shape(tuning, MAX_CHUNK_ROWS), only_fills_caches=True))
 
     def retune(self, tuning: Tuning) -> None:
         """To one that it was opened for. A graph is captured at its first use, and then kept."""
@@ -107,9 +118,34 @@ class GpuBackend(Backend):
             self._cursor.keep(path)
             if len(path) and path[-1] != len(path) - 1:
                 self._own.defer_keep(past, path)
+            if len(path) and self._snapshots.nbytes:
+                self._own.defer_replay(path)
 
     def rewind(self, length: int) -> int:
         return self._cursor.rewind(length)
+
+    def snapshot_bytes(self) -> int:
+        return self._snapshots.nbytes
+
+    def save_snapshot(self, to: NDArray[np.uint8]) -> None:
+        with self.device.current():
+            self._snapshots.check(to)
+            self._cursor.save_snapshot()
+            self._finish_interrupted_step()
+            self._own.step.past = self._cursor.length
+            self._start_step()
+            self._own.upload_step(PATH_STEP_BYTES)
+            self._snapshots.save(self._own.step.kept_side, to)
+            self._finish_step()
+
+    def restore_snapshot(self, length: int, saved: NDArray[np.uint8]) -> None:
+        with self.device.current():
+            self._snapshots.check(saved)
+            self._cursor.restore_snapshot(length)
+            self._finish_interrupted_step()
+            self._own.step.replayed_count = 0
+            self._snapshots.restore(self._own.step.kept_side, saved)
+            self.device.wait()
 
     def kv_block_bytes(self) -> int:
         return kv_cache.packed_kv_block_bytes(self.plan)
@@ -136,13 +172,14 @@ class GpuBackend(Backend):
         with self.device.current():
             check_new_states(start, rows, self.memory.state_width)
             if rows.size:
-                self.device.upload(self._state_row(start), rows)
-                self.device.wait()
+                self._own.upload_states(self._state_row(start), rows)
 
-    def caches_to_lend(self) -> list[tuple[object, int]]:
-        """The form and the address of each."""
+    def caches_to_lend(self) -> list[tuple[kv_cache.Form, int]]:
+        """The form and the address of each KV cache."""
         self._cursor.check_owns_cache()
-        return list(zip(kv_cache.cache_forms(self.plan), self.memory.caches, strict=True))
+        pairs = zip(self.plan.operators, self.memory.cache_addresses, strict=True)
+        bits = self.plan.cache_bits
+        return [(kv_cache.cache_form(op, bits), at) for op, at in pairs if op.kind is TreeAttention]
 
     def close(self) -> None:
         self.device.close()
@@ -218,6 +255,8 @@ class GpuBackend(Backend):
                 step.rule = chooser.describe(rule, root=0 if parents else rows - 1)
             self._experts_before = int(self._experts_total[0])
             shape = self.shape(self.tuning, self.tuning.graph_for(rows))
+            if self._shares_caches and MAX_TREE_ROWS < rows == first_logit_row:
+                shape = replace(shape, only_fills_caches=states.destination is None)
             graph = self._graph(shape)
             self._start_step()
             device.replay(graph)

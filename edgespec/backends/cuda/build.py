@@ -20,7 +20,7 @@ from edgespec.backends.cuda.operators import GPU_OPERATORS
 from edgespec.backends.cuda.packing import GpuPacker, plan_of
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.cuda.tuning_file import Tuned
-from edgespec.backends.cursor import check_state_columns, lent_caches
+from edgespec.backends.cursor import check_state_columns
 from edgespec.backends.plan import PACKED_FILE, Plan, make_plan
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.ops import Operator
@@ -42,7 +42,12 @@ _PROGRAM_WORKING_BYTES = 32 << 20
 class CudaBuilder(Builder):
     name = "cuda"
     weights_target = "weights-gpu"
-    options = ("TreeAttention.window", "TreeAttention.bidirectional")
+    options = (
+        *("TreeAttention.window", "TreeAttention.bidirectional"),
+        *("TreeAttention.value_norm", "TreeAttention.output_gate"),
+        *("Linear.gelu", "SparseExperts.gelu", "Head.soft_cap"),
+        *("Norm.groups", "Norm.residual_scale"),
+    )
     tuned: Tuned | None = None
 
     def __init__(self, threads: int) -> None:
@@ -126,12 +131,11 @@ class CudaBuilder(Builder):
         cubins = compiler.cubins_from_json(files.read(_KERNELS_FILE))
         cubins |= self.tuned.cubins if self.tuned else {}
         target = as_gpu(self.sharing.target) if self.sharing else None
-        check_state_columns(
-            plan.state_width, target.memory.state_width if target else self.taps.width
-        )
+        if target:
+            check_state_columns(plan.state_width, target.memory.state_width)
         loans = [(as_gpu(each), n) for each, n in self.sharing.caches] if self.sharing else []
         offers = [(lender.caches_to_lend(), count) for lender, count in loans]
-        lent = lent_caches(offers, kv_cache.cache_forms(plan)) if offers else []
+        lent = kv_cache.borrowed_caches(plan, offers)
         sizes, device = (
             self._sizes(plan, context),
             target.device.beside() if target else self._device(),
@@ -171,7 +175,7 @@ class CudaBuilder(Builder):
         return plan if self.sharing else plan.with_taps(self.taps)
 
     def _sizes(self, plan: Plan, context: int) -> MemoryPlan:
-        duties = Duties(state_width=self.taps.width)
+        duties = Duties(state_width=max(self.taps.width, plan.state_width))
         if self.sharing:
             duties = Duties(0, not self.sharing.caches, chooses_tokens=plan.is_ordinary_model)
         tunings = self.tunings_for(plan)
@@ -191,8 +195,10 @@ class CudaBuilder(Builder):
 
 def gpu_footprint(plan: Plan, packed_bytes: int, gpu: driver.Gpu, context: int) -> Footprint:
     """What `open` asks for, without tuning. It needs no driver."""
-    sizes = MemoryPlan.of(plan, gpu, context, [Tuning.default(gpu, bool(plan.experts))])
-    kv_cache = sum(sizes.cache_bytes)
+    tunings = [Tuning.default(gpu, bool(plan.experts))]
+    sizes = MemoryPlan.of(plan, gpu, context, tunings, duties=Duties(plan.state_width))
+    pairs = zip(plan.with_caches, sizes.cache_bytes, strict=True)
+    kv_cache = sum(size for op, size in pairs if not op.kind.is_recurrent)
     return Footprint(packed_bytes, kv_cache, sizes.total_bytes - kv_cache + _WORKING_BYTES)
 
 

@@ -26,19 +26,17 @@ class PlanExecutor(Executor):
     def __init__(self, device: Device, plan: Plan, sizes: MemoryPlan, memory: ModelMemory) -> None:
         self._device = device
         buffers = {number: device.allocate(size) for number, size in sizes.buffer_bytes.items()}
-        caches = iter(memory.caches)
         names = "step", "scratch", "predictions", "states"
         shared = {name: getattr(memory, name) for name in names}
 
-        def addresses(op: Record) -> dict[str, int]:
+        def addresses(op: Record, cache: int) -> dict[str, int]:
             values = {name: buffers[value.buffer] for name, value in op.given(Role.VALUE).items()}
             weights = {name: memory.address_of(each.offset) for name, each in op.weights.items()}
             output = buffers[op.output.buffer] if has_output(op.kind) else memory.logits
-            cache = next(caches) if op.kind.cache_name else 0
             return shared | values | weights | {"output": output, "cache": cache}
 
-        pairs = zip(plan.operators, memory.links, strict=True)
-        self._operators = [(op, addresses(op), link) for op, link in pairs]
+        parts = zip(plan.operators, memory.cache_addresses, memory.links, strict=True)
+        self._operators = [(op, addresses(op, cache), link) for op, cache, link in parts]
 
     def launches(self, shape: StepShape) -> list[list[Launch]]:
         """By operator."""

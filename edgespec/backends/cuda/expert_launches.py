@@ -113,6 +113,7 @@ class _Experts:
             width=down.inputs,
             logit_width=op.router.outputs,
             is_gated=self._up.outputs > down.inputs,
+            is_gelu=op.gelu,
             epsilon=op.epsilon,
         )
         warps = self._pairs * divide_up(down.inputs, 256)

@@ -43,6 +43,8 @@ class Link:
     next_intake: Intake | None
     #: Whether any operator reads its output.
     is_read: bool
+    #: Whether it comes after the last operator that writes a cache.
+    is_late: bool
 
 
 def buffer_bytes(links: list[Link], turn: int) -> int:

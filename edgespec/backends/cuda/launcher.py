@@ -40,13 +40,15 @@ class Launcher:
 
     def prepare_rows(self) -> Iterator[Launch]:
         """Unless the previous operator has done so."""
-        intake, rows = self.link.intake, self.shape.rows
+        intake = self.link.intake
         if intake and not (self.link.follows and self.shape.tuning.hands_over):
-            width = intake.layout.inputs
-            record = arguments.PrepareArguments(
-                self.step, intake.consumer(rows), self.at.input, width
-            )
-            yield self.launch("prepare_rows", (divide_up(width, 8 * SPAN), rows, 1), 128, 0, record)
+            consumer = intake.consumer(self.shape.rows)
+            yield self.convert(self.at.input, intake.layout.inputs, consumer)
+
+    def convert(self, values: int, width: int, consumer: Any) -> Launch:
+        record = arguments.PrepareArguments(self.step, consumer, values, width)
+        grid = (divide_up(width, 8 * SPAN), self.shape.rows, 1)
+        return self.launch("prepare_rows", grid, 128, 0, record)
 
     def product(
         self, matrix: int, layout: Layout, source: Any, grid: Grid, block_rows: int, has_norm: bool

@@ -27,7 +27,9 @@ def linear_launches(here: Launcher) -> Iterator[Launch]:
     at = here.at
     yield from here.prepare_rows()
     results = {"residual": at.residual, "output": at.output, "consumer": here.consumer()}
-    yield linear_launch(here, "weight", here.records(), bias=at.bias, **results)
+    yield linear_launch(
+        here, "weight", here.records(), bias=at.bias, is_gelu=here.op.gelu, **results
+    )
 
 
 def linear_launch(here: Launcher, field: str, source: Any, **epilogue: Any) -> Launch:
@@ -60,7 +62,9 @@ def head_launches(here: Launcher) -> Iterator[Launch]:
     vectors = layout.vector_addresses(at.weight)
     variances = arguments.CoarseVariances(**{k: v for k, v in vectors.items() if k != "factors"})
     for first_row in range(0, shape.rows, rows):
-        head = arguments.HeadArguments(here.step, product, at.output, peaks, shortlists, first_row)
+        head = arguments.HeadArguments(
+            here.step, product, at.output, peaks, shortlists, first_row, here.op.soft_cap
+        )
         yield here.launch_product(variant, grid, head)
         predict = arguments.PredictArguments(head, variances, at.predictions)
         threads = 32 * _PREDICT_WARPS

@@ -15,6 +15,7 @@ from edgespec.backends.cuda.driver import Gpu
 from edgespec.backends.cuda.layout import FLOAT_BYTES
 from edgespec.backends.cuda.operands import StepShape
 from edgespec.backends.cuda.operators import GPU_OPERATORS, OperatorLaunches, links_of
+from edgespec.backends.cuda.recurrent_launches import replay_launch
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.plan import PACKED_FILE, Plan
 from edgespec.bundle.ops.fields import has_output
@@ -81,6 +82,7 @@ class MemoryPlan:
         shapes = {shape(tuning, rows) for tuning in tunings for rows in tuning.steps}
         every = [OperatorLaunches(op, {}, link, s) for op, link in alike.values() for s in shapes]
         launches = [launch for some in every for launch in some.launches]
+        launches += [replay_launch(op, 0, 0) for op, _ in alike.values() if op.kind.is_recurrent]
         buffers: dict[int, int] = {}
         most_rows = max(each.rows for each in shapes)
         for value in (op.output for op in operators if has_output(op.kind)):
@@ -138,6 +140,7 @@ class ModelMemory:
         self.weight_bytes, self.capacity = files.size(PACKED_FILE), sizes.capacity
         self.weights: int = _upload_weights(device, files)
         self._borrowed_weights = target.weights if target else 0
+        self.owns_states = target is None
         self.states: int = target.states if target else allocate(sizes.state_bytes)
         self.state_width: int = target.state_width if target else sizes.duties.state_width
         self.step = device.allocate(ctypes.sizeof(arguments.Step))
@@ -149,7 +152,13 @@ class ModelMemory:
         even, odd = map(device.allocate, sizes.record_bytes)
         self.links = links_of(plan, self.address_of, (even, odd))
         self.caches = [*lent_caches, *map(device.allocate, sizes.cache_bytes)]
-        table = np.frombuffer(kv_cache.cache_table(plan, self.caches, sizes.capacity), np.uint8)
+        #: By operator. 0 for one that uses none.
+        self.cache_addresses = [
+            0 if n is None else self.caches[n] for n in kv_cache.cache_numbers(plan)
+        ]
+        table = np.frombuffer(
+            kv_cache.cache_table(plan, self.cache_addresses, sizes.capacity), np.uint8
+        )
         self.cache_table = device.allocate(table.size)
         device.upload(self.cache_table, table)
         device.wait()

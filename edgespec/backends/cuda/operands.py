@@ -38,6 +38,8 @@ class StepShape:
     dense_experts: bool
     #: Of the buffer of hidden states.
     state_width: int
+    #: Whether the step ends with the last operator that writes a cache.
+    only_fills_caches: bool = False
 
     @staticmethod
     def of(

@@ -13,19 +13,33 @@ from edgespec.backends.cuda.launcher import Launcher
 from edgespec.backends.cuda.layout import Layout
 from edgespec.backends.cuda.linear_launches import embed_launches, head_launches, linear_launches
 from edgespec.backends.cuda.operands import Operands, StepShape
-from edgespec.backends.cuda.state_launches import input_launches, norm_launches, tap_launches
+from edgespec.backends.cuda.recurrent_launches import (
+    convolution_launches,
+    delta_net_launches,
+    recurrent_bytes,
+)
+from edgespec.backends.cuda.state_launches import (
+    gate_launches,
+    input_launches,
+    norm_launches,
+    tap_launches,
+)
 from edgespec.backends.plan import Plan
 from edgespec.backends.record import Record
 from edgespec.bundle.ops import (
     Embed,
+    Gate,
     Head,
     Input,
     Linear,
     Norm,
     Operator,
+    SharedAttention,
     SparseExperts,
     Tap,
     TreeAttention,
+    TreeConvolution,
+    TreeDeltaNet,
 )
 from edgespec.bundle.ops.fields import Role
 from edgespec.bundle.tensors import Matrix
@@ -65,9 +79,13 @@ GPU_OPERATORS: dict[type[Operator], GpuOperator] = {
     Embed: GpuOperator(embed_launches, _table_layout),
     Input: GpuOperator(input_launches, uses_states=True),
     Norm: GpuOperator(norm_launches),
+    Gate: GpuOperator(gate_launches),
     Tap: GpuOperator(tap_launches, uses_states=True),
     Linear: GpuOperator(linear_launches, _linear_layout, ("weight",)),
     TreeAttention: GpuOperator(attention_launches, cache_bytes=kv_cache_bytes),
+    SharedAttention: GpuOperator(attention_launches),
+    TreeConvolution: GpuOperator(convolution_launches, cache_bytes=recurrent_bytes),
+    TreeDeltaNet: GpuOperator(delta_net_launches, cache_bytes=recurrent_bytes),
     SparseExperts: GpuOperator(expert_launches, _expert_layout, ("up", "router")),
     Head: GpuOperator(head_launches, _table_layout, ("weight",)),
 }
@@ -80,7 +98,8 @@ class OperatorLaunches:
         self, op: Record, addresses: Mapping[str, int], link: Link, shape: StepShape
     ) -> None:
         here = Launcher(op, Operands(op, addresses), link, shape)
-        self.launches = list(GPU_OPERATORS[op.kind].launches(here))
+        is_skipped = link.is_late and shape.only_fills_caches
+        self.launches = [] if is_skipped else list(GPU_OPERATORS[op.kind].launches(here))
         self.scratch_bytes = here.scratch.used_bytes
 
 
@@ -96,9 +115,12 @@ def links_of(
     ]
     handed = [intake if does else None for intake, does in zip(intakes, follows, strict=True)]
     neighbours = zip(intakes, follows, [*handed[1:], None], strict=True)
+    last_cache = max((at for at, op in enumerate(plan.operators) if op.kind.cache_name), default=-1)
     return [
-        Link(None, False, None, False) if op.kind is Tap else Link(*next(neighbours), is_read)
-        for op, is_read in zip(plan.operators, _are_read(plan), strict=True)
+        Link(
+            *((None, False, None) if op.kind is Tap else next(neighbours)), is_read, at > last_cache
+        )
+        for at, (op, is_read) in enumerate(zip(plan.operators, _are_read(plan), strict=True))
     ]
 
 

@@ -1,4 +1,4 @@
-"""The launches of Input, Tap and Norm."""
+"""The launches of Input, Tap, Norm and Gate."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +7,7 @@ from edgespec.backends.cuda import arguments
 from edgespec.backends.cuda.device import Launch
 from edgespec.backends.cuda.launcher import Launcher
 from edgespec.backends.cuda.layout import FLOAT_BYTES, divide_up
+from edgespec.bundle.ops import Activation
 
 _THREADS = 256
 
@@ -37,11 +38,31 @@ def norm_launches(here: Launcher) -> Iterator[Launch]:
         output=at.output,
         consumer=here.consumer(),
         width=op.width,
+        groups=op.groups,
         epsilon=op.epsilon,
         scale=op.scale,
+        residual_scale=op.residual_scale,
     )
     shared_bytes = FLOAT_BYTES * _THREADS // 32
     yield here.launch("norm_rows", (here.shape.rows, 1, 1), _THREADS, shared_bytes, record)
+
+
+def gate_launches(here: Launcher) -> Iterator[Launch]:
+    op, at = here.op, here.at
+    record = arguments.GateArguments(
+        step=here.step,
+        input=at.input + FLOAT_BYTES * op.column,
+        gate=at.gate,
+        residual=at.residual,
+        output=at.output,
+        consumer=here.consumer(),
+        width=op.width,
+        input_width=op.input.width,
+        gate_width=op.gate.width,
+        is_gelu=op.activation == Activation.GELU,
+    )
+    grid = (divide_up(op.width, _THREADS), here.shape.rows, 1)
+    yield here.launch("gate", grid, _THREADS, 0, record)
 
 
 def _columns(here: Launcher, width: int) -> Any:

@@ -1,11 +1,11 @@
 """The bundle's graph as TensorRT gets it: the same nodes, with packed weights as inputs."""
 
-import itertools
 from typing import Any
 
 import onnx
 from onnx import TensorProto, helper
 
+from edgespec.backends.cuda.kv_cache import cache_numbers
 from edgespec.backends.plan import Plan
 from edgespec.backends.tensorrt import tensors
 from edgespec.backends.tensorrt.tensors import NAMESPACE, Slot
@@ -18,13 +18,12 @@ def engine_graph(plan: Plan) -> onnx.ModelProto:
     graph, declared = onnx.GraphProto(name="engine"), set()
     # A buffer holds many values in turn, and ONNX gives each its own name.
     held: dict[int, str] = {}
-    layers = itertools.count()
-    for index, op in enumerate(plan.operators):
+    for index, (op, cache) in enumerate(zip(plan.operators, cache_numbers(plan), strict=True)):
         names = {name: name for name in (tensors.ROWS, "step", "scratch", "states")}
         names |= {name: held[value.buffer] for name, value in op.given(Role.VALUE).items()}
         names |= {name: tensors.weight_name(each.offset) for name, each in op.weights.items()}
-        if op.kind.cache_name:
-            names["cache"] = tensors.cache_name(next(layers))
+        if cache is not None:
+            names["cache"] = tensors.cache_name(cache)
         after_width = 0
         if index and (previous := f"value_{index - 1}") not in names.values():
             names["after"], after_width = previous, tensors.output_width(plan.operators[index - 1])

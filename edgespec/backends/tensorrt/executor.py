@@ -4,6 +4,7 @@ from typing import Any
 
 from edgespec.backends.cuda.device import Device
 from edgespec.backends.cuda.executor import Executor
+from edgespec.backends.cuda.kv_cache import cache_numbers
 from edgespec.backends.cuda.layout import FLOAT_BYTES
 from edgespec.backends.cuda.memory import ModelMemory
 from edgespec.backends.cuda.operands import StepShape
@@ -40,13 +41,20 @@ class EngineExecutor(Executor):
         size = max(objects[1].device_memory_size_v2, 1)
         self._activations = device.allocate(size), size
 
-        self._caches = {tensors.cache_name(layer): at for layer, at in enumerate(memory.caches)}
+        users = {
+            n: op
+            for op, n in zip(plan.operators, cache_numbers(plan), strict=True)
+            if n is not None
+        }
+        self._kv_caches = [
+            tensors.cache_name(n) for n, op in users.items() if not op.kind.is_recurrent
+        ]
         offsets = {each.offset for op in plan.operators for each in op.weights.values()}
         self._addresses = {
             tensors.ROWS: memory.step,
             "step": memory.step,
             "scratch": memory.scratch,
-            **self._caches,
+            **{tensors.cache_name(n): memory.caches[n] for n in users},
             **{tensors.weight_name(offset): memory.address_of(offset) for offset in offsets},
         }
         if plan.state_width:
@@ -72,7 +80,7 @@ class EngineExecutor(Executor):
         objects.append(objects[1].create_execution_context(strategy))
         _require(objects[-1] is not None, "create a context")
         for name, length in (
-            {tensors.ROWS: rows} | dict.fromkeys(self._caches, self._capacity)
+            {tensors.ROWS: rows} | dict.fromkeys(self._kv_caches, self._capacity)
         ).items():
             _require(objects[-1].set_input_shape(name, (length,)), f"give {name} {length} entries")
         for name, address in self._addresses.items():

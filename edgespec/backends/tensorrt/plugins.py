@@ -139,7 +139,8 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
             return
         try:
             lengths = {
-                name: desc.dims[0] for name, desc in zip(self._inputs, input_descs, strict=True)
+                slot.shape[0]: desc.dims[0]
+                for slot, desc in zip(self._inputs.values(), input_descs, strict=True)
             }
             names = [*self._inputs, *self._outputs]
             addresses = dict(zip(names, [*inputs, *outputs], strict=True))
@@ -151,7 +152,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.I
                         "and report a bug."
                     )
             shape, (expected, link) = execution.shape, execution.operators[execution.enqueued]
-            sizes = input_descs[0].dims[0], lengths.get("cache", shape.capacity)
+            sizes = input_descs[0].dims[0], lengths.get(tensors.CAPACITY, shape.capacity)
             if bytes(expected) != bytes(self._op) or sizes != (shape.rows, shape.capacity):
                 raise BackendError(
                     f"TensorRT ran {self.plugin_name} out of turn, or with another shape; "

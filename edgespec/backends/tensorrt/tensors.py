@@ -1,7 +1,7 @@
 """The tensors of each plugin. The engine's graph, the plugins and the bindings all follow this.
 
 An engine holds no weights: each matrix and vector is an input, at its place in the one packed
-allocation. The KV cache and the scratch memory are inputs too, and plugins write them in place.
+allocation. Caches, recurrent states and scratch memory are inputs too, written in place.
 Their shapes name only their first words, so that the builder allocates nothing of their size, and
 one engine serves every context. TensorRT does not promise to pass an input without copying it, so
 each plugin checks that it got our own addresses.
@@ -20,7 +20,7 @@ from edgespec.backends.cuda import arguments
 from edgespec.backends.cuda.operands import COUNTER_BYTES
 from edgespec.backends.cuda.operators import GPU_OPERATORS
 from edgespec.backends.record import Record
-from edgespec.bundle.ops import Head
+from edgespec.bundle.ops import Head, SharedAttention
 from edgespec.bundle.ops.fields import Role, has_output
 from edgespec.native.binding import OperatorRecord
 from edgespec.tree import MAX_TREE_ROWS, STATE_ROWS, TOP_K
@@ -65,7 +65,9 @@ def input_slots(op: Record, after_width: int) -> dict[str, Slot]:
     if not slots:
         # Only its length is used. The tokens are in the step.
         slots[ROWS] = Slot((ROWS,))
-    if op.kind.cache_name:
+    if op.kind.is_recurrent:
+        slots["cache"] = Slot((MAX_TREE_ROWS,))
+    elif op.kind.cache_name or op.kind is SharedAttention:
         slots["cache"] = Slot((CAPACITY,))
     slots["step"] = Slot((ctypes.sizeof(arguments.Step) // 4,))
     slots["scratch"] = Slot((COUNTER_BYTES // 4,))
@@ -96,5 +98,5 @@ def weight_name(offset: int) -> str:
     return f"weights_at_{offset}"
 
 
-def cache_name(layer: int) -> str:
-    return f"cache_{layer}"
+def cache_name(number: int) -> str:
+    return f"cache_{number}"
