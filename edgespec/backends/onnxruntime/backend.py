@@ -7,13 +7,20 @@ from numpy.typing import NDArray
 from edgespec.backends.base import Backend, cache_slots
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.builder import Sharing
-from edgespec.backends.cursor import Cursor, check_new_states, check_state_columns, check_state_rows
+from edgespec.backends.cursor import (
+    Cursor,
+    LoanError,
+    check_new_states,
+    check_state_columns,
+    check_state_rows,
+)
 from edgespec.backends.onnxruntime.description import Description
 from edgespec.backends.onnxruntime.layout import PASS_ROWS
 from edgespec.backends.onnxruntime.provider import Provider
 from edgespec.backends.onnxruntime.sessions import Sessions
 from edgespec.bundle.graph import Taps
 from edgespec.bundle.ops.forward import Ancestry
+from edgespec.bundle.ops.tree_convolution import MAX_TAPS
 from edgespec.errors import BackendError
 from edgespec.sampling import Rule
 from edgespec.tree import MAX_TREE_ROWS, STATE_ROWS, Predictions, StateRows, Tree
@@ -40,11 +47,13 @@ class OnnxRuntimeBackend(Backend):
     ) -> None:
         """With `sharing`, the `taps` are the target's."""
         loans = [(_as_own(each), count) for each, count in sharing.caches] if sharing else []
+        if loans and description.is_recurrent:
+            raise LoanError("a recurrent state cannot be lent")
         self._ports = description.ports if sharing else description.ports.with_taps(taps)
         self._states: NDArray[np.float32] = (
             _as_own(sharing.target)._states
             if sharing
-            else np.zeros((STATE_ROWS, taps.width), np.float32)
+            else np.zeros((STATE_ROWS, max(taps.width, description.ports.state_width)), np.float32)
         )
         check_state_columns(self._ports.state_width, self._states.shape[1])
         self._cursor: Cursor = Cursor(
@@ -53,6 +62,7 @@ class OnnxRuntimeBackend(Backend):
             has_head=description.has_head,
             is_bidirectional=description.is_bidirectional,
             lenders=[lender._cursor for lender, _ in loans],
+            is_recurrent=description.is_recurrent,
         )
         self._sessions: Sessions | None = Sessions(
             provider,
@@ -66,7 +76,7 @@ class OnnxRuntimeBackend(Backend):
         self.vocab_size = self._sessions.vocab_size
         self.on_gpu = provider.device == "cuda"
         self.prefill_rows = MAX_TREE_ROWS if description.is_bidirectional else PASS_ROWS
-        self._rows = 0
+        self._rows, self._is_recurrent = 0, description.is_recurrent
         self.experts = description.experts
         self._dense_experts = np.array([dense_experts], np.float32)
 
@@ -85,13 +95,27 @@ class OnnxRuntimeBackend(Backend):
     def keep(self, path: Sequence[int]) -> None:
         sessions, past = self._open_sessions(), self._cursor.length
         self._cursor.keep(path)
+        sessions.advance(path)
         if len(path) and path[-1] != len(path) - 1:
             slots = past + np.arange(len(path), dtype=np.int64)
             sessions.move(past + np.array(path, np.int64), slots)
 
     def rewind(self, length: int) -> int:
-        self._open_sessions()
-        return self._cursor.rewind(length)
+        sessions, reached = self._open_sessions(), self._cursor.rewind(length)
+        if not reached:
+            sessions.clear_recurrent_states()
+        return reached
+
+    def snapshot_bytes(self) -> int:
+        return self._open_sessions().snapshot_bytes
+
+    def save_snapshot(self, to: NDArray[np.uint8]) -> None:
+        self._cursor.save_snapshot()
+        self._open_sessions().save_snapshot(to)
+
+    def restore_snapshot(self, length: int, saved: NDArray[np.uint8]) -> None:
+        self._cursor.restore_snapshot(length)
+        self._open_sessions().restore_snapshot(saved)
 
     def kv_block_bytes(self) -> int:
         return self._open_sessions().kv_block_bytes
@@ -131,13 +155,16 @@ class OnnxRuntimeBackend(Backend):
         given = self._ports.read(self._states, states, len(tree))
 
         ids, probabilities = [], []
+        # A later pass would need the state after an earlier one, which may not be kept.
+        most = len(tree) if self._is_recurrent else PASS_ROWS
         # The short pass goes first, so that the last one leaves the logits of the last 64 rows.
-        for stop in reversed(range(len(tree), 0, -PASS_ROWS)):
-            rows = range(max(0, stop - PASS_ROWS), stop)
+        for stop in reversed(range(len(tree), 0, -most)):
+            rows = range(max(0, stop - most), stop)
             asked = range(max(first_logit_row, rows.start), stop)
             # Not every kernel takes an empty tensor, so the head gets at least one row.
             inputs = self._inputs(tree, ancestry, rows, asked or rows[-1:])
             inputs |= {name: whole[rows.start : stop] for name, whole in given.items()}
+            inputs |= _descent(tree, ancestry) if self._is_recurrent else {}
             predictions, tapped = sessions.run_pass(inputs)
             if states.destination is not None:
                 self._ports.write(self._states, states.destination + rows.start, tapped)
@@ -160,6 +187,7 @@ class OnnxRuntimeBackend(Backend):
             "least_position": positions[rows.start, None].astype(np.int64),
             "slots": np.arange(span - len(rows), span, dtype=np.int64)[:, None],
             "span": np.array([span], np.int64),
+            "past_length": np.array([self._cursor.length], np.int64),
             "visible": visible,
             "logit_rows": np.array(asked, np.int64) - rows.start,
             "dense_experts": self._dense_experts,
@@ -169,6 +197,22 @@ class OnnxRuntimeBackend(Backend):
         if self._sessions is None:
             raise BackendError("This model is closed; load it again.")
         return self._sessions
+
+
+def _descent(tree: Tree, ancestry: Ancestry) -> dict[str, NDArray[np.generic]]:
+    """The inputs of recurrent operators."""
+    rows, parents = np.arange(len(tree), dtype=np.int64), np.array(tree.parents, np.int64)
+    ancestors = [rows]
+    while len(ancestors) < MAX_TAPS:
+        row = ancestors[-1]
+        ancestors.append(np.where(row < 0, row - 1, parents[np.maximum(row, 0)]))
+    highest_bits = np.frexp(rows[:, None] ^ rows)[1].astype(np.int64) - 1
+    return {
+        "ancestors": np.stack(ancestors[::-1]),
+        "lineage": ancestry.visible.astype(np.float32),
+        "levels": np.where(rows[:, None] >= rows, highest_bits, -2),
+        "level_count": np.array([(len(tree) - 1).bit_length()], np.int64),
+    }
 
 
 def _as_own(backend: Backend) -> OnnxRuntimeBackend:

@@ -31,7 +31,11 @@ _LIBRARY_BYTES = {"cpu": 128 << 20, "cuda": 768 << 20}
 class OnnxRuntimeBuilder(Builder):
     name = "onnxruntime"
     weights_target = "weights-onnxruntime"
-    options = ("TreeAttention.window", "TreeAttention.bidirectional")
+    options = (
+        *("TreeAttention.window", "TreeAttention.bidirectional", "TreeAttention.value_norm"),
+        *("TreeAttention.output_gate", "Linear.gelu", "SparseExperts.gelu", "Head.soft_cap"),
+        *("Norm.groups", "Norm.residual_scale"),
+    )
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -93,7 +97,8 @@ class OnnxRuntimeBuilder(Builder):
         """A Jetson's GPU shares this memory. onnxruntime cannot tell what another GPU has free."""
         fixed, slot_bytes = weight_bytes + needs.working_bytes, needs.temporary_slot_bytes
         if not self.sharing:
-            fixed += _LIBRARY_BYTES[self._provider.device] + 4 * STATE_ROWS * self.taps.width
+            state_width = max(self.taps.width, needs.ports.state_width)
+            fixed += _LIBRARY_BYTES[self._provider.device] + 4 * STATE_ROWS * state_width
             fixed += needs.stream_bytes if self.taps.layers else 0
         if not (self.sharing and self.sharing.caches):
             slot_bytes += needs.cached_slot_bytes

@@ -1,23 +1,15 @@
 """SparseExperts as stock operators: a loop over the experts that any row chose."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from edgespec.backends.onnxruntime.weights import StoredWeights
-from edgespec.backends.onnxruntime.writer import ModelWriter
+from edgespec.backends.onnxruntime.functions import Functions
 from edgespec.bundle.ops import SparseExperts
-from edgespec.bundle.tensors import Tensor
 
 
 class ExpertLowering:
-    def __init__(
-        self,
-        model: ModelWriter,
-        weights: StoredWeights,
-        rms_norm: Callable[[str, Tensor | None, float], str],
-    ) -> None:
-        self._model, self._weights, self._rms_norm = model, weights, rms_norm
+    def __init__(self, functions: Functions) -> None:
+        self._model, self._weights, self._functions = functions.model, functions.weights, functions
+        self._rms_norm = functions.rms_norm
         #: The number of experts that each operator so far reads.
         self.counts: list[str] = []
 
@@ -71,7 +63,7 @@ class ExpertLowering:
         if op.is_gated:
             z, factor = model.split(z, 1, op.down.inputs, op.down.inputs)
         z = self._rms_norm(node("Sub", z, mean) if mean else z, op.activation_norm, op.epsilon)
-        activated = node("Mul", z, node("Sigmoid", z))
+        activated = (self._functions.gelu if op.gelu else self._functions.silu)(z)
         if factor:
             activated = node("Mul", activated, factor)
         activated = node("Mul", activated, node("Gather", gates, expert, axis=1))

@@ -11,6 +11,12 @@ A pass computes some rows, and writes their keys and values to cache slots of th
     dense_experts  float32 [1]     1 to compute every expert, or else 0
     slot_positions float32 [span]  for a window
     least_position int64 [1]       of the rows; for a window
+    past_length int64 [1]          the number of kept tokens; for attention that is `past_only`
+    ancestors   int64 [taps, rows] the nearest, ending with the row; -1 is the last kept token
+    lineage     float32 [rows, rows]  1 for a row's ancestors and itself
+    levels      int64 [rows, rows] below the diagonal, the highest bit in which two rows differ;
+                                   on it -1, and above it -2
+    level_count int64 [1]
     has_state   bool [rows, 1]     for an Input
 
 An Input's columns come as `state.` and its output's name, and a Tap's value leaves as `tap.` and
@@ -19,6 +25,9 @@ output, `stream.N`, so that one build serves any taps.
 
 A move copies the slots `sources` (int64 [moved]) to `slots` (int64 [moved, 1]). A read gives the
 slots `sources` of each cache as `rows.` and the cache's name, and a write takes them for `slots`.
+
+A pass only reads the recurrent states, and has outputs `record.N`. An advance takes those, and
+updates the states for the rows `path` (int64 [kept]).
 """
 
 PASS_FILE = "pass.onnx"
@@ -26,12 +35,16 @@ TAPPED_PASS_FILE = "tapped-pass.onnx"
 MOVE_FILE = "move.onnx"
 READ_FILE = "read.onnx"
 WRITE_FILE = "write.onnx"
+ADVANCE_FILE = "advance.onnx"
 DATA_FILE = "data.bin"
 
 #: Inputs of [slots, ...] have this prefix. Each has an output, to be bound to the same memory.
 CACHE = "cache."
 UPDATED = "updated."
 ROWS = "rows."
+#: With its number among all that are lent, a cache that is only read.
+LENT = "lent."
+RECURRENT, RECORD = "recurrent.", "record."
 STATE, HAS_STATE, TAP, STREAM = "state.", "has_state", "tap.", "stream."
 #: Of a pass with a Head.
 RESULTS = ("logits", "top_ids", "top_logits", "top_probabilities")

@@ -75,7 +75,9 @@ class ModelWriter:
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
         self._nodes.append(helper.make_node(kind, names, outputs, outputs[0], **attributes))
 
-    def loop(self, turns: str, start: str, advance: Callable[[str, str], str]) -> str:
+    def loop(
+        self, turns: str, start: str, advance: Callable[[str, str], str], rank: int = 2
+    ) -> str:
         """Carries a float32 value through `advance(turn, value)`, which adds the body's nodes."""
         name = f"Loop.{next(self._numbers)}"
         turn, goes_on, value = (f"{name}.{part}" for part in ("turn", "goes_on", "value"))
@@ -84,7 +86,7 @@ class ModelWriter:
         results = self.node("Identity", goes_on), advance(turn, value)
         self._nodes = outer
         kinds: list[tuple[DTypeLike, list[int | None]]]
-        kinds = [(np.int64, []), (np.bool_, []), (np.float32, [None, None])]
+        kinds = [(np.int64, []), (np.bool_, []), (np.float32, [None] * rank)]
         for values, names in ((body.input, (turn, goes_on, value)), (body.output, results)):
             for part, (dtype, shape) in zip(names, kinds[-len(names) :], strict=True):
                 values.append(helper.make_tensor_value_info(part, _type(dtype), shape))
