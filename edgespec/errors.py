@@ -24,6 +24,10 @@ class ImageError(PromptError):
     """An image is damaged or beyond a limit, or the model takes none."""
 
 
+class TooManyImagesError(ImageError, PromptTooLongError):
+    """Dropping a chat's oldest turns could help."""
+
+
 class SchemaError(OptionError):
     """A JSON schema is malformed, or cannot be enforced."""
 

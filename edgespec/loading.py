@@ -56,6 +56,7 @@ def load_with(bundle: Location, options: LoadOptions) -> Model:
     with using_cache(options.cache), contextlib.ExitStack() as on_failure:
         factory = open_factory(bundle, options)
         on_failure.callback(factory.close)
+        factory.open_images()
         prefix_bytes = _prefix_bytes(options.prefix_cache_mb, factory.target.backend)
         rows = fixed_tree_size(options.tree_size)
         model = factory.model(options.chosen_drafter, rows, prefix_bytes)

@@ -24,6 +24,7 @@ from edgespec.device.pacing import Pacer
 from edgespec.device.records import Recorder, RunRecord
 from edgespec.drafters.transcript import Transcript
 from edgespec.errors import OptionError, PromptError, PromptTooLongError
+from edgespec.images.prompt import with_images
 from edgespec.opening import LoadedModel
 from edgespec.text.prompt import Message, Prompt
 from edgespec.text.tokenizer import Tokenizer
@@ -92,6 +93,10 @@ class Model:
     def vocab_size(self) -> int:
         return self._decoder.backend.vocab_size
 
+    @property
+    def takes_images(self) -> bool:
+        return self._target.manifest.vision is not None
+
     def __str__(self) -> str:
         backend = self._decoder.backend
         return (
@@ -104,6 +109,7 @@ class Model:
         prompt: Prompt,
         *,
         system: str | None = None,
+        images: Sequence[object] = (),
         raw: bool = False,
         cancel: Cancellation | None = None,
         caller: str | None = None,
@@ -112,7 +118,13 @@ class Model:
         """The whole answer. The arguments are those of `stream`."""
         with self._lock:
             *_, last = self.stream(
-                prompt, system=system, raw=raw, cancel=cancel, caller=caller, **options
+                prompt,
+                system=system,
+                images=images,
+                raw=raw,
+                cancel=cancel,
+                caller=caller,
+                **options,
             )
         assert last.result is not None
         return last.result
@@ -122,6 +134,7 @@ class Model:
         prompt: Prompt,
         *,
         system: str | None = None,
+        images: Sequence[object] = (),
         raw: bool = False,
         cancel: Cancellation | None = None,
         caller: str | None = None,
@@ -131,8 +144,10 @@ class Model:
 
         A string is one user message, unless `raw` is true. Setting `cancel`, or leaving the loop,
         ends the answer within one step. Requests that name different callers share no cached
-        prompt and no drafter.
+        prompt and no drafter. `images` go before the last message's text: Pillow images, NumPy
+        arrays, paths, or the bytes of files.
         """
+        prompt = with_images(prompt, images)
         generation = self.input_processor.make(prompt, system, raw, options)
         return self._chunks(self._request(generation, cancel, caller), pauses_in_prefill=False)
 

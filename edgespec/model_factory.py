@@ -8,6 +8,7 @@ from edgespec.backends.builder import Sharing
 from edgespec.backends.cache import open_backend
 from edgespec.bundle.graph import NO_TAPS
 from edgespec.decoding.chance_sizer import ChanceTreeSizer
+from edgespec.decoding.image_feed import ImageFeed
 from edgespec.decoding.loop import Decoder
 from edgespec.decoding.row_costs import row_costs
 from edgespec.decoding.speculators import Speculator, Speculators
@@ -35,6 +36,7 @@ class ModelFactory:
         self._costs: dict[int, float] = {}
         self._closing = contextlib.ExitStack()
         self._closing.callback(target.backend.close)
+        self._images: ImageFeed | None = None
         self._resident_bytes: dict[str, int] = {}
         state, corpus, small = options.drafter_state, options.datastore, options.draft_model
         vocab_size = target.manifest.sizes.vocab_size
@@ -61,6 +63,11 @@ class ModelFactory:
 
     def close(self) -> None:
         self._closing.close()
+
+    def open_images(self) -> None:
+        """The models that it makes from now on take images, if the bundle does."""
+        if self.target.open_images:
+            self._images = ImageFeed(self.target.backend, self.target.open_images(self._closing))
 
     def bytes_unused_by(self, drafter: str) -> int:
         """The memory of the files that only other drafters read."""
@@ -98,7 +105,7 @@ class ModelFactory:
         head = self._head if "draft_head" in first[0].reads else None
         return Model(
             self.target,
-            Decoder(self.target.backend, *first, prefix_bytes, head),
+            Decoder(self.target.backend, *first, prefix_bytes, head, self._images),
             # All drafters share the draft model's KV cache, whose reuse shows in the time.
             speculators=Speculators(first, make_another, small.forget if small else lambda: None),
             on_close=self.close,

@@ -10,9 +10,10 @@ from pathlib import Path
 from edgespec.backends.base import Backend
 from edgespec.backends.builder import Builder
 from edgespec.backends.cache import open_backend
+from edgespec.backends.encoders.opening import open_encoder
 from edgespec.backends.select import choose_builder
 from edgespec.bundle.head_bundle import HeadBundle, target_record
-from edgespec.bundle.manifest import PRIOR_FILE, TOKENIZER_FILE, Manifest
+from edgespec.bundle.manifest import MANIFEST_FILE, PRIOR_FILE, TOKENIZER_FILE, Manifest
 from edgespec.bundle.outline import Outline
 from edgespec.bundle.reader import Bundle
 from edgespec.bundle.target import require_scales, taps_of
@@ -22,6 +23,7 @@ from edgespec.errors import OptionError, first_line
 from edgespec.export_cache import export_of_path, export_of_repository, is_exportable, is_repository
 from edgespec.heads.base import DraftHead
 from edgespec.heads.opening import open_head
+from edgespec.images.encoding import TileEncoder
 from edgespec.load_options import LoadOptions, Location, check_context, check_threads
 from edgespec.storage.paths import cache_home, user_path
 from edgespec.text.prompt import PromptEncoder
@@ -43,6 +45,8 @@ class LoadedModel:
     read_prior: Callable[[], Prior | None] = lambda: None
     #: Opens the draft head that it has taps for. The stack gets what must be closed before it.
     open_head: Callable[[contextlib.ExitStack], DraftHead] | None = None
+    #: The same for its vision encoder, which commands that read only text leave closed.
+    open_images: Callable[[contextlib.ExitStack], TileEncoder] | None = None
 
 
 def open_model(
@@ -81,9 +85,30 @@ def open_model(
         if head
         else None
     )
+    images = functools.partial(_open_images, opened, builder, engine, rebuild=options.rebuild)
     return LoadedModel(
-        manifest, tokenizer, encoder, template is not None, builder, engine, read_prior, its_head
+        manifest,
+        tokenizer,
+        encoder,
+        template is not None,
+        builder,
+        engine,
+        read_prior,
+        its_head,
+        images if manifest.vision else None,
     )
+
+
+def _open_images(
+    bundle: Bundle, builder: Builder, target: Backend, closing: contextlib.ExitStack, rebuild: bool
+) -> TileEncoder:
+    vision, encoder = bundle.manifest.vision, open_encoder(builder, bundle, rebuild=rebuild)
+    closing.callback(encoder.close)
+    assert vision
+    try:
+        return TileEncoder(encoder, vision, target.context, target.read_states(0, 0).shape[1])
+    except ValueError as error:
+        raise bundle.damaged(MANIFEST_FILE, first_line(error)) from error
 
 
 def resolve_threads(threads: int | None) -> int:
@@ -119,7 +144,12 @@ def open_prior(bundle: Bundle) -> Prior | None:
 def open_tokenizer(bundle: Bundle) -> Tokenizer:
     definition, template = bundle.read_tokenizer(), bundle.read_chat_template() or ""
     template += bundle.read_tool_template() or ""
+    vision = bundle.manifest.vision
+    control_ids = [
+        *bundle.manifest.end_ids,
+        *((vision.placeholder, vision.token) if vision else ()),
+    ]
     try:
-        return Tokenizer(definition, bundle.manifest.end_ids, template)
+        return Tokenizer(definition, control_ids, template)
     except Exception as error:  # the library raises no narrower type
         raise bundle.damaged(TOKENIZER_FILE, first_line(error)) from error

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgespec.bundle.tensors import WEIGHT_BITS
+from edgespec.bundle.vision import Vision
 from edgespec.typed_json import as_type, parse_json
 
 FORMAT = "edgespec-bundle"
@@ -130,6 +131,8 @@ class Manifest:
     answer: AnswerDefaults | None = None
     #: None for a family without factors, and in a bundle that is older than this key.
     scales: Scales | None = None
+    #: None for a model that takes no images.
+    vision: Vision | None = None
 
     def to_json(self, graph_version: int = 1) -> str:
         # Without what a version added, earlier releases can open the bundle.
@@ -137,8 +140,9 @@ class Manifest:
         version = max(graph_version, 2 if has_new_files else 1)
         version = 3 if self.files.keys() & ENCODER_FILES else version
         fields = {"format": FORMAT, "format_version": version, **dataclasses.asdict(self)}
-        if self.scales is None:
-            del fields["scales"]
+        for name in ("scales", "vision"):
+            if fields[name] is None:
+                del fields[name]
         return checksummed_json(fields)
 
     @staticmethod
@@ -158,6 +162,11 @@ class Manifest:
             "files": REQUIRED_FILES <= self.files.keys() <= BUNDLE_FILES
             and (ENCODER_GRAPH_FILE in self.files) == (ENCODER_WEIGHTS_FILE in self.files),
             "scales": min(dataclasses.astuple(self.scales or UNSCALED)) > 0,
+            "vision": not self.vision
+            or (
+                self.vision.is_possible(self.sizes.vocab_size)
+                and self.files.keys() >= ENCODER_FILES
+            ),
             "answer": not self.answer
             or (
                 (self.answer.max_tokens is None or self.answer.max_tokens > 0)

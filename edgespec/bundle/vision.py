@@ -68,9 +68,14 @@ class Vision:
     token: int
     before: str
     after: str
+    #: The token that is embedded for such a row. The encoder's output is added to that.
+    stand_in: int
+    #: Of the hidden states, the first that the graph reads the encoder's outputs from.
+    column: int = 0
     #: The encoder's RMS error against transformers' in float32, over the RMS of its rows.
     error: float = 0.0
 
     def is_possible(self, vocab_size: int) -> bool:
-        ids = self.placeholder, self.token
-        return self.preprocessing.is_possible() and 0 <= min(ids) <= max(ids) < vocab_size
+        ids = self.placeholder, self.token, self.stand_in
+        are_known = all(0 <= token < vocab_size for token in ids)
+        return self.preprocessing.is_possible() and are_known and self.column >= 0

@@ -29,6 +29,8 @@ def build(
     with contextlib.closing(model.backend) as engine, contextlib.ExitStack() as programs:
         if model.open_head:
             model.open_head(programs)
+        if model.open_images:
+            model.open_images(programs)
         costs = row_costs(engine, model.manifest.known_answer.prompt)
     emit(
         f"{bundle} is built for {engine.name} ({engine.hardware}), "

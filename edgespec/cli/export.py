@@ -29,7 +29,7 @@ from edgespec.storage.paths import user_path
 from edgespec.storage.text import read_text
 
 _ONLY_FOR_MODELS = (
-    *("bits", "calibration", "adapter", "long_context"),
+    *("bits", "calibration", "adapter", "long_context", "text_only"),
     *("build", "drop_unsupported", "prior_seconds"),
 )
 _ONLY_FOR_HEADS = ("taps", "norm_output", "rope_base", "original", "trust")
@@ -61,6 +61,9 @@ def export(
     adapter: AdapterFlag = None,
     revision: RevisionFlag = None,
     long_context: LongContextFlag = False,
+    text_only: Annotated[
+        bool, typer.Option("--text-only", help="Leave out a vision model's encoder.")
+    ] = False,
     build: Annotated[
         bool, typer.Option(help="Also build it for this machine's GPU, if there is one.")
     ] = True,
@@ -139,6 +142,7 @@ def export(
             long_context=long_context,
             revision=revision,
             adapter=adapter,
+            text_only=text_only,
             report=reports.append,
         )
     for report in reports:
@@ -151,9 +155,12 @@ def export(
         f"KL divergence {quality.kl_divergence:.2g} nats, "
         f"top-1 agreement {quality.top1_agreement:.1%}"
     )
+    if manifest.vision:
+        emit(f"Its vision encoder, on a test card: relative error {manifest.vision.error:.2g}")
     if build:
         _build_for_gpu(output)
-    note(f'Try it: edgespec run {shlex.quote(str(output))} "Hello"')
+    question = '"What is this?" --image FILE' if manifest.vision else '"Hello"'
+    note(f"Try it: edgespec run {shlex.quote(str(output))} {question}")
 
 
 def _check_flags(context: typer.Context, is_head: bool) -> None:

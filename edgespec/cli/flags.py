@@ -64,6 +64,12 @@ DrafterFlag = Annotated[
         f"onnxruntime. Default: {DEFAULT_DRAFTER}.",
     ),
 ]
+ImageDetailFlag = Annotated[
+    str | None,
+    typer.Option(
+        metavar="LEVEL", help="The tokens that a picture gets: low, auto, high or original."
+    ),
+]
 MaxCelsiusFlag = Annotated[
     float | None, typer.Option(metavar="C", help="Slow down as the hottest sensor nears this.")
 ]

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from edgespec.bundle.manifest import SamplingDefaults
-from edgespec.cli.chat import chat
+from edgespec.cli.chat import chat, read_image
 from edgespec.cli.flags import (
     BackendFlag,
     CactusFlag,
@@ -20,6 +20,7 @@ from edgespec.cli.flags import (
     DrafterStateFlag,
     DraftHeadFlag,
     DraftModelFlag,
+    ImageDetailFlag,
     MaxCelsiusFlag,
     ThreadsFlag,
     TreeSizeFlag,
@@ -29,6 +30,7 @@ from edgespec.cli.output import emit, note
 from edgespec.decoding.options import GenerationKeywords, resolve_options
 from edgespec.decoding.results import Chunk, Result
 from edgespec.errors import DataError, PromptError, first_line
+from edgespec.images.prompt import with_images
 from edgespec.loading import load
 from edgespec.storage.text import MOST_TEXT_BYTES, decode_text, read_at_most, read_text
 from edgespec.text.prompt import Prompt, check_raw
@@ -55,6 +57,11 @@ def run(
     threads: ThreadsFlag = None,
     context: ContextFlag = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    images: Annotated[
+        list[Path] | None,
+        typer.Option("--image", metavar="FILE", help="A picture for a vision model. Repeatable."),
+    ] = None,
+    image_detail: ImageDetailFlag = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     reasoning_effort: Annotated[
         str | None,
@@ -124,11 +131,13 @@ def run(
         stop=stop,
         cactus_delta=cactus_delta,
         truncation="auto",
+        image_detail=image_detail,
     )
     # A mistake should not have to wait for an export or a build.
     resolve_options(keywords, SamplingDefaults())
     if raw:
-        check_raw("", system)
+        check_raw(with_images("", images), system)
+    pictures = [read_image(path) for path in images or ()]
     if prompt is None and not (sys.stdin and sys.stdin.isatty()):
         data = sys.stdin and read_at_most(sys.stdin.buffer, MOST_TEXT_BYTES, "Standard input")
         prompt = decode_input(data or b"")
@@ -155,9 +164,9 @@ def run(
 
         if prompt is None:
             note(str(model))
-            chat(answer, raw=raw)
+            chat(answer, pictures, raw=raw, takes_images=model.takes_images and not raw)
         else:
-            answer(prompt)
+            answer(with_images(prompt, pictures))
             if not as_json:
                 note(str(model))
 

@@ -50,6 +50,11 @@ def serve(
         str | None,
         typer.Option(metavar="auto|disabled", help="Drop a long chat's oldest turns, or refuse."),
     ] = None,
+    image_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST[:PORT]", help="Fetch images from this host. Repeatable."),
+    ] = None,
+    image_detail: flags.ImageDetailFlag = None,
     warm_prompts: Annotated[
         Path | None,
         typer.Option(
@@ -85,6 +90,8 @@ def serve(
         "api_key": api_key,
         "allow_no_key": allow_no_key or None,
         "allow_origins": allow_origin or None,
+        "image_hosts": image_host or None,
+        "image_detail": image_detail,
         "max_queue": max_queue,
         "timeout_s": timeout_s,
         "drain_s": drain_s,

@@ -8,6 +8,7 @@ from edgespec.decoding.logits_processor import LogitsProcessor, TokenLogprob
 from edgespec.decoding.options import GenerationOptions
 from edgespec.decoding.results import Chunk, Result
 from edgespec.grammar.constraint import Constraint
+from edgespec.images.prompt import Tile
 from edgespec.sampling import Rule
 from edgespec.text.detokenizer import Detokenizer
 from edgespec.text.output_parser import OutputParser
@@ -29,6 +30,8 @@ class Generation:
     ) -> None:
         self.history = list(prompt)
         self.prompt_tokens = len(prompt)
+        #: Where the prompt has images.
+        self.tiles: Sequence[Tile] = ()
         self.sampling, self.cactus_delta = options.sampling, options.cactus_delta
         self.parser, self.constraint = parser or OutputParser(stop=options.stop), constraint
         self.logits_processor = LogitsProcessor(options, constraint)
@@ -61,6 +64,22 @@ class Generation:
         """The lengths at which a message of the prompt has just ended."""
         prompt = self.history[: self.prompt_tokens]
         return [at + 1 for at, token in enumerate(prompt) if token in self._end_ids]
+
+    @property
+    def keys(self) -> list[int]:
+        """The history as the caches compare it, in which different images have different rows."""
+        keys = list(self.history)
+        for tile in self.tiles:
+            keys[tile.start : tile.end] = tile.keys
+        return keys
+
+    @property
+    def text_history(self) -> list[int]:
+        """Without the rows of images."""
+        tokens = list(self.history)
+        for tile in reversed(self.tiles):
+            del tokens[tile.start : tile.end]
+        return tokens
 
     @property
     def _penalises(self) -> bool:

@@ -8,8 +8,9 @@ from edgespec.bundle.manifest import Manifest
 from edgespec.decoding.generation import Generation
 from edgespec.decoding.model_defaults import with_model_defaults
 from edgespec.decoding.options import GenerationKeywords, GenerationOptions, resolve_options
-from edgespec.errors import OptionError, PromptError, PromptTooLongError
+from edgespec.errors import ImageError, OptionError, PromptError, PromptTooLongError
 from edgespec.grammar.compiler import GrammarCompiler
+from edgespec.images.prompt import PromptImages, image_parts
 from edgespec.text.history import normalised
 from edgespec.text.layout import Layout
 from edgespec.text.output_parser import OutputParser
@@ -40,8 +41,10 @@ class InputProcessor:
         options = with_model_defaults(options, self._manifest.answer)
         if max(options.logit_bias, default=0) >= (vocab_size := self._manifest.sizes.vocab_size):
             raise OptionError(f"logit_bias has an unknown token; give ids below {vocab_size}.")
-        prompt, dropped = self._truncated(prompt, system, raw, options)
-        ids = self._encode(prompt, system, raw, options)
+        images = self._images(prompt, options)
+        prompt, dropped = self._truncated(prompt, system, raw, options, images)
+        prompt = images.opened(prompt)
+        ids, tiles = images.locate(self._encode(prompt, system, raw, options))
         style = self._encoder.reasoning
         is_open = not raw and self._opens_reasoning(prompt, ids, options)
         if is_open and options.thinks is False and not options.continue_final_message:
@@ -65,7 +68,7 @@ class InputProcessor:
         generation = Generation(
             ids, options, self._tokenizer, end_ids, self._context, raw, parser, constraint
         )
-        generation.dropped_messages = dropped
+        generation.dropped_messages, generation.tiles = dropped, tiles
         return generation
 
     def tokenize(
@@ -73,12 +76,15 @@ class InputProcessor:
     ) -> list[int]:
         """A `bare` text gets no BOS, and a `bare` chat does not open the next answer."""
         options = resolve_options(keywords, self._manifest.sampling)
-        return self._encode(prompt, None, raw, options, bare=bare)
+        images = self._images(prompt, options)
+        return images.locate(self._encode(images.opened(prompt), None, raw, options, bare=bare))[0]
 
     def start_of_prompts(
         self, messages: Sequence[Message], keywords: GenerationKeywords
     ) -> list[int]:
         """What every prompt begins with in which the user speaks after these messages."""
+        if image_parts(messages):
+            raise ImageError("A warm prompt cannot have images; leave them to the requests.")
         one, other = (
             self.tokenize([*messages, {"role": "user", "content": text}], keywords, raw=False)
             for text in ("A", "z")
@@ -86,8 +92,16 @@ class InputProcessor:
         self._check_prompt(one)
         return one[: common_length(one, other)]
 
+    def _images(self, prompt: Prompt, options: GenerationOptions) -> PromptImages:
+        return PromptImages(prompt, options.image_detail, self._manifest, self._tokenizer)
+
     def _truncated(
-        self, prompt: Prompt, system: str | None, raw: bool, options: GenerationOptions
+        self,
+        prompt: Prompt,
+        system: str | None,
+        raw: bool,
+        options: GenerationOptions,
+        images: PromptImages,
     ) -> tuple[Prompt, int]:
         """With the number of messages that were dropped. What is not a chat has no turns."""
         is_list = options.truncates and not raw and isinstance(prompt, list | tuple)
@@ -95,7 +109,7 @@ class InputProcessor:
             return prompt, 0
 
         def count(kept: Sequence[Message]) -> int:
-            return len(self._encode(kept, system, raw, options))
+            return len(self._encode(images.opened(kept), system, raw, options))
 
         messages = cast(Sequence[Message], prompt)
         dropped = messages_to_drop(messages, count, self._context, options.max_tokens)

@@ -54,7 +54,7 @@ class RecordingDrafter(Drafter):
         self._step: tuple[Tree, Predictions] | None = None
 
     def begin(self, history: Sequence[int]) -> None:
-        self._inner.sampling = self.sampling
+        self._inner.sampling, self._inner.image_rows = self.sampling, self.image_rows
         self._inner.begin(history)
         self._length = len(history)
 

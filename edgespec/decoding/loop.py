@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from edgespec.backends.base import Backend
 from edgespec.decoding.caller import OWNER, Caller
 from edgespec.decoding.generation import Generation
+from edgespec.decoding.image_feed import ImageFeed
 from edgespec.decoding.joint_cache import JointCache
 from edgespec.decoding.logits_processor import TokenLogprob
 from edgespec.decoding.prefix_cache import PrefixCache
@@ -16,7 +17,7 @@ from edgespec.drafters.base import Drafter, check_draft
 from edgespec.drafters.transcript import Transcript
 from edgespec.heads.base import DraftHead
 from edgespec.sampling import Sampling
-from edgespec.tree import NO_STATES, StateRows, Tree
+from edgespec.tree import StateRows, Tree
 
 
 class Decoder:
@@ -29,14 +30,16 @@ class Decoder:
         sizer: TreeSizer,
         prefix_bytes: int = 0,
         head: DraftHead | None = None,
+        images: ImageFeed | None = None,
     ) -> None:
         """`head` is the one that its drafters use, whose cache follows the backend's."""
-        self.backend, self._head = backend, head
+        self.backend, self._head, self.images = backend, head, images
         self._caches = JointCache([backend, *(head.caches if head else ())])
         self.prefixes = PrefixCache(self._caches, prefix_bytes)
         self.drafter = drafter
         self.sizer = sizer
-        #: The tokens whose keys and values the backend holds. An interrupt may leave it with more.
+        #: The tokens whose keys and values the backend holds, with `Generation.keys` for images. An
+        #: interrupt may leave it with more.
         self.cached: list[int] = []
         self._holder = OWNER.name
         #: The generation that `prefill` or `step` can continue.
@@ -88,7 +91,7 @@ class Decoder:
 
         Returns the number of its tokens that are in the cache already.
         """
-        history, computed = generation.history, self._interrupted.get(generation, 0)
+        history, computed = generation.keys, self._interrupted.get(generation, 0)
         # Cached rows are not observed, so an earlier request would shape the drafts, and the text.
         may_reuse = not (generation.cactus_delta and (self.drafter.observes_prompt or self._head))
         # The last token is always computed, for its logits.
@@ -97,14 +100,17 @@ class Decoder:
         if not (generation.cactus_delta and (computed or generation.chosen)):
             # There, too, a draft that knew the noise would break the bound on the divergence.
             self.drafter.sampling = Sampling() if generation.cactus_delta else generation.sampling
-            self.drafter.begin(history)
+            self.drafter.image_rows = sum(len(tile.keys) for tile in generation.tiles)
+            self.drafter.begin(generation.text_history)
             self.sizer.begin()
         end = len(history)
         predicted = 0 if generation.chosen else self._predicted_rows(end)
-        self._first_predicted = max(end - predicted, computed)
+        self._first_predicted = max(end - predicted, computed, *(t.end for t in generation.tiles))
         if self._is_recurrent:
             ends = generation.message_ends()
-            self._snapshots_due = snapshot_places(reused, ends, self.prefixes.reach, end)
+            # After the token that closes it.
+            image_end = max((tile.end + 1 for tile in generation.tiles), default=0)
+            self._snapshots_due = snapshot_places(reused, ends, self.prefixes.reach, end, image_end)
         self.current = generation
         return reused
 
@@ -118,19 +124,20 @@ class Decoder:
         history, start = generation.history, len(self.cached)
         most_rows = min(most_rows or self.backend.prefill_rows, self.backend.prefill_rows)
         most_rows = min([most_rows, *(due - start for due in self._snapshots_due)])
-        chunk = history[start : start + min(most_rows, self.rows_to_prefill(generation))]
+        end = start + min(most_rows, self.rows_to_prefill(generation))
+        chunk, sources = self._chunk(generation, start, end)
         end = start + len(chunk)
         is_last = end == len(history)
         first_logit_row = min(max(self._first_predicted - start, 0), len(chunk))
         rule = generation.rule() if is_last else None
-        predictions = self.backend.prefill(chunk, first_logit_row, rule, self._states(len(chunk)))
+        states = self._states(len(chunk), sources)
+        predictions = self.backend.prefill(chunk, first_logit_row, rule, states)
         if not generation.chosen:
-            self.drafter.observe_prompt(
-                start + first_logit_row, chunk[first_logit_row:], predictions
-            )
+            in_text = max(start + first_logit_row - self.drafter.image_rows, 0)
+            self.drafter.observe_prompt(in_text, chunk[first_logit_row:], predictions)
         if is_last:
             self.drafter.extend([self._choose(len(chunk) - 1, generation)])
-        self._keep(range(len(chunk)), chunk, history[start + 1 : end + 1])
+        self._keep(range(len(chunk)), generation.keys[start:end], history[start + 1 : end + 1])
         if end in self._snapshots_due:
             self._snapshots_due.remove(end)
             self.prefixes.take_snapshot(self.cached, self._holder)
@@ -138,6 +145,18 @@ class Decoder:
             # Now, or the first draft would seem to take long.
             self._head.catch_up(leaving=1)
         self.current = generation
+
+    def _chunk(
+        self, generation: Generation, start: int, end: int
+    ) -> tuple[list[int], Sequence[int]]:
+        """Its tokens, and the hidden states that they read. An image may move its end."""
+        if not generation.tiles:
+            return generation.history[start:end], ()
+        assert self.images
+        end = self.images.chunk_end(generation.tiles, start, end, self._holder)
+        return self.images.give(
+            generation.tiles, start, generation.history[start:end], self._holder
+        )
 
     def pin(self, tokens: list[int]) -> None:
         """Computes a start of prompts that every caller may reuse, and that is never evicted."""
@@ -153,6 +172,8 @@ class Decoder:
         """The next answer reuses nothing of the KV cache, but for warm prompts."""
         self.cached, self.current = [], None
         self.prefixes.clear()
+        if self.images:
+            self.images.encoder.clear()
 
     def close(self) -> None:
         self.backend.close()
@@ -192,8 +213,8 @@ class Decoder:
         self._holder, self.cached = caller.name, wanted[:reused]
         return reused
 
-    def _states(self, rows: int) -> StateRows:
-        return self._head.place(rows) if self._head else NO_STATES
+    def _states(self, rows: int, sources: Sequence[int] = ()) -> StateRows:
+        return StateRows(sources, self._head.place(rows).destination if self._head else None)
 
     def _predicted_rows(self, prompt_rows: int) -> int:
         """Each costs a row of the head."""

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 from edgespec.bundle.manifest import SamplingDefaults
 from edgespec.errors import OptionError
+from edgespec.images.prompt import check_detail
 from edgespec.ranges import check_integer, check_number
 from edgespec.sampling import Sampling
 from edgespec.text.reasoning import EFFORTS
@@ -43,6 +44,7 @@ class GenerationKeywords(TypedDict, total=False):
     reasoning_effort: str | None
     continue_final_message: bool | None
     truncation: str | None
+    image_detail: str | None
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class GenerationOptions:
     reasoning_effort: str | None = None
     continue_final_message: bool = False
     truncates: bool = False
+    #: For the images that name none of their own.
+    image_detail: str = "auto"
 
     @property
     def is_bound(self) -> bool:
@@ -124,6 +128,7 @@ def resolve_options(keywords: GenerationKeywords, defaults: SamplingDefaults) ->
         reasoning_effort=effort,
         continue_final_message=bool(given.get("continue_final_message")),
         truncates=truncation == "auto",
+        image_detail=check_detail(given.get("image_detail", "auto")),
     )
     if options.continue_final_message and options.is_bound:
         raise OptionError(

@@ -97,7 +97,8 @@ class Request:
         generation.finish_reason = generation.finish_reason or "cancelled"
         drafter = self._speculator and self._speculator[0]
         if lessons and caller is not None and isinstance(drafter, RecordingDrafter):
-            transcript = drafter.transcript(generation.history, generation.prompt_tokens)
+            prompt_tokens = generation.prompt_tokens - drafter.image_rows
+            transcript = drafter.transcript(generation.text_history, prompt_tokens)
             if transcript and generation.finish_reason != "error":
                 lessons.add(caller, transcript)
 

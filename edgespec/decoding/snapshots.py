@@ -16,14 +16,17 @@ LEAST_SNAPSHOTS = 2
 LEAST_SAVED_ROWS = 32
 
 
-def snapshot_places(reused: int, message_ends: list[int], reach: int, length: int) -> list[int]:
+def snapshot_places(
+    reused: int, message_ends: list[int], reach: int, length: int, image_end: int = 0
+) -> list[int]:
     """Where later prompts are likely to part from one of this `length`.
 
     That is after its first message, where it has itself parted from an earlier one, and before the
     generation prompt: a template drops old reasoning, so a chat's next turn differs from there on.
+    Another question about its last image parts from it at `image_end`.
     """
     places = [reused]
-    for place in sorted({*message_ends[:1], reach, *message_ends[-1:]}):
+    for place in sorted({*message_ends[:1], reach, image_end, *message_ends[-1:]}):
         if places[-1] + LEAST_SAVED_ROWS <= place < length:
             places.append(place)
     return places[1:]

@@ -18,6 +18,10 @@ from edgespec.server.state import State
 logger = logging.getLogger(__name__)
 
 MOST_BODY_BYTES, MOST_NESTING = 4 << 20, 64
+#: For a vision model, so that a phone's photograph fits.
+MOST_BODY_BYTES_WITH_IMAGES = 16 << 20
+# Of such larger bodies together, while they wait for their answers.
+_MOST_WAITING_BYTES = 48 << 20
 # Parsing takes about 100 bytes per value.
 _MOST_VALUES = 200_000
 _BODY_TIMEOUT_S = 30
@@ -31,7 +35,7 @@ class AdmissionMiddleware:
     def __init__(self, app: ASGIApp, state: State, routes: Sequence[BaseRoute]) -> None:
         self._app, self._state, self._access = app, state, Access(state.settings)
         self._routes = routes
-        self._arriving_bytes = self._being_checked = 0
+        self._arriving_bytes = self._waiting_bytes = self._being_checked = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_begun = False
@@ -60,11 +64,24 @@ class AdmissionMiddleware:
         if scope["method"] != "POST" or Match.FULL not in matches:
             await self._app(scope, receive, send)
             return
-        self._state.ready_model()
+        sees = self._state.ready_model().takes_images
+        reading = self._read_body(
+            headers, receive, MOST_BODY_BYTES_WITH_IMAGES if sees else MOST_BODY_BYTES
+        )
         try:
-            body = await asyncio.wait_for(self._read_body(headers, receive), _BODY_TIMEOUT_S)
+            body = await asyncio.wait_for(reading, _BODY_TIMEOUT_S)
         except asyncio.TimeoutError as error:
             raise ApiError(408, "slow_body", "The body took too long; send it again.") from error
+        large = len(body) if len(body) > MOST_BODY_BYTES else 0
+        if self._waiting_bytes + large > _MOST_WAITING_BYTES:
+            raise ApiError(429, "queue_full", "Too many large bodies wait; try again shortly.")
+        self._waiting_bytes += large
+        try:
+            await self._queue(body, scope, receive, send)
+        finally:
+            self._waiting_bytes -= large
+
+    async def _queue(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         priority = await self._check(body)
         self._state.ready_model()
         with self._state.places.take(priority):
@@ -89,10 +106,10 @@ class AdmissionMiddleware:
         finally:
             self._being_checked -= 1
 
-    async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
+    async def _read_body(self, headers: Headers, receive: Receive, most: int) -> bytes:
         body, announced = bytearray(), int(headers.get("content-length", 0))
         try:
-            while max(announced, len(body)) <= MOST_BODY_BYTES:
+            while max(announced, len(body)) <= most:
                 if len(body) > _SMALL_BODY_BYTES and self._arriving_bytes > _MOST_ARRIVING_BYTES:
                     message = "Too many large bodies are arriving; try again shortly."
                     raise ApiError(429, "queue_full", message)
@@ -101,11 +118,11 @@ class AdmissionMiddleware:
                     raise ApiError(408, "slow_body", "The body did not arrive; send it again.")
                 body += (piece := event.get("body", b""))
                 self._arriving_bytes += len(piece)
-                if not event.get("more_body") and len(body) <= MOST_BODY_BYTES:
+                if not event.get("more_body") and len(body) <= most:
                     return bytes(body)
         finally:
             self._arriving_bytes -= len(body)
-        message = f"The body has over {MOST_BODY_BYTES} bytes; shorten it."
+        message = f"The body has over {most} bytes; shorten it."
         raise ApiError(413, "body_too_large", message)
 
 

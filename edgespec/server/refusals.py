@@ -6,7 +6,14 @@ from typing import Any
 
 from starlette.responses import Response
 
-from edgespec.errors import OptionError, PromptError, PromptTooLongError, SchemaError
+from edgespec.errors import (
+    ImageError,
+    OptionError,
+    PromptError,
+    PromptTooLongError,
+    SchemaError,
+    TooManyImagesError,
+)
 from edgespec.server.logs import log_refusal
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -19,7 +26,12 @@ class ApiError(Exception):
 
     @staticmethod
     def of(error: OptionError | PromptError) -> "ApiError":
-        codes = {PromptTooLongError: "context_length_exceeded", SchemaError: "invalid_schema"}
+        codes = {
+            PromptTooLongError: "context_length_exceeded",
+            SchemaError: "invalid_schema",
+            ImageError: "invalid_image",
+            TooManyImagesError: "too_many_images",
+        }
         return ApiError(400, codes.get(type(error), "invalid_value"), str(error))
 
     @staticmethod

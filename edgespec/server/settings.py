@@ -16,6 +16,7 @@ import tomli
 
 from edgespec.backends.check import CHECK_CONTEXT
 from edgespec.backends.select import BACKENDS
+from edgespec.bundle.vision import BUDGETS
 from edgespec.decoding.options import TRUNCATIONS
 from edgespec.drafters.select import DRAFTERS
 from edgespec.errors import DataError, OptionError
@@ -37,6 +38,7 @@ _KINDS = {
     list: "a list of texts",
 }
 _LOAD_KEYS = {field.name for field in dataclasses.fields(LoadOptions)}
+_HOST = re.compile(r"([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?")
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[a-z0-9._\[\]:-]+")
 
 
@@ -51,6 +53,8 @@ class Settings:
     api_key: str | None = dataclasses.field(default=None, repr=False)
     allow_no_key: bool = False
     allow_origins: list[str] = dataclasses.field(default_factory=list)
+    image_hosts: list[str] = dataclasses.field(default_factory=list)
+    image_detail: str = "auto"
     max_queue: int = 32
     # The official clients give up after 600 s, and then send the request again.
     timeout_s: float = 570.0
@@ -196,7 +200,12 @@ def _check(key: str, value: Any) -> None:
         raise refuse(f"give {_KINDS[_main_kind(hint)]}") from error
     if isinstance(value, str) and not (value and value.isprintable()):
         raise refuse("give printable text, or leave it out")
-    choices = {"backend": BACKENDS, "drafter": tuple(DRAFTERS), "truncation": TRUNCATIONS}
+    choices = {
+        "backend": BACKENDS,
+        "image_detail": tuple(BUDGETS),
+        "drafter": tuple(DRAFTERS),
+        "truncation": TRUNCATIONS,
+    }
     if key in choices and value not in choices[key]:
         raise refuse(f"choose from {', '.join(choices[key])}")
     if key == "api_key" and not re.fullmatch(r"[!-~]+", value):
@@ -205,6 +214,8 @@ def _check(key: str, value: Any) -> None:
         origin == "*" or _ORIGIN.fullmatch(origin) for origin in value
     ):
         raise refuse('list origins such as "http://localhost:3000", in lower case and with no path')
+    if key == "image_hosts" and not all(map(_HOST.fullmatch, value)):
+        raise refuse('list hosts such as "camera.local:8080", in lower case and with no scheme')
     whole = {
         "port": (0, 65535),
         "max_queue": (0, 1024),

@@ -76,6 +76,7 @@ class State:
             "model": model.name,
             "drafter": model.drafter,
             "context": model.context,
+            "takes_images": model.takes_images,
             "busy": worker.is_busy,
             "waiting": worker.waiting,
             "board": board and vars(board) | {"power_mode": model.monitor.power_mode()},

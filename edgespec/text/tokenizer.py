@@ -20,14 +20,17 @@ class Protect(Protocol):
 
 
 class Tokenizer:
-    def __init__(self, definition: str, end_ids: Iterable[int] = (), template: str = "") -> None:
+    def __init__(
+        self, definition: str, control_ids: Iterable[int] = (), template: str = ""
+    ) -> None:
+        """No message can spell a special token, or one of the `control_ids`."""
         # It is rarely needed again, and as a string it takes several megabytes.
         self._packed_definition = zlib.compress(definition.encode(), 1)
         self._plain = tokenizers.Tokenizer.from_str(definition)
         added = self._plain.get_added_tokens_decoder()
         names: dict[int, str] = {index: token.content for index, token in added.items()}
         self._silent_ids = {index for index, token in added.items() if token.special}
-        special = self._silent_ids | (set(end_ids) & names.keys())
+        special = self._silent_ids | (set(control_ids) & names.keys())
         # Such as Qwen's <tool_response>: not special, because the model's answers must show them.
         # A template need not have them all: LFM2.5's lacks the markers of calls.
         markup = {

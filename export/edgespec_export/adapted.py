@@ -1,7 +1,10 @@
 """A model with a LoRA adapter."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
+
+import torch
 
 from edgespec.errors import first_line
 from edgespec_export.generation import GENERATION_FILE, GenerationConfig, read_generation
@@ -48,6 +51,12 @@ class AdaptedModel(ModelSource):
         if (self._folder.path / GENERATION_FILE).exists():
             return read_generation(self._folder.path, drop_unsupported)
         return self._base.generation(drop_unsupported)
+
+    def image_processor(self) -> dict[str, Any] | None:
+        return self._base.image_processor()
+
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        return self._base.tensors()
 
     def in_own_words(self) -> AbstractContextManager[None]:
         return self._base.in_own_words()

@@ -56,8 +56,12 @@ class Checkpoint(ModelSource):
     def generation(self, drop_unsupported: bool) -> GenerationConfig:
         return read_generation(self._folder.path, drop_unsupported)
 
+    def image_processor(self) -> dict[str, Any] | None:
+        whole, own = (self._folder.path / f"{n}_config.json" for n in ("processor", "preprocessor"))
+        nested = read_json(whole).get("image_processor") if whole.exists() else None
+        return nested if isinstance(nested, dict) else read_json(own) if own.exists() else None
+
     def tensors(self) -> Mapping[str, torch.Tensor]:
-        """Of every network in it, as they are stored."""
         own_names = self._format.file_names if self._format else ()
         return read_tensors(self._folder, MODEL_FILES + own_names)
 

@@ -30,6 +30,8 @@ from edgespec_export.report import describe_outcomes
 from edgespec_export.sample_texts import SampleTexts
 from edgespec_export.sources.folding import FoldedSource
 from edgespec_export.survey import check_tensors
+from edgespec_export.vision.decoder import add_image_inputs, row_of_embedding
+from edgespec_export.vision.export import find_tower, write_encoder
 from edgespec_export.weights import Progress, WeightExport
 
 
@@ -47,6 +49,7 @@ def export_bundle(
     calibration: str | None = None,
     revision: str | None = None,
     adapter: str | None = None,
+    text_only: bool = False,
     report: Callable[[str], None] = lambda _: None,
 ) -> Manifest:
     """`progress` gets a stage's name, the work done and its total, which is 0 if unknown.
@@ -65,9 +68,13 @@ def export_bundle(
     sampling, end_ids = generation.sampling(), generation.end_ids(config, tokenizer.original)
     answer_defaults = generation.answer_defaults(vocab_size)
 
+    tower = None if text_only else find_tower(source, tokenizer.original, vocab_size)
+
     as_stored = source.open_weights(config)
     blueprint = family.blueprint(config, vocab_size, as_stored)
     blueprint.skipped |= as_stored.spare
+    if tower:
+        add_image_inputs(blueprint, tower)
     with source.in_own_words():
         check_tensors(blueprint, as_stored.shapes, Spelling(family.spellings))
     checkpoint = FoldedSource(as_stored, config, family.folds)
@@ -112,6 +119,11 @@ def export_bundle(
         logits = run_graph(graph, stored, tokens)
         quality = compare(expected, logits)
         check_quality(quality, weights)
+        vision = None
+        if tower:
+            progress("Writing the vision encoder, and comparing it with the original", 0, 0)
+            embedding = row_of_embedding(graph, stored, tower.vision.stand_in)
+            vision = write_encoder(tower, source.tensors(), folder, weights, embedding)
         manifest = Manifest(
             exported_by=f"edgespec {importlib.metadata.version('edgespec')}",
             source=known.origin,
@@ -125,6 +137,7 @@ def export_bundle(
             known_answer=record_known_answer(graph, stored, tokens, logits),
             files={},
             scales=blueprint.scales,
+            vision=vision,
         )
         add_files(folder, manifest)
         files = {

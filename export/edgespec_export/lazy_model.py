@@ -34,19 +34,23 @@ _STORED_BY_EXPERT: dict[str, list[tuple[str, ...]]] = {
 }
 
 
-def load_with_transformers(config: Any) -> Any:
+def load_with_transformers(config: Any, auto_class: str = "AutoModelForCausalLM") -> Any:
     def to_meta(_: object, __: str, parameter: Any) -> Any:
         return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
 
     # Under torch.device("meta"), RoPE's tables would have no values either.
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        return transformers.AutoModelForCausalLM.from_config(
-            config,
-            dtype=torch.float32,
-            attn_implementation="sdpa",
-            experts_implementation="eager",
-            trust_remote_code=False,
-        ).eval()
+        return (
+            getattr(transformers, auto_class)
+            .from_config(
+                config,
+                dtype=torch.float32,
+                attn_implementation="sdpa",
+                experts_implementation="eager",
+                trust_remote_code=False,
+            )
+            .eval()
+        )
 
 
 def feed_from(source: WeightSource, model: Any) -> None:

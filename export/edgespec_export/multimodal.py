@@ -8,12 +8,12 @@ import torch
 
 from edgespec_export.refusals import refusal
 
-_NESTED = re.compile(r"^(?:(?:model\.)?(?:language_model\.)+(?:model\.)?)")
+_NESTED = re.compile(r"^(?:(?:model\.)?(?:language_model\.|text_model\.)+(?:model\.)?)")
 _HEAD = "lm_head."
 # Encoders of images and sound, and a head that only drafts.
 _OTHER_NETWORKS = re.compile(
     r"(model\.)?(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)"
-    r"|multi_modal_projector|mtp)\."
+    r"|multi_modal_projector|vision_model|connector|mtp)\."
 )
 
 

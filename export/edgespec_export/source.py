@@ -2,7 +2,10 @@
 
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from edgespec_export.generation import GenerationConfig
 from edgespec_export.sources.base import WeightSource
@@ -31,6 +34,14 @@ class ModelSource(ABC):
 
     @abstractmethod
     def generation(self, drop_unsupported: bool) -> GenerationConfig: ...
+
+    def image_processor(self) -> dict[str, Any] | None:
+        """Its settings, if it has any."""
+        return None
+
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        """Of every network in it, as they are stored, if it may have several."""
+        return {}
 
     def in_own_words(self) -> contextlib.AbstractContextManager[None]:
         """For errors that blame config.json, which not every format has."""

@@ -38,10 +38,15 @@ def read_tokenizer(folder: Path, config: Any) -> SourceTokenizer:
     for name in ("tokenizer.json", "tokenizer_config.json"):
         if (folder / name).exists():
             read_json(folder / name)
+    # A vision model's processor has this one, and the tokenizer may have kept its base model's.
+    older, newer = folder / "chat_template.json", folder / "chat_template.jinja"
+    template = read_json(older).get("chat_template") if older.exists() else None
     try:
         original = transformers.AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=False, local_files_only=True
         )
+        if isinstance(template, str) and not newer.exists():
+            original.chat_template = template
         return describe_tokenizer(original)
     except Exception as error:  # transformers raises no common type
         raise ExportError(

@@ -7,6 +7,7 @@ from collections.abc import Generator
 from edgespec.decoding.generation import Generation
 from edgespec.decoding.options import GenerationKeywords
 from edgespec.decoding.results import Chunk, Result
+from edgespec.server.image_hosts import fetch_images
 from edgespec.server.job_response import Json
 from edgespec.server.scheduler import Job
 from edgespec.server.state import State
@@ -37,8 +38,14 @@ def make_generation(
 ) -> Generation:
     """With the operator's settings for what the request leaves open."""
     settings = state.settings
+    if state.model.takes_images:
+        fetch_images(prompt, settings.image_hosts)
     truncation = keywords.get("truncation") or settings.truncation
-    own = GenerationKeywords(cactus_delta=settings.cactus_delta, truncation=truncation)
+    own = GenerationKeywords(
+        cactus_delta=settings.cactus_delta,
+        truncation=truncation,
+        image_detail=settings.image_detail,
+    )
     return state.model.input_processor.make(prompt, None, raw, keywords | own)
 
 

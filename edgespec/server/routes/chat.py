@@ -1,10 +1,10 @@
 """/v1/chat/completions."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from fastapi import FastAPI, Request
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from starlette.responses import Response
 
 from edgespec.decoding.logits_processor import TokenLogprob
@@ -30,6 +30,10 @@ from edgespec.server.routes.protocol import (
 from edgespec.server.state import State
 from edgespec.text.prompt import Prompt
 
+TextType = Literal["text", "input_text", "output_text", "refusal", "thinking", "reasoning"]
+ImageType = Literal["image_url", "input_image"]
+Detail = Literal["auto", "low", "high", "original"]
+
 
 def few_parts(given: object) -> object:
     if isinstance(given, list):
@@ -41,10 +45,23 @@ def few_parts(given: object) -> object:
     return given
 
 
-class TextPart(Open):
-    type: Literal["text", "input_text", "output_text", "refusal", "thinking", "reasoning"]
+class ImageUrl(Open):
+    url: str
+    detail: Detail | None = None
+
+
+class Part(Open):
+    type: Literal[TextType, ImageType]
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+    detail: Detail | None = None
+
+    @model_validator(mode="after")
+    def _has_its_image(self) -> "Part":
+        if self.type in get_args(ImageType) and self.image_url is None:
+            raise ValueError("an image needs an image_url")
+        return self
 
 
 class CalledFunction(Open):
@@ -60,7 +77,7 @@ class EarlierCall(Open):
 
 class Message(Open):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Items[TextPart] | None = None
+    content: str | Items[Part] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None

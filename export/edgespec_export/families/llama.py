@@ -13,4 +13,4 @@ def build(model: Builder) -> None:
     head(model, x)
 
 
-FAMILIES = [Family("llama", build)]
+FAMILIES = [Family("llama", build, wrappers=["idefics3", "smolvlm"])]

@@ -1,0 +1,1 @@
+"""The vision encoders: a file per family, and how an export adds one to a bundle."""

@@ -1,0 +1,160 @@
+"""Images over HTTP, with OpenAI's client and on the page."""
+
+import http.server
+import threading
+
+import numpy as np
+import openai
+import pytest
+from PIL import Image
+
+import edgespec
+from edgespec.server.admission import MOST_BODY_BYTES, MOST_BODY_BYTES_WITH_IMAGES
+from edgespec.server.image_hosts import MOST_FETCHED_BYTES
+from edgespec.server.settings import read_settings
+from tests.server.test_page import Page, browser  # noqa: F401
+from tests.support.pictures import asking, data_url, header_only, noise, saved, url_part
+from tests.support.server import Server, wait_for
+
+PICTURE, QUESTION = noise(), "What is this?"
+
+
+class Camera(http.server.ThreadingHTTPServer):
+    """A web camera on this machine, which notes what it is asked for."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.server.asked.append(self.path)
+            self.send_response({"/moved": 302, "/missing": 404}.get(self.path, 200))
+            self.send_header("Location", "/frame")
+            self.end_headers()
+            self.wfile.write(
+                bytes(MOST_FETCHED_BYTES + 1) if self.path == "/film" else saved(PICTURE)
+            )
+
+        def log_message(self, *_):
+            pass
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), self.Handler)
+        self.asked, self.host = [], f"127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture(scope="module")
+def camera():
+    with Camera() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def server(seeing_bundle, camera, tmp_path_factory):
+    flags = f"--image-host={camera.host}", "--image-detail=low"
+    with Server(tmp_path_factory.mktemp("server"), seeing_bundle, *flags) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def expected(seeing_bundle):
+    with edgespec.load(seeing_bundle, record=False) as model:
+        return model.generate(QUESTION, images=[PICTURE], max_tokens=20, image_detail="low")
+
+
+def refusal(server, *parts):
+    with pytest.raises(openai.BadRequestError) as caught:
+        server.chat(asking(QUESTION, *parts))
+    return f"{caught.value.code}: {caught.value.body['message']}"
+
+
+def test_chat_responses_and_tokenize_take_data_urls(server, expected):
+    messages = asking(QUESTION, url_part(PICTURE))
+    answer = server.chat(messages)
+    assert answer.choices[0].message.content == expected.text
+    assert answer.usage.prompt_tokens == expected.prompt_tokens
+    streamed = (
+        event.choices[0].delta.content or "" for event in server.chat(messages, stream=True)
+    )
+    assert "".join(streamed) == expected.text
+    assert (
+        server.http.post("/tokenize", json={"messages": messages}).json()["count"]
+        == expected.prompt_tokens
+    )
+    finer = server.chat(asking(QUESTION, url_part(PICTURE, detail="high")))
+    assert finer.usage.prompt_tokens > expected.prompt_tokens + 8 * 9
+
+    image = {"type": "input_image", "image_url": data_url(PICTURE), "detail": "auto"}
+    asked = [{"role": "user", "content": [image, {"type": "input_text", "text": QUESTION}]}]
+    first = server.client.responses.create(model="any", input=asked, max_output_tokens=20)
+    assert first.output_text == expected.text
+    second = server.client.responses.create(
+        model="any", input="And?", previous_response_id=first.id, max_output_tokens=2
+    )
+    assert second.usage.input_tokens_details.cached_tokens > 5 * 9
+
+
+def test_bad_images_are_a_400_that_says_why(server, tmp_path):
+    PICTURE.save(path := tmp_path / "private.png")
+    for part, message in [
+        (url_part(saved(PICTURE)[:-60]), "invalid_image: Image 1 is damaged"),
+        (url_part(header_only(9000, 9000)), "9000x9000 pixels, and the limit is 64,000,000"),
+        (url_part(str(path)), "neither paths nor addresses"),
+        (url_part(path.as_uri()), "neither paths nor addresses"),
+        ({"type": "image", "path": str(path)}, "invalid_value"),
+        (url_part(PICTURE, detail="max"), "detail is not valid"),
+    ]:
+        assert message in refusal(server, part)
+    assert "too_many_images: The prompt has 33" in refusal(server, *[url_part(PICTURE)] * 33)
+
+
+def test_a_phones_photograph_fits_the_body(server):
+    pixels = np.random.default_rng(0).integers(0, 256, (1100, 1100, 3), np.uint8)
+    url = data_url(saved(Image.fromarray(pixels), "BMP"))
+    assert len(url) > MOST_BODY_BYTES
+    assert server.chat(asking(QUESTION, url_part(url))).usage.completion_tokens
+    too_large = b" " * (MOST_BODY_BYTES_WITH_IMAGES + 1)
+    assert server.http.post("/v1/chat/completions", content=too_large).status_code == 413
+
+
+def test_only_listed_hosts_are_asked(server, camera, expected):
+    answer = server.chat(asking(QUESTION, url_part(f"http://{camera.host}/frame")), n=2)
+    assert [choice.message.content for choice in answer.choices] == [expected.text] * 2
+    for path, message in [("moved", "answered 302"), ("missing", "answered 404"), ("film", "over")]:
+        assert message in refusal(server, url_part(f"http://{camera.host}/{path}"))
+    assert camera.asked == ["/frame", "/moved", "/missing", "/film"]
+    with Camera() as other:
+        for address in (other.host, f"{camera.host}@{other.host}"):
+            assert "image_hosts" in refusal(server, url_part(f"http://{address}/frame"))
+        assert other.asked == []
+
+
+def test_no_host_is_listed_by_default_and_a_listed_one_is_checked():
+    assert read_settings(None, {}, {}).image_hosts == []
+    listed = read_settings(None, {"EDGESPEC_IMAGE_HOSTS": "cam.local, [::1]:81"}, {})
+    assert listed.image_hosts == ["cam.local", "[::1]:81"]
+    for wrong in ("*", "http://cam.local"):
+        with pytest.raises(edgespec.OptionError, match="with no scheme"):
+            read_settings(None, {}, {"image_hosts": [wrong]})
+
+
+def test_the_page_sends_pictures_upright_and_small(browser, server, tmp_path):  # noqa: F811
+    turned = Image.Exif()
+    turned[274] = 6
+    noise(size=(2048, 1024)).save(photo := tmp_path / "photo.jpg", exif=turned)
+    (text := tmp_path / "notes.png").write_text("no picture")
+    page = Page(browser, server.url)
+    wait_for(page["attach"].is_displayed)
+    page["files"].send_keys(f"{text}\n{photo}\n{photo}")
+    wait_for(lambda: page.run("return $('attached').children.length") == 2)
+    page.run("$('attached').firstChild.click()")
+    assert "notes.png is no picture" in page.text(".error")
+    page.ask(QUESTION)
+    wait_for(lambda: page.history)
+    assert [part["type"] for part in page.history[0]] == ["image_url", "text"]
+    browser.refresh()
+    size = "const i = document.querySelector('.user img'); return [i.naturalWidth, i.naturalHeight]"
+    wait_for(lambda: page.run(size) == [512, 1024])
+    assert page.text(".user") == QUESTION
