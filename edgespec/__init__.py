@@ -21,7 +21,8 @@ from edgespec.errors import (
 if TYPE_CHECKING:
     from edgespec.decoding.results import Chunk, Result
     from edgespec.drafters.base import Drafter
-    from edgespec.loading import load
+    from edgespec.embeddings.embedder import Embedder
+    from edgespec.loading import load, load_embedder
     from edgespec.model import Model
     from edgespec.tree import Predictions, Tree
 
@@ -32,6 +33,7 @@ __all__ = [
     "DataError",
     "Drafter",
     "EdgespecError",
+    "Embedder",
     "ExportError",
     "ImageError",
     "Model",
@@ -45,6 +47,7 @@ __all__ = [
     "SetupError",
     "Tree",
     "load",
+    "load_embedder",
 ]
 
 # Imported at first use, so that the command line can catch Ctrl-C from its first moment.
@@ -56,6 +59,8 @@ _MODULES = {
     "Tree": "tree",
     "Model": "model",
     "load": "loading",
+    "Embedder": "embeddings.embedder",
+    "load_embedder": "loading",
 }
 
 

@@ -10,9 +10,10 @@ import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from edgespec.backends.cache import builds_folder
+from edgespec.bundle.embedding_bundle import EmbeddingBundle, EmbeddingManifest, is_embedding_bundle
 from edgespec.bundle.manifest import MANIFEST_FILE, Manifest
 from edgespec.bundle.outline import Outline
 from edgespec.bundle.reader import Bundle
@@ -26,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 _EXPORT_PACKAGES = ("torch", "transformers", "safetensors", "huggingface_hub", "gguf")
 _CONFIGS = ("config.json", "adapter_config.json")
+
+Kind = TypeVar("Kind", Bundle, EmbeddingBundle)
 
 
 def export(
@@ -44,6 +47,20 @@ def export(
     return export_bundle(model, output, weights, progress, drop_unsupported, add_prior, **options)
 
 
+def is_embedding_model(model: str, revision: str | None) -> bool:
+    require_exporter(model)
+    import edgespec_export
+
+    return edgespec_export.is_embedding_model(model, revision)
+
+
+def export_embeddings(model: str, output: Path, **options: Any) -> EmbeddingManifest:
+    require_exporter(model)
+    from edgespec_export import export_embedding_bundle
+
+    return export_embedding_bundle(model, output, **options)
+
+
 def outline(model: str, weights: str | None, **options: Any) -> Outline:
     require_exporter(model)
     from edgespec_export import outline_bundle
@@ -60,8 +77,8 @@ def require_exporter(model: str) -> None:
         )
 
 
-def export_of_repository(name: str, cache: Path) -> Bundle:
-    return _cached(name, re.sub("[/:]", "--", name), _current_revision(name), cache)
+def export_of_repository(name: str, cache: Path, kind: type[Kind]) -> Kind:
+    return _cached(name, re.sub("[/:]", "--", name), _current_revision(name), cache, kind)
 
 
 def is_repository(name: str) -> bool:
@@ -78,7 +95,7 @@ def is_exportable(path: Path) -> bool:
     return has_config and not (path / MANIFEST_FILE).exists()
 
 
-def export_of_path(path: Path, cache: Path) -> Bundle:
+def export_of_path(path: Path, cache: Path, kind: type[Kind]) -> Kind:
     files = _files_of(path)
     # An adapter's base may be trained on, too.
     settings = read_cached_json(path / "adapter_config.json")
@@ -87,12 +104,19 @@ def export_of_path(path: Path, cache: Path) -> Bundle:
         files += _files_of(user_path(base))
     stats = [(file.name, file.stat()) for file in files if file.is_file()]
     version = _digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
-    return _cached(str(path), f"{path.resolve().name}-{_digest(path.resolve())}", version, cache)
+    label = f"{path.resolve().name}-{_digest(path.resolve())}"
+    return _cached(str(path), label, version, cache, kind)
 
 
 def _files_of(path: Path) -> list[Path]:
     if not path.is_file():
-        return [*sorted(path.glob("*")), *sorted(path.glob("additional_chat_templates/*"))]
+        # Those of sentence-transformers, such as 1_Pooling.
+        modules = sorted(path.glob("[0-9]_*/*"))
+        return [
+            *sorted(path.glob("*")),
+            *sorted(path.glob("additional_chat_templates/*")),
+            *modules,
+        ]
     parts = re.sub(r"-\d{5}-of-(?=\d{5}\.gguf$)", "-*-of-", glob.escape(path.name))
     return [*sorted(path.parent.glob(parts)), path.with_name("tokenizer.json")]
 
@@ -102,24 +126,29 @@ def export_stamp(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.json")
 
 
-def _cached(model: str, label: str, version: str | None, cache: Path) -> Bundle:
+def _cached(model: str, label: str, version: str | None, cache: Path, kind: type[Kind]) -> Kind:
     """Without a `version`, any export will do."""
     folder, earlier = cache / "bundles" / label, None
     stamp = export_stamp(folder)
     if folder.exists():
         try:
-            earlier = Bundle(folder, cache=cache)
+            stored = EmbeddingBundle if is_embedding_bundle(folder) else Bundle
+            earlier = stored(folder, cache=cache)
         except BundleError:
             logger.warning("The cached export is damaged; exporting again.")
             shutil.rmtree(folder)
         else:
             if version in (None, read_cached_json(stamp)):
-                return earlier
+                return earlier if isinstance(earlier, kind) else kind(folder, cache=cache)
             logger.warning("%s has changed; exporting it again.", model)
-    manifest = export(model, folder, None, _log_stage, report=logger.info)
+    manifest = (
+        export_embeddings(model, folder, progress=_log_stage)
+        if kind is EmbeddingBundle
+        else export(model, folder, None, _log_stage, report=logger.info)
+    )
     write_cached_json(stamp, manifest.source.revision or version)
     logger.info("Exported %s to %s.", model, folder)
-    bundle = Bundle(folder, cache=cache)
+    bundle = kind(folder, cache=cache)
     if earlier and earlier.id != bundle.id:
         shutil.rmtree(builds_folder(earlier.id, cache), ignore_errors=True)
     return bundle

@@ -51,6 +51,7 @@ class LoadOptions:
     datastore: Location | None = None
     draft_model: Location | None = None
     draft_head: Location | None = None
+    embedding_bundle: Location | None = None
     dense_experts: bool = False
     prefix_cache_mb: int | str = 0
     max_celsius: float | None = None

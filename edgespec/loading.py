@@ -1,14 +1,18 @@
-"""`edgespec.load`."""
+"""`edgespec.load` and `edgespec.load_embedder`."""
 
 import contextlib
 
 from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
+from edgespec.backends.select import choose_builder
+from edgespec.bundle.embedding_bundle import EmbeddingBundle
 from edgespec.device.host import available_memory, require_memory
+from edgespec.embeddings.embedder import Embedder, open_embedder
 from edgespec.load_options import DrafterChoice, LoadOptions, Location, fixed_tree_size
 from edgespec.model import Model
 from edgespec.model_factory import ModelFactory
-from edgespec.opening import open_model
+from edgespec.opening import open_folder, open_model, resolve_threads
 from edgespec.storage.cache_lock import using_cache
+from edgespec.storage.paths import cache_home
 
 
 def load(
@@ -23,6 +27,7 @@ def load(
     datastore: Location | None = None,
     draft_model: Location | None = None,
     draft_head: Location | None = None,
+    embedding_bundle: Location | None = None,
     dense_experts: bool = False,
     prefix_cache_mb: int | str = 0,
     max_celsius: float | None = None,
@@ -33,6 +38,7 @@ def load(
     A Hub id or a checkpoint's folder is exported into the cache first. With `record`, each answer
     adds a line to the run records. `dense_experts` computes every expert, as a baseline.
     `prefix_cache_mb` keeps several prompts' keys and values. Decoding slows near `max_celsius`.
+    `embedding_bundle` is a second model, for `Model.embed`.
     """
     options = LoadOptions(
         backend=backend,
@@ -44,12 +50,22 @@ def load(
         datastore=datastore,
         draft_model=draft_model,
         draft_head=draft_head,
+        embedding_bundle=embedding_bundle,
         dense_experts=dense_experts,
         prefix_cache_mb=prefix_cache_mb,
         max_celsius=max_celsius,
         record=record,
     )
     return load_with(bundle, options)
+
+
+def load_embedder(
+    bundle: Location, *, backend: str = "auto", threads: int | None = None
+) -> Embedder:
+    """Opens an embedding bundle with no language model. It takes a Hub id or a checkpoint too."""
+    builder = choose_builder(backend, resolve_threads(threads))
+    with using_cache(cache_home()):
+        return open_embedder(builder, open_folder(EmbeddingBundle, bundle, cache_home()))
 
 
 def load_with(bundle: Location, options: LoadOptions) -> Model:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Protocol
 
 from edgespec.backends.check import check_build
+from edgespec.bundle.tensors import Floats
 from edgespec.decoding.caller import OWNER, Caller
 from edgespec.decoding.generation import Generation
 from edgespec.decoding.input_processor import InputProcessor
@@ -23,6 +24,7 @@ from edgespec.device.monitor import Monitor
 from edgespec.device.pacing import Pacer
 from edgespec.device.records import Recorder, RunRecord
 from edgespec.drafters.transcript import Transcript
+from edgespec.embeddings.embedder import Embedder
 from edgespec.errors import OptionError, PromptError, PromptTooLongError
 from edgespec.images.prompt import with_images
 from edgespec.opening import LoadedModel
@@ -51,10 +53,11 @@ class Model:
         on_close: Callable[[], None],
         max_celsius: float | None,
         record: bool,
+        embedder: Embedder | None = None,
     ) -> None:
         self._target, self._decoder = target, decoder
         self._speculators, self._drafter_name = speculators, decoder.drafter.name
-        self._on_close = on_close
+        self._on_close, self.embedder = on_close, embedder
         self._records, self.recorder = record, Recorder()
         self._device = decoder.backend.gpu_name or device_name()
         self._lock = threading.RLock()
@@ -172,6 +175,23 @@ class Model:
         """Restores what named callers' drafters have learnt. The result collects what follows."""
         with self._lock:
             return self._speculators.keep_lessons(saved)
+
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        truncate: bool | int = False,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+    ) -> Floats:
+        """`Embedder.embed`, with the `embedding_bundle` that was loaded beside this model."""
+        if self.embedder is None:
+            raise OptionError(
+                "This model has no embedding model beside it; give `load` one as embedding_bundle."
+            )
+        return self.embedder.embed(
+            texts, truncate=truncate, prompt_name=prompt_name, dimensions=dimensions
+        )
 
     def check(self) -> None:
         """Raises BackendError unless the bundle's reference logits are reproduced, here and now."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from edgespec.backends.builder import Sharing
 from edgespec.backends.cache import open_backend
+from edgespec.bundle.embedding_bundle import EmbeddingBundle
 from edgespec.bundle.graph import NO_TAPS
 from edgespec.decoding.chance_sizer import ChanceTreeSizer
 from edgespec.decoding.image_feed import ImageFeed
@@ -18,10 +19,11 @@ from edgespec.drafters import stored
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.draft_model import ModelWithCache
 from edgespec.drafters.select import Resources, make_drafter, readers_of
+from edgespec.embeddings.embedder import Embedder, open_embedder
 from edgespec.errors import BundleError, OptionError
 from edgespec.load_options import DrafterChoice, LoadOptions, Location
 from edgespec.model import Model
-from edgespec.opening import LoadedModel, open_bundle, open_tokenizer
+from edgespec.opening import LoadedModel, open_bundle, open_folder, open_tokenizer
 from edgespec.storage.paths import user_path
 from edgespec.tree import MAX_TREE_ROWS
 
@@ -58,6 +60,7 @@ class ModelFactory:
                 draft_model = self._open_draft_model(small, programs) if small else None
             with self._counted_as("draft_head"):
                 self._head = target.open_head(programs) if target.open_head else None
+            self._embedder = self._open_embedder(programs)
             self._closing.push(programs.pop_all())
         self.resources = Resources(vocab_size, datastore, draft_model, prior, self._head)
 
@@ -108,6 +111,7 @@ class ModelFactory:
             Decoder(self.target.backend, *first, prefix_bytes, head, self._images),
             # All drafters share the draft model's KV cache, whose reuse shows in the time.
             speculators=Speculators(first, make_another, small.forget if small else lambda: None),
+            embedder=self._embedder,
             on_close=self.close,
             max_celsius=self._options.max_celsius,
             record=self._options.record,
@@ -138,6 +142,14 @@ class ModelFactory:
             return ChanceTreeSizer(self.row_costs(), follows_times=follows_times)
         costs = {n: cost for n, cost in self.row_costs().items() if n >= drafter.least_rows}
         return MeasuredTreeSizer(costs) if costs else TreeSizer(drafter.least_rows)
+
+    def _open_embedder(self, closing: contextlib.ExitStack) -> Embedder | None:
+        options = self._options
+        if not options.embedding_bundle:
+            return None
+        bundle = open_folder(EmbeddingBundle, options.embedding_bundle, options.cache)
+        embedder = open_embedder(self.target.builder, bundle, rebuild=options.rebuild)
+        return closing.enter_context(embedder)
 
     def _open_draft_model(
         self, location: Location, closing: contextlib.ExitStack

@@ -20,7 +20,13 @@ from edgespec.bundle.target import require_scales, taps_of
 from edgespec.device.host import default_threads, release_free_memory
 from edgespec.drafters.prior import Prior
 from edgespec.errors import OptionError, first_line
-from edgespec.export_cache import export_of_path, export_of_repository, is_exportable, is_repository
+from edgespec.export_cache import (
+    Kind,
+    export_of_path,
+    export_of_repository,
+    is_exportable,
+    is_repository,
+)
 from edgespec.heads.base import DraftHead
 from edgespec.heads.opening import open_head
 from edgespec.images.encoding import TileEncoder
@@ -125,12 +131,16 @@ def resolve_context(context: int | None, model: Manifest | Outline) -> int:
 
 
 def open_bundle(given: Location, cache: Path | None = None) -> Bundle:
+    return open_folder(Bundle, given, cache)
+
+
+def open_folder(kind: type[Kind], given: Location, cache: Path | None) -> Kind:
     name, path, cache = os.fspath(given), user_path(given), cache or cache_home()
     if isinstance(given, str) and is_repository(name):
-        return export_of_repository(name, cache)
+        return export_of_repository(name, cache, kind)
     if is_exportable(path):
-        return export_of_path(path, cache)
-    return Bundle(path, cache=cache)
+        return export_of_path(path, cache, kind)
+    return kind(path, cache=cache)
 
 
 def open_prior(bundle: Bundle) -> Prior | None:

@@ -5,7 +5,7 @@ import numbers
 
 from edgespec.errors import OptionError
 
-_WITHOUT_FLAG = ("logit_bias", "logprobs")
+_WITHOUT_FLAG = ("logit_bias", "logprobs", "dimensions", "truncate", "truncate_prompt_tokens")
 
 
 def check_integer(name: str, value: object, lowest: int, highest: int | None = None) -> int:

@@ -89,6 +89,16 @@ def is_usable(folder: Path) -> bool:
         return False
 
 
+def refuse_known_failure(note: Path, key: object) -> None:
+    failure = read_cached_json(note)
+    if isinstance(failure, dict) and failure.get("key") == key:
+        raise BackendError(
+            f"{str(failure.get('reason')).rstrip('.')} (this is remembered from an earlier "
+            "start; `edgespec build BUNDLE --force`, with any --draft-head, or `service "
+            "install` tries again)."
+        )
+
+
 @dataclass(frozen=True)
 class _Source:
     """What a build is made from."""
@@ -116,7 +126,7 @@ class _Cache:
         backend = None if rebuild else self._open_if_sound(context)
         if backend is None:
             if not rebuild:
-                self._refuse_known_failure()
+                refuse_known_failure(self._failure, builder.key)
             try:
                 backend = self._open(self._make(context, repack=rebuild), context)
             except DamagedBuildError as error:
@@ -161,15 +171,6 @@ class _Cache:
             return BuildFiles.listed(self._build, description["checksums"]) | weights
         except _MISSHAPEN as error:
             raise DamagedBuildError(f"{_DESCRIPTION_FILE} is not what was written") from error
-
-    def _refuse_known_failure(self) -> None:
-        failure = read_cached_json(self._failure)
-        if isinstance(failure, dict) and failure.get("key") == self._builder.key:
-            raise BackendError(
-                f"{str(failure.get('reason')).rstrip('.')} (this is remembered from an earlier "
-                "start; `edgespec build BUNDLE --force`, with any --draft-head, or `service "
-                "install` tries again)."
-            )
 
     def _make(self, context: int, repack: bool) -> BuildFiles:
         """The build enters the cache only once it has passed its check."""

@@ -13,6 +13,8 @@ from edgespec.typed_json import as_type, parse_json
 FORMAT = "edgespec-bundle"
 FORMAT_VERSION = 3
 HEAD_FORMAT = "edgespec-head"
+EMBEDDING_FORMAT = "edgespec-embedding"
+_FORMATS = (FORMAT, HEAD_FORMAT, EMBEDDING_FORMAT)
 #: There are reference logits for this many of the prompt's last rows.
 KNOWN_ROWS = 8
 
@@ -29,6 +31,7 @@ ENCODER_FILES = frozenset({ENCODER_GRAPH_FILE, ENCODER_WEIGHTS_FILE})
 REQUIRED_FILES = frozenset({GRAPH_FILE, WEIGHTS_FILE, TOKENIZER_FILE})
 BUNDLE_FILES = REQUIRED_FILES | {MANIFEST_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE, PRIOR_FILE}
 BUNDLE_FILES |= ENCODER_FILES
+EMBEDDING_FILES = ENCODER_FILES | {TOKENIZER_FILE}
 
 
 class NewerFormatError(ValueError):
@@ -36,7 +39,7 @@ class NewerFormatError(ValueError):
 
 
 class OtherFormatError(ValueError):
-    """A bundle's manifest in place of a draft head's, or the other way round."""
+    """The manifest of another kind of folder. Its argument is that one's format."""
 
 
 @dataclass(frozen=True)
@@ -193,8 +196,8 @@ def checked_fields(text: bytes, format_: str, newest: int) -> dict[str, Any]:
     fields = parse_json(text)
     if not isinstance(fields, dict):
         raise ValueError("it is not a JSON object")
-    if fields.get("format") == (HEAD_FORMAT if format_ == FORMAT else FORMAT):
-        raise OtherFormatError
+    if (found := fields.get("format")) != format_ and found in _FORMATS:
+        raise OtherFormatError(found)
     version = as_type(int, fields.get("format_version"), "format_version")
     if version > newest:
         raise NewerFormatError(version)

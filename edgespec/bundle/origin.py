@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgespec.bundle.embedding_bundle import EmbeddingBundle
 from edgespec.bundle.reader import Bundle
 from edgespec.storage.atomic import read_cached_json, write_cached_json
 from edgespec.typed_json import as_type
@@ -31,7 +32,7 @@ def read_origin(cache: Path, bundle_id: str) -> Origin | None:
     return origin
 
 
-def note_use(bundle: Bundle) -> None:
+def note_use(bundle: Bundle | EmbeddingBundle) -> None:
     manifest, path = bundle.manifest, origin_path(bundle.cache, bundle.id)
     origin = Origin(manifest.source.model, manifest.weights, str(bundle.path.absolute()))
     if read_origin(bundle.cache, bundle.id) != origin:

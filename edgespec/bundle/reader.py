@@ -8,6 +8,7 @@ from typing import Generic, Protocol, TypeVar
 
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.manifest import (
+    EMBEDDING_FORMAT,
     ENCODER_WEIGHTS_FILE,
     FORMAT_VERSION,
     GRAPH_FILE,
@@ -28,6 +29,10 @@ from edgespec.storage.disk import sha256_of
 from edgespec.storage.paths import cache_home
 
 _LARGE_FILES = (WEIGHTS_FILE, ENCODER_WEIGHTS_FILE)
+_IS_FOR_EMBEDDINGS = (
+    "is an embedding bundle and writes no text; give it as embedding_bundle beside a language "
+    "model, or open it with `edgespec.load_embedder`"
+)
 
 
 def bundle_id(manifest: bytes) -> str:
@@ -118,7 +123,8 @@ class CheckedFolder(ABC, Generic[Listing]):
         try:
             return self._from_json(text)
         except OtherFormatError as error:
-            raise BundleError(f"{self.path} {self.mix_up}.") from error
+            problem = _IS_FOR_EMBEDDINGS if error.args == (EMBEDDING_FORMAT,) else self.mix_up
+            raise BundleError(f"{self.path} {problem}.") from error
         except NewerFormatError as error:
             raise BundleError(
                 f"{self.path} has {self.kind} format version {error}, but this edgespec reads "

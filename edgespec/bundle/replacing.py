@@ -7,7 +7,11 @@ from edgespec.errors import ExportError
 
 OTHER_OUTPUT = "choose another --output"
 
-_FILES = {"bundle": names.BUNDLE_FILES, "draft head": {names.MANIFEST_FILE, names.WEIGHTS_FILE}}
+_FILES = {
+    "bundle": names.BUNDLE_FILES,
+    "draft head": {names.MANIFEST_FILE, names.WEIGHTS_FILE},
+    "embedding bundle": {names.MANIFEST_FILE, *names.EMBEDDING_FILES},
+}
 
 
 def check_replaceable(output: Path, kind: str) -> None:
@@ -15,7 +19,7 @@ def check_replaceable(output: Path, kind: str) -> None:
     if not output.exists():
         return
     if not output.is_dir():
-        raise ExportError(f"{output} is a file, but a {kind} is a folder; {OTHER_OUTPUT}.")
+        raise ExportError(f"{output} is a file, but {_a(kind)} is a folder; {OTHER_OUTPUT}.")
     if output.is_mount() or output == Path.cwd():
         raise ExportError(
             f"{output} is the current folder or a mount point, which cannot be replaced in one "
@@ -23,13 +27,17 @@ def check_replaceable(output: Path, kind: str) -> None:
         )
     earlier = _kind_of(output)
     if earlier not in (None, kind):
-        raise ExportError(f"{output} is a {earlier}, which would be lost; {OTHER_OUTPUT}.")
+        raise ExportError(f"{output} is {_a(str(earlier))}, which would be lost; {OTHER_OUTPUT}.")
     found = {path.name for path in output.iterdir()}
     if foreign := found - _FILES[kind] if earlier else found:
         raise ExportError(
-            f"{output} holds {min(foreign)}, which is no part of a {kind} and would be lost; "
+            f"{output} holds {min(foreign)}, which is no part of {_a(kind)} and would be lost; "
             f"move it away or {OTHER_OUTPUT}."
         )
+
+
+def _a(kind: str) -> str:
+    return f"an {kind}" if kind[0] in "aeiou" else f"a {kind}"
 
 
 def _kind_of(folder: Path) -> str | None:
@@ -37,6 +45,8 @@ def _kind_of(folder: Path) -> str | None:
         if (folder / name).is_file():
             with (folder / name).open("rb") as file:
                 start = file.read(64)
+            if names.EMBEDDING_FORMAT.encode() in start:
+                return "embedding bundle"
             if b"edgespec" in start:
                 return "draft head" if names.HEAD_FORMAT.encode() in start else "bundle"
     return None

@@ -10,6 +10,7 @@ from typing import Literal
 
 from edgespec.backends.cache import TUNING_FILE, builds_folder, is_usable
 from edgespec.backends.select import BACKENDS
+from edgespec.bundle.embedding_bundle import EmbeddingManifest, is_embedding_bundle
 from edgespec.bundle.manifest import BUNDLE_FILES, MANIFEST_FILE, Manifest, NewerFormatError
 from edgespec.bundle.origin import Origin, origin_path, read_origin
 from edgespec.bundle.reader import bundle_id
@@ -94,7 +95,8 @@ def id_at(bundle: Path) -> str | None:
 def _examine_export(folder: Path) -> tuple[Origin | None, str | None]:
     """Only by the files' sizes, since their checksums would take minutes."""
     try:
-        manifest = Manifest.from_json((folder / MANIFEST_FILE).read_bytes())
+        kind = EmbeddingManifest if is_embedding_bundle(folder) else Manifest
+        manifest = kind.from_json((folder / MANIFEST_FILE).read_bytes())
     except NewerFormatError:
         return None, None
     except (OSError, ValueError):

@@ -3,12 +3,15 @@ from typing import Annotated
 
 import typer
 
+from edgespec.backends.select import choose_builder
+from edgespec.bundle.embedding_bundle import EmbeddingBundle, is_embedding_bundle
 from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import BackendFlag, BundleArgument, ContextFlag, DraftHeadFlag, ThreadsFlag
 from edgespec.cli.output import emit
 from edgespec.decoding.row_costs import row_costs
+from edgespec.embeddings.embedder import open_embedder
 from edgespec.load_options import LoadOptions
-from edgespec.opening import open_model
+from edgespec.opening import open_model, resolve_threads
 
 
 def build(
@@ -22,6 +25,11 @@ def build(
     ] = False,
 ) -> None:
     """Check a bundle and prepare it for this device. `run` does so at first use."""
+    if is_embedding_bundle(bundle):
+        builder = choose_builder(backend, resolve_threads(threads))
+        with open_embedder(builder, EmbeddingBundle(bundle, recheck=True), rebuild=force) as built:
+            emit(f"{bundle} is built for {built.backend}, and reproduces its reference values.")
+        return
     options = LoadOptions(
         backend=backend, threads=threads, context=context, draft_head=draft_head, rebuild=force
     )

@@ -32,6 +32,7 @@ _ONLY_FOR_MODELS = (
     *("bits", "calibration", "adapter", "long_context", "text_only"),
     *("build", "drop_unsupported", "prior_seconds"),
 )
+_NOT_FOR_EMBEDDINGS = ("bits", "adapter", "long_context", "drop_unsupported", "prior_seconds")
 _ONLY_FOR_HEADS = ("taps", "norm_output", "rope_base", "original", "trust")
 
 
@@ -128,6 +129,10 @@ def export(
     weights = resolve_weights(weights, bits)
     check_integer("prior_seconds", prior_seconds, 0, 86_400)
     text = None if calibration is None else _read_calibration(calibration, weights)
+    if export_cache.is_embedding_model(model, revision):
+        _refuse_flags(context, _NOT_FOR_EMBEDDINGS, "is not for an embedding model; leave it out")
+        _export_embeddings(model, output, weights=weights, calibration=text, revision=revision)
+        return
     reports: list[str] = []
     with progress_display() as progress:
         manifest = export_cache.export(
@@ -164,15 +169,35 @@ def export(
 
 
 def _check_flags(context: typer.Context, is_head: bool) -> None:
-    for name in _ONLY_FOR_MODELS if is_head else _ONLY_FOR_HEADS:
+    if is_head:
+        problem = "is for exporting a model, and not a draft head; leave it out"
+        _refuse_flags(context, _ONLY_FOR_MODELS, problem)
+    else:
+        problem = "is for a draft head; add --for BUNDLE, or leave it out"
+        _refuse_flags(context, _ONLY_FOR_HEADS, problem)
+
+
+def _refuse_flags(context: typer.Context, names: tuple[str, ...], problem: str) -> None:
+    for name in names:
         source = context.get_parameter_source(name)
         if source and source.name == "COMMANDLINE":
             flag = f"--{'no-' * (context.params[name] is False)}{name.replace('_', '-')}"
-            raise OptionError(
-                f"{flag} is for exporting a model, and not a draft head; leave it out."
-                if is_head
-                else f"{flag} is for a draft head; add --for BUNDLE, or leave it out."
-            )
+            raise OptionError(f"{flag} {problem}.")
+
+
+def _export_embeddings(model: str, output: Path, **options: Any) -> None:
+    with progress_display() as progress:
+        manifest = export_cache.export_embeddings(model, output, progress=progress, **options)
+    size, quality = sum(record.bytes for record in manifest.files.values()), manifest.quality
+    emit(
+        f"{output}: {manifest.source.model}, {manifest.weights}, {format_bytes(size)}, "
+        f"{manifest.pooling.dimensions} dimensions, up to {manifest.sizes.max_context} tokens"
+    )
+    emit(
+        f"Against transformers on {quality.texts} texts: cosine {quality.mean_cosine:.5f} "
+        f"on average, and at least {quality.least_cosine:.5f}"
+    )
+    note(f"Try it: edgespec serve BUNDLE --embedding-bundle {shlex.quote(str(output))}")
 
 
 def _parse_taps(text: str) -> tuple[int, ...]:

@@ -17,6 +17,9 @@ BundleArgument = Annotated[
 ServiceConfigFlag = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Replaces the service's configuration.")
 ]
+ServiceEmbeddingsFlag = Annotated[
+    Path | None, typer.Option(metavar="BUNDLE", help="A second model, for /v1/embeddings.")
+]
 _BACKEND = typer.Option(metavar="|".join(BACKENDS), help="What runs the model.")
 BackendFlag = Annotated[str, _BACKEND]
 OptionalBackendFlag = Annotated[str | None, _BACKEND]

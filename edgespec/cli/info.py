@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from edgespec import export_cache
+from edgespec.bundle.embedding_bundle import EmbeddingBundle, is_embedding_bundle
 from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import (
@@ -45,14 +46,24 @@ def info(
 ) -> None:
     """Say how much memory a model needs, and which Jetsons it fits. Downloads no weights."""
     # Other commands need not load the GPU backend.
-    from edgespec.cli.info_text import as_text
+    from edgespec.cli.info_text import as_text, embeddings_as_text
     from edgespec.sizing.boards import named_jetson
+    from edgespec.sizing.embeddings import report_on_embeddings
     from edgespec.sizing.report import report_on, report_on_bundle
 
     weights = resolve_weights(weights, bits)
     context, jetson = check_context(context), None if board is None else named_jetson(board)
     path = user_path(model)
     options = {"bits": bits, "adapter": adapter, "revision": revision, "long_context": long_context}
+    if is_embedding_bundle(path):
+        others = {"weights": weights, "context": context, "draft_head": draft_head, "board": board}
+        for flag in (flag for flag, value in (options | others).items() if value):
+            raise OptionError(
+                f"--{flag.replace('_', '-')} is not for an embedding bundle; leave it out."
+            )
+        facts = report_on_embeddings(EmbeddingBundle(path, reads_weights=False))
+        emit(json.dumps(dataclasses.asdict(facts)) if as_json else embeddings_as_text(facts))
+        return
     if export_cache.is_repository(model) or export_cache.is_exportable(path):
         if draft_head:
             raise OptionError(f"A draft head is sized with a bundle; export {model} first.")

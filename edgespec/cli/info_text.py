@@ -1,27 +1,57 @@
 """The report of `edgespec info`, for people."""
 
+from edgespec.bundle.manifest import Sizes, Source
 from edgespec.cli.output import table
 from edgespec.sizing.boards import SYSTEM_BYTES, BoardFit
 from edgespec.sizing.contents import Contents, Format
+from edgespec.sizing.embeddings import EmbeddingReport
 from edgespec.sizing.report import Report
 from edgespec.storage.disk import format_bytes
 
 
 def as_text(report: Report) -> str:
     facts = _model_facts(report) | (_bundle_facts(report.bundle) if report.bundle else {})
+    return "\n\n".join([_lines(facts), _formats(report.formats), _memory(report), _boards(report)])
+
+
+def embeddings_as_text(report: EmbeddingReport) -> str:
+    pooling, quality = report.pooling, report.quality
+    steps = [" and ".join(pooling.modes), *["a dense layer"] * len(pooling.dense)]
+    facts = _identity(report.source, report.sizes) | {
+        "Weights": report.weights,
+        "Embeddings": f"{pooling.dimensions} dimensions, by {', '.join(steps)}"
+        + ", normalised" * pooling.normalise,
+        "Prompts": ", ".join(f"{name} {text!r}" for name, text in report.prompts.items()) or "none",
+        "Exported by": report.exported_by,
+        "Files": _files(report.files),
+        "Quality": f"cosine {quality.mean_cosine:.5f} on average and at least "
+        f"{quality.least_cosine:.5f}, against transformers on {quality.texts} texts",
+        "Memory": f"adds about {format_bytes(report.memory_bytes)} on the CPU, or "
+        f"{format_bytes(report.gpu_memory_bytes)} on a GPU",
+    }
+    return _lines(facts)
+
+
+def _lines(facts: dict[str, str]) -> str:
     width = max(map(len, facts))
-    lines = "\n".join(f"{name:{width}}  {fact}" for name, fact in facts.items())
-    return "\n\n".join([lines, _formats(report.formats), _memory(report), _boards(report)])
+    return "\n".join(f"{name:{width}}  {fact}" for name, fact in facts.items())
+
+
+def _files(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items())
 
 
 def _model_facts(report: Report) -> dict[str, str]:
-    source, sizes = report.source, report.sizes
+    weights = f"{report.weights}, {_bits(report.formats)} bits per weight"
+    return _identity(report.source, report.sizes) | {"Weights": weights}
+
+
+def _identity(source: Source, sizes: Sizes) -> dict[str, str]:
     return {
         "Model": source.model + (f", revision {source.revision}" if source.revision else ""),
         "Family": source.family,
         "Sizes": f"{sizes.parameters:,} parameters, {sizes.layers} layers of width "
         f"{sizes.hidden_size}, vocabulary {sizes.vocab_size}, context up to {sizes.max_context}",
-        "Weights": f"{report.weights}, {_bits(report.formats)} bits per weight",
     }
 
 
@@ -33,7 +63,7 @@ def _bundle_facts(bundle: Contents) -> dict[str, str]:
     template = "yes" if bundle.has_chat_template else "no"
     return {
         "Exported by": bundle.exported_by,
-        "Files": ", ".join(f"{name} {format_bytes(size)}" for name, size in bundle.files.items()),
+        "Files": _files(bundle.files),
         "Prior": "yes" if bundle.has_prior else "no",
         "Chat template": template + (", and one for tools" if bundle.has_tool_template else ""),
         "Quality": f"KL divergence {quality.kl_divergence:.2g} nats, top-1 agreement "

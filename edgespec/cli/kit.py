@@ -3,7 +3,12 @@ from typing import Annotated
 
 import typer
 
-from edgespec.cli.flags import BundleArgument, DraftHeadFlag, ServiceConfigFlag
+from edgespec.cli.flags import (
+    BundleArgument,
+    DraftHeadFlag,
+    ServiceConfigFlag,
+    ServiceEmbeddingsFlag,
+)
 from edgespec.cli.output import emit
 
 
@@ -13,6 +18,7 @@ def kit(
     jetpack: Annotated[str, typer.Option(metavar="VERSION", help="The board's, such as 6.2 or 7.")],
     config: ServiceConfigFlag = None,
     draft_head: DraftHeadFlag = None,
+    embedding_bundle: ServiceEmbeddingsFlag = None,
     source: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="edgespec's clone. Default: where it was installed from."),
@@ -21,5 +27,5 @@ def kit(
     """Gather all that a Jetson without a network needs to install the service."""
     from edgespec.service.kit import make_kit
 
-    make_kit(bundle, output, jetpack, source, config, draft_head)
+    make_kit(bundle, output, jetpack, source, config, draft_head, embedding_bundle)
     emit(f"Copy {output} to the board, and there run `sudo ./install.sh` in it.")

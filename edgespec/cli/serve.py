@@ -76,6 +76,9 @@ def serve(
     datastore: flags.DatastoreFlag = None,
     draft_model: flags.DraftModelFlag = None,
     draft_head: flags.DraftHeadFlag = None,
+    embedding_bundle: Annotated[
+        str | None, typer.Option(metavar="BUNDLE", help="A second model, for /v1/embeddings.")
+    ] = None,
     cactus_delta: flags.CactusFlag = None,
     dense_experts: flags.DenseExpertsFlag = False,
 ) -> None:
@@ -111,6 +114,7 @@ def serve(
         "datastore": datastore and str(datastore),
         "draft_model": draft_model,
         "draft_head": draft_head and str(draft_head),
+        "embedding_bundle": embedding_bundle,
         "cactus_delta": cactus_delta,
         "dense_experts": dense_experts or None,
     }

@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from edgespec.cli.flags import BundleArgument, DraftHeadFlag, ServiceConfigFlag
+from edgespec.cli.flags import (
+    BundleArgument,
+    DraftHeadFlag,
+    ServiceConfigFlag,
+    ServiceEmbeddingsFlag,
+)
 from edgespec.cli.output import emit, progress_display
 
 if TYPE_CHECKING:
@@ -27,6 +32,7 @@ def install(
     bundle: BundleArgument,
     config: ServiceConfigFlag = None,
     draft_head: DraftHeadFlag = None,
+    embedding_bundle: ServiceEmbeddingsFlag = None,
     root: RootFlag = None,
     python: PythonFlag = None,
     tune: Annotated[
@@ -36,7 +42,9 @@ def install(
     """Check a bundle, and serve it from now on. If that fails, the earlier one goes on."""
     with progress_display() as show:
         progress = functools.partial(show, "Tuning") if tune else None
-        model = _installer(root).install(bundle, config, python, progress, draft_head)
+        model = _installer(root).install(
+            bundle, config, python, progress, draft_head, embedding_bundle
+        )
     _report(model, root)
 
 

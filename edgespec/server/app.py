@@ -10,10 +10,10 @@ from starlette.responses import Response
 
 from edgespec.server.admission import AdmissionMiddleware
 from edgespec.server.refusals import ApiError
-from edgespec.server.routes import chat, completions, models, responses, status, tokens
+from edgespec.server.routes import chat, completions, embeddings, models, responses, status, tokens
 from edgespec.server.state import State
 
-_APIS = (chat, completions, responses, tokens, models, status)
+_APIS = (chat, completions, responses, embeddings, tokens, models, status)
 
 
 def make_app(state: State) -> FastAPI:

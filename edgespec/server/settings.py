@@ -28,8 +28,9 @@ from edgespec.storage.text import read_text
 from edgespec.tree import MAX_CHUNK_ROWS
 
 FORMAT_VERSION = 1
-PATH_KEYS = ("bundle", "socket", "warm_prompts", *DRAFTER_FILES)
+PATH_KEYS = ("bundle", "socket", "warm_prompts", "embedding_bundle", *DRAFTER_FILES)
 
+_MODEL_KEYS = ("bundle", "draft_model", "embedding_bundle")
 _KINDS = {
     str: "text in quotes",
     int: "a whole number",
@@ -75,6 +76,7 @@ class Settings:
     datastore: str | None = None
     draft_model: str | None = None
     draft_head: str | None = None
+    embedding_bundle: str | None = None
     cactus_delta: float | None = None
     dense_experts: bool = False
 
@@ -142,7 +144,7 @@ def _from_file(path: Path) -> Iterator[tuple[str, object, str]]:
     for key, value in table.items():
         if key in PATH_KEYS and isinstance(value, str) and value and "\0" not in value:
             beside = path.parent / user_path(value)
-            is_name = key in ("bundle", "draft_model") and hub_name(value) and not beside.exists()
+            is_name = key in _MODEL_KEYS and hub_name(value) and not beside.exists()
             value = value if is_name else str(beside)
         yield key, value, f"{path}: "
 

@@ -15,7 +15,7 @@ def load_checked(bundle: Location, options: LoadOptions) -> Model:
     try:
         model = load_with(bundle, options)
     except (BundleError, DataError) as error:
-        paths = {key: getattr(options, key) for key in DRAFTER_FILES}
+        paths = {key: getattr(options, key) for key in (*DRAFTER_FILES, "embedding_bundle")}
         named = (key for key, path in paths.items() if path and str(Path(path)) in str(error))
         raise OptionError(f"{next(named, 'bundle')}: {error}") from error
     with contextlib.ExitStack() as on_failure:

@@ -25,7 +25,7 @@ from edgespec.opening import resolve_context
 from edgespec.server.settings import PATH_KEYS, Settings, read_settings, read_toml
 from edgespec.server.startup import load_checked
 from edgespec.service.layout import UNIT_NAME, Installed, Layout, template
-from edgespec.service.release import Release, head_within
+from edgespec.service.release import Release, embeddings_within, head_within
 from edgespec.service.systemctl import Systemd
 from edgespec.service.unit import HIDDEN, as_drop_in, unit_text, with_next_config, with_usual_config
 from edgespec.storage.atomic import replacing_file, replacing_folder
@@ -52,6 +52,7 @@ class Installer:
         python: str | None = None,
         tuning_progress: Progress | None = None,
         draft_head: Path | None = None,
+        embedding_bundle: Path | None = None,
     ) -> str:
         """Returns the model's name. With `tuning_progress`, it tunes first."""
         layout = self._layout
@@ -62,6 +63,7 @@ class Installer:
                 self._end_interrupted_switch()
         config = config or (layout.config if layout.config.exists() else template("edgespec.toml"))
         draft_head = draft_head or head_within(source)
+        embedding_bundle = embedding_bundle or embeddings_within(source)
         settings, config_text = service_settings(config, draft_head), read_text(config).encode()
         if tuning_progress:
             if not self._systemd:
@@ -75,7 +77,10 @@ class Installer:
             # service's XDG_CACHE_HOME.
             scratch = Path(tempfile.mkdtemp(prefix=".checking-", dir=layout.caches))
             cache = scratch / "edgespec"
-            release, before = Release(source, draft_head, cache), layout.installed()
+            release, before = (
+                Release(source, draft_head, embedding_bundle, cache),
+                layout.installed(),
+            )
             bundle = release.bundle
             previous = before.previous if before.bundle == release.id else before.bundle
             name = bundle.manifest.source.model
@@ -83,14 +88,21 @@ class Installer:
             # An image keeps its own Python, which is not the one that runs here.
             python = python or (None if self._systemd else layout.installed_python())
             unit = unit_text(
-                name, Installed(release.id, previous), python, has_head=bool(draft_head)
+                name,
+                Installed(release.id, previous),
+                python,
+                has_head=bool(draft_head),
+                has_embeddings=bool(embedding_bundle),
             )
             copy = self._copy(release)
-            head = head_within(copy)
+            head, embeddings = head_within(copy), embeddings_within(copy)
             if self._systemd:
                 was_active = self._systemd.is_active()
                 options = dataclasses.replace(
-                    settings.load_options(), cache=cache, draft_head=head or settings.draft_head
+                    settings.load_options(),
+                    cache=cache,
+                    draft_head=head or settings.draft_head,
+                    embedding_bundle=embeddings or settings.embedding_bundle,
                 )
                 backend = self._prepare(bundle, copy, options, tuning_progress)
                 could_gain = backend in GPU_BACKENDS and not tuning_path(bundle).exists()
@@ -105,7 +117,12 @@ class Installer:
             else:
                 # An image is for another machine, and builds there at its first boot.
                 options = LoadOptions(
-                    backend="cpu", tree_size=1, draft_head=head, context=CHECK_CONTEXT, cache=cache
+                    backend="cpu",
+                    tree_size=1,
+                    draft_head=head,
+                    embedding_bundle=embeddings,
+                    context=CHECK_CONTEXT,
+                    cache=cache,
                 )
                 load_checked(copy, options).close()
                 self._write_next_config(config_text)

@@ -17,7 +17,7 @@ from pathlib import Path
 from edgespec.errors import OptionError, SetupError, import_extra
 from edgespec.service.installer import service_settings
 from edgespec.service.layout import template
-from edgespec.service.release import Release, head_within
+from edgespec.service.release import Release, embeddings_within, head_within
 from edgespec.storage.atomic import replacing_folder
 from edgespec.storage.disk import sha256_of
 
@@ -41,6 +41,7 @@ def make_kit(
     source: Path | None,
     config: Path | None,
     draft_head: Path | None = None,
+    embedding_bundle: Path | None = None,
 ) -> None:
     if (major := jetpack.partition(".")[0]) not in JETPACKS or jetpack == "6.0":
         raise OptionError(f"There is no kit for JetPack {jetpack}; give 6.1, 6.2 or one of 7.")
@@ -51,7 +52,8 @@ def make_kit(
         service_settings(config, draft_head)
     import_extra("scikit_build_core", "kit", "A kit")
     uv = import_extra("uv", "kit", "A kit").find_uv_bin()
-    release, source = Release(bundle_path, draft_head), source or _own_source()
+    release = Release(bundle_path, draft_head, embedding_bundle or embeddings_within(bundle_path))
+    source = source or _own_source()
     python, limits = JETPACKS[major]
 
     with replacing_folder(output, "choose another --output") as kit:
@@ -61,7 +63,7 @@ def make_kit(
         logger.info("Gathering the dependencies for Python %s.", python)
         _download(
             uv,
-            [f"edgespec[serve,tensorrt] @ {wheel.resolve().as_uri()}", "pip", *limits],
+            [f"edgespec[onnxruntime,serve,tensorrt] @ {wheel.resolve().as_uri()}", "pip", *limits],
             python,
             wheels,
         )

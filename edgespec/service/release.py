@@ -1,36 +1,50 @@
-"""What the service switches in one step: a bundle, with its draft head if it has one."""
+"""What the service switches in one step: a bundle, with any draft head and embeddings."""
 
 from pathlib import Path
 
+from edgespec.bundle.embedding_bundle import EmbeddingBundle
 from edgespec.bundle.head_bundle import HeadBundle, target_record
 from edgespec.bundle.reader import Bundle, bundle_id
 from edgespec.opening import open_tokenizer
 from edgespec.storage.paths import user_path
 
-#: Where a kit and an installed copy have the head, inside the bundle's folder.
-HEAD_FOLDER = "draft-head"
+#: Where a kit and an installed copy have them, inside the bundle's folder.
+HEAD_FOLDER, EMBEDDING_FOLDER = "draft-head", "embedding-bundle"
 
 
 def head_within(folder: Path) -> Path | None:
     return folder / HEAD_FOLDER if (folder / HEAD_FOLDER).exists() else None
 
 
+def embeddings_within(folder: Path) -> Path | None:
+    return folder / EMBEDDING_FOLDER if (folder / EMBEDDING_FOLDER).exists() else None
+
+
 class Release:
-    def __init__(self, bundle: Path, head: Path | None, cache: Path | None = None) -> None:
+    def __init__(
+        self, bundle: Path, head: Path | None, embeddings: Path | None, cache: Path | None = None
+    ) -> None:
         self.bundle = bundle_ = Bundle(bundle, recheck=True, cache=cache)
         self.head = HeadBundle(user_path(head), recheck=True, cache=cache) if head else None
         if self.head:
             self.head.check_is_for(
                 target_record(bundle_.manifest, open_tokenizer(bundle_).fingerprint)
             )
-        self.id = bundle_id(f"{bundle_.id} {self.head.id}".encode()) if self.head else bundle_.id
+        self._parts: dict[str, HeadBundle | EmbeddingBundle] = {}
+        if self.head:
+            self._parts[HEAD_FOLDER] = self.head
+        if embeddings:
+            path = user_path(embeddings)
+            self._parts[EMBEDDING_FOLDER] = EmbeddingBundle(path, recheck=True, cache=cache)
+        ids = [bundle_.id, *(part.id for part in self._parts.values())]
+        self.id = bundle_id(" ".join(ids).encode()) if self._parts else bundle_.id
 
     def copy_files(self, folder: Path) -> None:
         self.bundle.copy_files(folder)
-        if self.head:
-            (folder / HEAD_FOLDER).mkdir()
-            self.head.copy_files(folder / HEAD_FOLDER)
+        for name, part in self._parts.items():
+            (folder / name).mkdir()
+            part.copy_files(folder / name)
 
     def is_copied_at(self, folder: Path) -> bool:
-        has_head = not self.head or self.head.is_copied_at(folder / HEAD_FOLDER)
-        return has_head and self.bundle.is_copied_at(folder)
+        has_parts = all(part.is_copied_at(folder / name) for name, part in self._parts.items())
+        return has_parts and self.bundle.is_copied_at(folder)

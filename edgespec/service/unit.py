@@ -9,13 +9,20 @@ from pathlib import Path
 import edgespec
 from edgespec.errors import OptionError
 from edgespec.service.layout import BUNDLES, CONFIG, NEXT_CONFIG, Installed, template
-from edgespec.service.release import HEAD_FOLDER
+from edgespec.service.release import EMBEDDING_FOLDER, HEAD_FOLDER
 
 # What the sandbox hides.
 HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 
 
-def unit_text(model: str, bundles: Installed, python: str | None, *, has_head: bool = False) -> str:
+def unit_text(
+    model: str,
+    bundles: Installed,
+    python: str | None,
+    *,
+    has_head: bool = False,
+    has_embeddings: bool = False,
+) -> str:
     """Without `python`, the unit runs this installation."""
     folders = (
         {Path(python).parent.parent} if python and python != sys.executable else _own_folders()
@@ -26,10 +33,12 @@ def unit_text(model: str, bundles: Installed, python: str | None, *, has_head: b
         if any(map(folder.is_relative_to, HIDDEN)) and folders.isdisjoint(folder.parents)
     )
     head = f"/{BUNDLES}/{bundles.bundle}/{HEAD_FOLDER}"
+    embeddings = f"/{BUNDLES}/{bundles.bundle}/{EMBEDDING_FOLDER}"
     values = {
         "MODEL": re.sub(r"[^\w ./+-]", "_", model, flags=re.ASCII)[:100],
         "BUNDLE": bundles.bundle or "",
         "HEAD_FLAG": f" --draft-head {head}" if has_head else "",
+        "EMBEDDING_FLAG": f" --embedding-bundle {embeddings}" if has_embeddings else "",
         "PREVIOUS": bundles.previous or "",
         "PYTHON": _escaped(python or sys.executable),
         "HIDDEN_FOLDERS": " ".join(f'"{_escaped(str(folder))}"' for folder in hidden),

@@ -8,7 +8,7 @@ from edgespec.drafters.adaptive import AdaptiveRacer
 # Python and its libraries, as measured with a tiny random model.
 _INTERPRETER_BYTES = 75_000_000
 # As measured with GPT-2's.
-_TOKENIZER_BYTES_PER_TOKEN = 330
+TOKENIZER_BYTES_PER_TOKEN = 330
 # CUDA's context and TensorRT's libraries. This one is assumed.
 _GPU_LIBRARY_BYTES = 300_000_000
 
@@ -29,7 +29,7 @@ def peak_memory(backend: Footprint, vocab_size: int, prior_bytes: int, on_gpu: b
     process = (
         _INTERPRETER_BYTES
         + (_GPU_LIBRARY_BYTES if on_gpu else 0)
-        + _TOKENIZER_BYTES_PER_TOKEN * vocab_size
+        + TOKENIZER_BYTES_PER_TOKEN * vocab_size
         + AdaptiveRacer.memory_bytes(vocab_size)
         + prior_bytes
     )

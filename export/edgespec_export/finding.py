@@ -8,7 +8,7 @@ from edgespec.storage.paths import user_path
 from edgespec_export.adapted import AdaptedModel, read_adapter_config
 from edgespec_export.checkpoint import Checkpoint
 from edgespec_export.heads.signs import looks_like_head
-from edgespec_export.hub import ADAPTER_CONFIG, CONFIG, Folder, Repository
+from edgespec_export.hub import ADAPTER_CONFIG, CONFIG, MODULES, Folder, Repository
 from edgespec_export.refusals import missing_file
 from edgespec_export.source import ModelSource
 from edgespec_export.sources.gguf.model import GgufModel, choose_file, model_files
@@ -20,7 +20,7 @@ def find_model(model: str, revision: str | None = None, adapter: str | None = No
     """`revision` is the model's, and not the adapter's."""
     if adapter is None:
         return _find(model, revision, is_base=False)
-    folder = _folder(adapter, None)
+    folder = find_folder(adapter, None)
     if not (folder.path / ADAPTER_CONFIG).exists():
         raise ExportError(
             f"{adapter} has no {ADAPTER_CONFIG}; give the folder or the Hub id of a PEFT adapter."
@@ -45,7 +45,7 @@ def _find(model: str, revision: str | None, is_base: bool) -> ModelSource:
     if not on_hub and (path.is_file() or (path.suffix == ".gguf" and not path.is_dir())):
         return GgufModel(Folder(path.parent), path.name)
 
-    folder = _folder(model, revision)
+    folder = find_folder(model, revision)
     has_config = (folder.path / CONFIG).exists()
     if (folder.path / ADAPTER_CONFIG).exists():
         if not has_config or not _has_weights(folder):
@@ -55,6 +55,11 @@ def _find(model: str, revision: str | None, is_base: bool) -> ModelSource:
                 f"{model} holds both a model and an adapter ({ADAPTER_CONFIG}); add `--adapter "
                 f"{model}` to merge it, or remove the adapter's files if it is merged already."
             )
+    if (folder.path / MODULES).exists():
+        raise ExportError(
+            f"{model} is an embedding model and writes no text; run `edgespec export {model} -o "
+            "BUNDLE`, and give that as embedding_bundle, or to `edgespec info`."
+        )
     if looks_like_head(folder):
         raise ExportError(
             f"{model} looks like a draft head's checkpoint, and no model; import it with `edgespec "
@@ -86,7 +91,7 @@ def _with_its_base(model: str, folder: Folder, is_base: bool) -> ModelSource:
     return AdaptedModel(base, folder, folder.name, folder.revision)
 
 
-def _folder(name: str, revision: str | None) -> Folder:
+def find_folder(name: str, revision: str | None) -> Folder:
     if (on_hub := hub_name(name)) and not on_hub.is_gguf:
         return Repository(name, revision)
     if not user_path(name).is_dir():

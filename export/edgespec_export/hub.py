@@ -14,7 +14,10 @@ from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, Rev
 from edgespec.errors import ExportError, ResourceError, first_line
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+#: Only a sentence-transformers model has this.
+MODULES = "modules.json"
 _SMALL_FILES = [
+    MODULES,
     CONFIG,
     ADAPTER_CONFIG,
     "generation_config.json",

@@ -27,21 +27,21 @@ class SampleTexts:
         self._enough = _TOKENS_PER_INPUT * max(m.inputs for m in multiplied)
 
     def comparison(self, most: int) -> list[int]:
-        return self._encode(_shipped("comparison"), most)[: min(most, self._max_context)]
+        return self._encode(shipped_text("comparison"), most)[: min(most, self._max_context)]
 
     def for_smoothing(self) -> list[int]:
         """A mean square per channel settles quickly."""
         most = min(_SMOOTHING_TOKENS, self._max_context)
-        own = self._encode(_spread(self._own, 8, most // 2), 0) if self._own else []
-        return (own + self._encode(_shipped("calibration"), most))[:most]
+        own = self._encode(spread_text(self._own, 8, most // 2), 0) if self._own else []
+        return (own + self._encode(shipped_text("calibration"), most))[:most]
 
     def chunks(self) -> list[list[int]]:
         """Each starts as a text does, since attention treats the first token as a sink."""
-        own = _spread(self._own or "", _MOST_USER_CHUNKS, _CHUNK_CHARACTERS)
+        own = spread_text(self._own or "", _MOST_USER_CHUNKS, _CHUNK_CHARACTERS)
         chunks = self._cut(self._encode(own, 0)) if own else []
         if len(chunks) > _MOST_USER_CHUNKS:
             return [chunks[i * len(chunks) // _MOST_USER_CHUNKS] for i in range(_MOST_USER_CHUNKS)]
-        text = "\n".join(map(_shipped, ["calibration", "calibration-more"]))
+        text = "\n".join(map(shipped_text, ["calibration", "calibration-more"]))
         ours = self._cut(self._encode(text, _CHUNK_TOKENS))
         count = min(_MOST_OWN_CHUNKS, -(-self._enough // len(ours[0])))
         return chunks + ours[: max(0, count - len(chunks))]
@@ -60,11 +60,11 @@ class SampleTexts:
         return tokens
 
 
-def _shipped(name: str) -> str:
+def shipped_text(name: str) -> str:
     return importlib.resources.files(__package__).joinpath(f"texts/{name}.txt").read_text("utf-8")
 
 
-def _spread(text: str, pieces: int, characters: int) -> str:
+def spread_text(text: str, pieces: int, characters: int) -> str:
     """Evenly spaced pieces, so that a long file's start does not stand for all of it."""
     if len(text) <= pieces * characters:
         return text

@@ -28,7 +28,7 @@ class SmoothQuant:
             readers = dict.fromkeys(p.name for matrix in group.consumers for p in matrix.parts)
             matrices = (source.floats(name).flatten(0, -2) for name in readers)
             weights = sum(matrix.float().square().sum(0) for matrix in matrices)
-            factors = _factors(input_squares[group.consumers[0].point], weights)
+            factors = smoothing_factors(input_squares[group.consumers[0].point], weights)
             self._column_factors |= dict.fromkeys(readers, factors)
             for part in group.producers:
                 divisors = self._row_divisors.setdefault(part.name, torch.ones(part.shape[0]))
@@ -43,7 +43,9 @@ class SmoothQuant:
         return rows if factors is None else rows * factors
 
 
-def _factors(activation_squares: torch.Tensor, weight_squares: torch.Tensor) -> torch.Tensor:
+def smoothing_factors(
+    activation_squares: torch.Tensor, weight_squares: torch.Tensor
+) -> torch.Tensor:
     """Gives a channel's activations and weights the same size, which minimises both errors."""
     # A channel that the calibration text left idle may wake up on other text.
     floored = activation_squares.clamp(min=0.05 * activation_squares.median())

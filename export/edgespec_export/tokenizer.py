@@ -10,7 +10,7 @@ import transformers
 from edgespec.errors import ExportError, first_line
 from edgespec_export.json_files import read_json
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ def _nodes():
     folder = Path(edgespec.backends.tensorrt.__file__).parent
     for name in ("builder_process", "library", "plugins", "executor"):
         yield from ast.walk(ast.parse((folder / f"{name}.py").read_text()))
+    yield from ast.walk(ast.parse((folder.parent / "encoders/tensorrt.py").read_text()))
 
 
 def names_used():

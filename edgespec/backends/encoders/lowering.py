@@ -19,15 +19,22 @@ from edgespec.bundle.tensors import Tensor, WeightWriter
 class Lowering:
     """Matrix multiplications are in `products`. Norms and the residual stream are float32."""
 
-    def __init__(self, stored: StoredEncoder, folder: Path, products: type = np.float32) -> None:
+    def __init__(
+        self,
+        stored: StoredEncoder,
+        folder: Path,
+        products: type = np.float32,
+        sequences: int | str = "sequences",
+    ) -> None:
         self.graph, self.weights, self.products = stored.graph, stored.weights, products
         self.model, self._folder = ModelWriter(), folder
+        self._sequences = sequences
         self._data = WeightWriter(folder / DATA_FILE)
 
     def write(self) -> None:
         model, graph = self.model, self.graph
         names = {
-            name: model.input(input_name(name), np.float32, ["sequences", "rows", width])
+            name: model.input(input_name(name), np.float32, [self._sequences, "rows", width])
             for name, width in graph.inputs.items()
         }
         lowerings: dict[type, Callable[..., str]] = {
@@ -48,7 +55,7 @@ class Lowering:
             width, stride = graph.shapes[value]
             rows = "rows" if stride == 1 else f"rows_by_{stride}"
             result = model.node("Identity", names[value], named=output_name(name))
-            model.output(result, np.float32, ["sequences", rows, width])
+            model.output(result, np.float32, [self._sequences, rows, width])
         model.save(self._folder / MODEL_FILE)
 
     def stored(self, name: str, array: NDArray[Any]) -> str:
@@ -69,7 +76,7 @@ class Lowering:
         return x
 
     def linear(self, op: ops.Linear, x: str) -> str:
-        floats = self.weights.dequantise(op.weight).T.astype(self.products)
+        floats = op.floats(self.weights).T.astype(self.products)
         y = self.model.node("MatMul", self.narrowed(x), self.stored(f"{op.output}.weight", floats))
         return self.affine(self.widened(y), None, op.bias)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.builder import Builder, Tolerance, code_digest
 from edgespec.backends.encoders.base import Encoder, EncoderTarget
+from edgespec.backends.encoders.footprint import require_memory_for
 from edgespec.backends.encoders.layout import MODEL_FILE, input_name, output_name
 from edgespec.backends.onnxruntime.layout import DATA_FILE
 from edgespec.backends.onnxruntime.provider import Provider
@@ -19,6 +20,7 @@ class OnnxRuntimeTarget(EncoderTarget):
         self._name, self._threads = builder.name, builder.threads
         self._provider = Provider("cpu" if builder.name == "cpu" else None)
         self.target = f"onnxruntime-{self._provider.device}"
+        self._on_gpu = self._provider.device != "cpu"
         self.key = {
             "code": code_digest(),
             "onnxruntime version": self._provider.version,
@@ -26,15 +28,17 @@ class OnnxRuntimeTarget(EncoderTarget):
         }
 
     def tolerance(self, graph: EncoderGraph) -> Tolerance:
-        return Tolerance(0.001, 3.0)
+        return Tolerance(0.001, 0.0 if self._on_gpu else 3.0)
 
     def write(self, stored: StoredEncoder, folder: Path) -> None:
         # Importing onnx is slow, and a cached build does without it.
+        from edgespec.backends.encoders.cpu_lowering import CpuLowering
         from edgespec.backends.encoders.lowering import Lowering
 
-        Lowering(stored, folder).write()
+        (Lowering if self._on_gpu else CpuLowering)(stored, folder).write()
 
     def open(self, stored: StoredEncoder, files: BuildFiles) -> Encoder:
+        require_memory_for(stored.graph, on_gpu=self._on_gpu)
         files.checked_path(DATA_FILE)
         model = files.checked_path(MODEL_FILE)
         return OnnxRuntimeEncoder(stored, self._name, self._provider, model, self._threads)

@@ -5,19 +5,19 @@ import importlib
 import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from edgespec.backends.build_files import BuildFiles, DamagedBuildError
 from edgespec.backends.builder import Builder, with_fallback
-from edgespec.backends.cache import builds_folder
+from edgespec.backends.cache import builds_folder, refuse_known_failure
 from edgespec.backends.encoders.base import Encoder, EncoderTarget
 from edgespec.bundle.encoder.graph import relative_error
 from edgespec.bundle.encoder.stored import StoredEncoder
 from edgespec.bundle.reader import CheckedFolder
-from edgespec.errors import BackendError
-from edgespec.storage.atomic import read_cached_json, replacing_folder
+from edgespec.errors import BackendError, InterruptedBuildError
+from edgespec.storage.atomic import read_cached_json, replacing_folder, write_cached_json
 from edgespec.storage.cache_lock import using_cache
 
 logger = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ _REMEDY = "set XDG_CACHE_HOME to another folder"
 _TARGETS = {
     "cpu": ("onnxruntime", "OnnxRuntimeTarget"),
     "onnxruntime": ("onnxruntime", "OnnxRuntimeTarget"),
+    "tensorrt": ("tensorrt", "TensorRtTarget"),
 }
 
 
@@ -39,7 +40,10 @@ def open_encoder(builder: Builder, bundle: CheckedFolder[Any], *, rebuild: bool 
         target = encoder_target(one)
         folder = builds / f"{target.target}-encoder"
         encoder = None if rebuild else _open_if_sound(target, stored, folder)
-        return encoder or _build(target, stored, folder)
+        if encoder or not one.remembers_failures:
+            return encoder or _build(target, stored, folder)
+        with _remembering_failure(folder, target.key, tries_again=rebuild):
+            return _build(target, stored, folder)
 
     with using_cache(bundle.cache):
         return with_fallback(builder, attempt)
@@ -96,6 +100,21 @@ def _open_if_sound(target: EncoderTarget, stored: StoredEncoder, folder: Path) -
     except (DamagedBuildError, OSError):
         logger.warning("The encoder's build is damaged; rebuilding.")
         return None
+
+
+@contextlib.contextmanager
+def _remembering_failure(folder: Path, key: object, *, tries_again: bool) -> Iterator[None]:
+    """A builder that takes minutes to fail must not do so at every start."""
+    note = folder.with_name(f"{folder.name}-failure.json")
+    if not tries_again:
+        refuse_known_failure(note, key)
+    try:
+        yield
+    except BackendError as error:
+        if not isinstance(error, InterruptedBuildError):
+            write_cached_json(note, {"key": key, "reason": str(error)})
+        raise
+    note.unlink(missing_ok=True)
 
 
 def _build(target: EncoderTarget, stored: StoredEncoder, folder: Path) -> Encoder:

@@ -91,14 +91,15 @@ class TensorRtBuilder(CudaBuilder):
         return EngineExecutor(device, plan, memory, files.read(ENGINE_FILE))
 
 
-def build_engine(graph: Path, engine: Path) -> None:
+def build_engine(graph: Path, engine: Path, *encoder_rows: int) -> None:
+    """For an encoder, the least, the usual and the most rows follow."""
     logger.info("TensorRT is building the engine.")
     paths = [str(path.resolve()) for path in (graph, engine)]
     # The child must find the modules that this process found, wherever it was started.
     search_path = os.pathsep.join(str(Path(folder).resolve()) for folder in sys.path)
     failure, last_line, shown = None, "", time.monotonic()
     with subprocess.Popen(
-        [sys.executable, "-m", builder_process.__name__, *paths],
+        [sys.executable, "-m", builder_process.__name__, *paths, *map(str, encoder_rows)],
         cwd="/",
         env=os.environ | {"PYTHONPATH": search_path},
         stdin=subprocess.DEVNULL,

@@ -1,4 +1,4 @@
-"""Builds an engine: `python -m ... GRAPH ENGINE`.
+"""Builds an engine: `python -m ... GRAPH ENGINE`, and for an encoder three counts of rows.
 
 It is a process of its own, because TensorRT's builder never gives its memory back, and can abort.
 Lines on standard output start with PROGRESS or FAILURE.
@@ -20,7 +20,7 @@ class _RefusedError(Exception):
     """Its argument is TensorRT's reason."""
 
 
-def _build(graph: Path) -> bytes:
+def _build(graph: Path, encoder_rows: list[int]) -> bytes:
     import edgespec.backends.tensorrt.plugins  # noqa: F401
 
     trt, logger = import_tensorrt(), tensorrt_logger()
@@ -34,13 +34,18 @@ def _build(graph: Path) -> bytes:
 
     profile = builder.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):
-        if tensor.name == tensors.ROWS:
+        if encoder_rows:
+            profile.set_shape(tensor.name, *((1, rows, tensor.shape[2]) for rows in encoder_rows))
+        elif tensor.name == tensors.ROWS:
             profile.set_shape(tensor.name, (1,), (1,), (MAX_CHUNK_ROWS,))
         elif tuple(tensor.shape) == (-1,):
             least = (KV_BLOCK_TOKENS,)
             profile.set_shape(tensor.name, least, least, (tensors.MOST_CAPACITY,))
     config = builder.create_builder_config()
     config.add_optimization_profile(profile)
+    if encoder_rows:
+        # It would round the operands of float32 products to 10 bits.
+        config.clear_flag(trt.BuilderFlag.TF32)
     # Operators share their scratch memory, so they must run one after another.
     config.max_aux_streams = 0
     # The configuration does not keep it alive.
@@ -71,9 +76,9 @@ def _progress_monitor(trt: Any) -> Any:
     return Monitor()
 
 
-def main(graph: str, output: str) -> int:
+def main(graph: str, output: str, *encoder_rows: str) -> int:
     try:
-        Path(output).write_bytes(_build(Path(graph)))
+        Path(output).write_bytes(_build(Path(graph), [*map(int, encoder_rows)]))
     except Exception as error:
         # Any other call that fails has logged its reason too.
         logged = "" if isinstance(error, _RefusedError) else f" ({take_error()})"

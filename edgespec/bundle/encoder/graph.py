@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
 import numpy as np
 
-from edgespec.bundle.encoder.ops import AnyOperation, Operation, Shape, tensors_of
+from edgespec.bundle.encoder.ops import AnyOperation, Linear, Shape, tensors_of
 from edgespec.bundle.tensors import WEIGHT_BITS, Floats, Matrix, Tensor, WeightFile
 from edgespec.typed_json import as_type, parse_json
 
@@ -62,6 +62,16 @@ class EncoderGraph:
     def tensors(self) -> list[Tensor]:
         """Those of the operations."""
         return [tensor for op in self.operations for tensor in tensors_of(op)]
+
+    @property
+    def parameters(self) -> int:
+        """Of its matrices."""
+        matrices = (op.weight for op in self.operations if isinstance(op, Linear))
+        return sum(matrix.outputs * matrix.inputs for matrix in matrices)
+
+    def most_bytes(self, value: str) -> int:
+        width, stride = self.shapes[value]
+        return 4 * (self.most_rows // stride) * width
 
     def last_reads(self) -> list[set[str]]:
         """For each operation, the values that nothing needs after it."""
@@ -117,13 +127,20 @@ def run_encoder(
     graph: EncoderGraph,
     weights: WeightFile,
     inputs: Values,
-    compute: Callable[[Operation, list[Floats]], Floats] | None = None,
+    *,
+    in_int8: bool = False,
 ) -> dict[str, Floats]:
-    """The reference, on [sequences, rows, width]. `compute` takes the place of the definitions."""
+    """The reference, on [sequences, rows, width].
+
+    With `in_int8`, activations are rounded as the cpu backend rounds them.
+    """
     values = dict(inputs)
     for op, done in zip(graph.operations, graph.last_reads(), strict=True):
         reads = [values[name] for name in op.inputs]
-        values[op.output] = compute(op, reads) if compute else op.compute(weights, *reads)
+        if in_int8 and isinstance(op, Linear):
+            values[op.output] = op.compute_in_int8(weights, reads[0])
+        else:
+            values[op.output] = op.compute(weights, *reads)
         for name in done:
             del values[name]
     return {name: values[value] for name, value in graph.outputs.items()}

@@ -15,6 +15,8 @@ from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile
 
 #: Added to the score of a key that is only padding. It is finite in fp16.
 MASKED_SCORE = -60000.0
+#: Added to the step of a row's int8 values, which a row of zeros would otherwise lack.
+LEAST_STEP = 1e-30
 
 Function = Literal["gelu", "gelu_tanh", "relu", "silu"]
 
@@ -37,19 +39,60 @@ class Operation(msgspec.Struct, frozen=True, tag=True, tag_field="op", forbid_un
         raise NotImplementedError
 
 
+class Outliers(msgspec.Struct, frozen=True):
+    """Channels of an input that bypass int8."""
+
+    channels: tuple[int, ...]
+    #: float32 [outputs, channels].
+    weight: Tensor
+
+    def fit(self, matrix: Matrix) -> bool:
+        shape = matrix.outputs, len(self.channels)
+        are_inputs = len({c for c in self.channels if 0 <= c < matrix.inputs}) == shape[1]
+        return are_inputs and (self.weight.dtype, self.weight.shape) == ("float32", shape)
+
+
 class Linear(Operation, frozen=True):
+    """With `smoothing`, a backend may round each row of x * smoothing to int8.
+
+    The weight is then int8 too, and has one scale for all groups of an output.
+    """
+
     weight: Matrix
     bias: Tensor | None = None
+    smoothing: Tensor | None = None
+    outliers: Outliers | None = None
 
     def shape(self, *inputs: Shape) -> Shape | None:
         weight = self.weight
         fits = weight.is_well_formed() and is_vector(self.bias, weight.outputs)
+        if self.smoothing:
+            fits = fits and weight.bits == 8 and is_vector(self.smoothing, weight.inputs)
+        if self.outliers:
+            fits = fits and bool(self.smoothing) and self.outliers.fit(weight)
         if fits and [x.width for x in inputs] == [weight.inputs]:
             return Shape(weight.outputs, inputs[0].stride)
         return None
 
     def compute(self, weights: WeightFile, *inputs: Floats) -> Floats:
-        return _affine(inputs[0] @ weights.dequantise(self.weight).T, weights, None, self.bias)
+        return _affine(inputs[0] @ self.floats(weights).T, weights, None, self.bias)
+
+    def floats(self, weights: WeightFile) -> Floats:
+        """[outputs, inputs]: the one matrix that its parts amount to."""
+        matrix = _affine(weights.dequantise(self.weight), weights, self.smoothing, None)
+        if self.outliers:
+            matrix[:, self.outliers.channels] += weights.read(self.outliers.weight)
+        return matrix
+
+    def compute_in_int8(self, weights: WeightFile, x: Floats) -> Floats:
+        if self.smoothing is None:
+            return self.compute(weights, x)
+        smooth = x * weights.read(self.smoothing)
+        steps = np.abs(smooth).max(-1, keepdims=True) / 127 + np.float32(LEAST_STEP)
+        y = np.round(smooth / steps) @ weights.dequantise(self.weight).T * steps
+        if self.outliers:
+            y += x[..., self.outliers.channels] @ weights.read(self.outliers.weight).T
+        return _affine(y, weights, None, self.bias)
 
 
 class Norm(Operation, frozen=True):
@@ -208,6 +251,7 @@ AnyOperation = (
 def tensors_of(op: Operation) -> list[Tensor]:
     fields = msgspec.structs.astuple(op)
     of_matrices = [t for field in fields if isinstance(field, Matrix) for t in field.tensors]
+    of_matrices += [field.weight for field in fields if isinstance(field, Outliers)]
     return of_matrices + [field for field in fields if isinstance(field, Tensor)]
 
 

@@ -9,12 +9,19 @@ import numpy as np
 import torch
 
 from edgespec.bundle.encoder import ops
-from edgespec.bundle.encoder.graph import EncoderGraph, KnownValues, Values, run_encoder
+from edgespec.bundle.encoder.graph import (
+    EncoderGraph,
+    KnownValues,
+    Values,
+    relative_error,
+    run_encoder,
+)
 from edgespec.bundle.encoder.stored import StoredEncoder
 from edgespec.bundle.manifest import ENCODER_GRAPH_FILE, ENCODER_WEIGHTS_FILE
 from edgespec.bundle.tensors import Matrix, Tensor, WeightFile, WeightWriter
 from edgespec.errors import ExportError
-from edgespec_export.quantise import FLOAT32, Scheme, quantise, scheme_for
+from edgespec_export.encoders.matrices import with_matrices, write_matrix
+from edgespec_export.quantise import FLOAT32, Scheme, scheme_for
 
 # By the names that transformers gives them.
 _FUNCTIONS: dict[str, ops.Function] = {
@@ -38,6 +45,8 @@ class EncoderBuilder:
         self._inputs: dict[str, int] = {}
         self._tables: dict[str, Matrix] = {}
         self._operations: list[ops.AnyOperation] = []
+        #: They are written last, once their inputs are known.
+        self._floats: dict[str, torch.Tensor] = {}
         self._shapes: dict[str, ops.Shape] = {}
 
     def input(self, name: str, width: int) -> str:
@@ -46,11 +55,12 @@ class EncoderBuilder:
 
     def table(self, name: str, rows: torch.Tensor, *, exact: bool = True) -> None:
         """[rows, width], for the host. Unless `exact`, it is stored as the matrices are."""
-        self._tables[name] = self._matrix(name, rows, FLOAT32 if exact else self._scheme)
+        scheme = FLOAT32 if exact else self._scheme
+        self._tables[name] = write_matrix(self._writer, name, rows.detach(), scheme)
 
     def linear(self, x: str, weight: torch.Tensor, bias: torch.Tensor | None = None) -> str:
         """`weight` is [outputs, inputs]."""
-        matrix = self._matrix(f"{self._name}.weight", weight, self._scheme)
+        self._floats[self._name], matrix = weight.detach(), FLOAT32.outline("", *weight.shape)
         return self._add(ops.Linear((x,), self._name, matrix, self._vector("bias", bias)))
 
     def layer_norm(
@@ -116,7 +126,7 @@ class EncoderBuilder:
     ) -> StoredEncoder:
         """Each of the `samples` has the inputs of one typical sequence, as [rows, width].
 
-        The start of the first gives the reference values.
+        They calibrate int8, and the start of the first gives the reference values.
         """
         graph = EncoderGraph(
             self._weights,
@@ -128,23 +138,31 @@ class EncoderBuilder:
             most_sequences,
             KnownValues({}, {}, 0.0),
         )
+        operations = with_matrices(graph, self._floats, samples, self._writer)
+        graph = dataclasses.replace(graph, operations=tuple(operations))
         graph = dataclasses.replace(graph, known=self._known_values(graph, samples[0]))
         (self._folder / ENCODER_GRAPH_FILE).write_bytes(graph.to_json())
         return StoredEncoder.at(self._folder)
 
     def _known_values(self, graph: EncoderGraph, sample: Values) -> KnownValues:
         rows = _KNOWN_ROWS + -_KNOWN_ROWS % graph.row_multiple
-        inputs = {name: np.float32(sample[name][None, :rows]) for name in graph.inputs}
-        outputs = run_encoder(graph, WeightFile(self._writer.path), inputs)
+        inputs = {name: np.asarray(sample[name][None, :rows], np.float32) for name in graph.inputs}
+        weights = WeightFile(self._writer.path)
+        outputs = run_encoder(graph, weights, inputs)
         if not all(np.isfinite(x).all() for x in outputs.values()):
             raise ExportError(
                 "The encoder computes values that are NaN or infinite; check the checkpoint."
             )
+        rounded = (
+            run_encoder(graph, weights, inputs, in_int8=True)
+            if self._weights == "int8"
+            else outputs
+        )
         write = self._writer.write
         return KnownValues(
             {name: write(f"known.inputs.{name}", x[0]) for name, x in inputs.items()},
             {name: write(f"known.outputs.{name}", x[0]) for name, x in outputs.items()},
-            0.0,
+            relative_error(outputs, rounded),
         )
 
     @property
@@ -171,8 +189,3 @@ class EncoderBuilder:
         if vector is None:
             return None
         return self._writer.write(f"{self._name}.{role}", vector.detach().float().numpy())
-
-    def _matrix(self, name: str, rows: torch.Tensor, scheme: Scheme) -> Matrix:
-        arrays = zip(("values", "scales"), quantise(rows.detach(), scheme), strict=False)
-        tensors = [self._writer.write(f"{name}.{part}", array) for part, array in arrays]
-        return Matrix(scheme.bits, scheme.group_size, rows.shape[1], *tensors)

@@ -1,0 +1,1 @@
+"""Texts to vectors, with a sentence-transformers model's bundle."""
