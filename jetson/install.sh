@@ -3,6 +3,7 @@
 #
 #   sudo ./install.sh                   edgespec, and the service with the kit's bundle
 #   sudo ./install.sh --tune            the same, tuned for this GPU in about two minutes
+#   sudo ./install.sh --check           kept only if healthy; also --check-command=C, --allow-degraded
 #   ./install.sh --prefix DIR           only edgespec, as DIR/bin/edgespec
 set -eu
 umask 022
@@ -13,11 +14,17 @@ fail() {
 }
 
 kit=$(cd "$(dirname "$0")" && pwd)
-case "$#:${1:-}" in
-0: | 1:--tune) prefix=/opt/edgespec with_service=yes ;;
-2:--prefix) prefix=$(realpath -m -- "$2") with_service=no ;;
-*) fail "these arguments are not known; give none, --tune, or --prefix DIR." ;;
-esac
+if [ "$#:${1:-}" = 2:--prefix ]; then
+    prefix=$(realpath -m -- "$2") with_service=no
+else
+    prefix=/opt/edgespec with_service=yes
+    for flag; do
+        case $flag in
+        --tune | --check | --check-command=* | --allow-degraded) ;;
+        *) fail "these arguments are not known; give none, --tune, --check, --check-command=COMMAND, --allow-degraded, or only --prefix DIR." ;;
+        esac
+    done
+fi
 [ "$with_service" = no ] || [ "$(id -u)" = 0 ] || fail "installing the service needs root; use sudo."
 
 (cd "$kit" && sha256sum --quiet --check SHA256SUMS >&2) || fail "the kit is damaged; copy it again."

@@ -25,6 +25,12 @@ PythonFlag = Annotated[
     str | None,
     typer.Option(metavar="PATH", help="The Python that has edgespec there. Default: this one."),
 ]
+CheckCommandFlag = Annotated[
+    str | None, typer.Option(metavar="COMMAND", help="A shell command that must succeed too.")
+]
+AllowDegradedFlag = Annotated[
+    bool, typer.Option("--allow-degraded", help="Pass the check although /health names problems.")
+]
 
 
 @service.command()
@@ -38,14 +44,35 @@ def install(
     tune: Annotated[
         bool, typer.Option("--tune", help="First tune it for this GPU, in about two minutes.")
     ] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Keep it only if it passes `service check`.")
+    ] = False,
+    check_command: CheckCommandFlag = None,
+    allow_degraded: AllowDegradedFlag = False,
 ) -> None:
     """Check a bundle, and serve it from now on. If that fails, the earlier one goes on."""
+    from edgespec.service.health_check import HealthCheck
+
+    is_checked = check or check_command or allow_degraded
+    health = HealthCheck(check_command, allow_degraded) if is_checked else None
     with progress_display() as show:
         progress = functools.partial(show, "Tuning") if tune else None
         model = _installer(root).install(
-            bundle, config, python, progress, draft_head, embedding_bundle
+            bundle, config, python, progress, draft_head, embedding_bundle, health
         )
     _report(model, root)
+
+
+@service.command(name="check")
+def check_health(
+    check_command: CheckCommandFlag = None, allow_degraded: AllowDegradedFlag = False
+) -> None:
+    """Ask the running service for a few tokens, and require /health to say `ready`."""
+    from edgespec.service.health_check import HealthCheck
+    from edgespec.service.layout import Layout
+
+    HealthCheck(check_command, allow_degraded).run(Layout(Path("/")).config)
+    emit("The service is healthy.")
 
 
 @service.command()

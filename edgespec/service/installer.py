@@ -24,6 +24,7 @@ from edgespec.load_options import LoadOptions
 from edgespec.opening import resolve_context
 from edgespec.server.settings import PATH_KEYS, Settings, read_settings, read_toml
 from edgespec.server.startup import load_checked
+from edgespec.service.health_check import HealthCheck
 from edgespec.service.layout import UNIT_NAME, Installed, Layout, template
 from edgespec.service.release import Release, embeddings_within, head_within
 from edgespec.service.systemctl import Systemd
@@ -53,9 +54,12 @@ class Installer:
         tuning_progress: Progress | None = None,
         draft_head: Path | None = None,
         embedding_bundle: Path | None = None,
+        check: HealthCheck | None = None,
     ) -> str:
         """Returns the model's name. With `tuning_progress`, it tunes first."""
         layout = self._layout
+        if check and not self._systemd:
+            raise OptionError("An image has no running service to check; leave the check out.")
         import_extra("edgespec.server.running", "serve", "The service")
         import_extra("llguidance", "serve", "The service")
         if layout.next_config.exists():
@@ -106,7 +110,7 @@ class Installer:
                 )
                 backend = self._prepare(bundle, copy, options, tuning_progress)
                 could_gain = backend in GPU_BACKENDS and not tuning_path(bundle).exists()
-                self._switch(unit, config_text, scratch, release.id, backend, was_active)
+                self._switch(unit, config_text, scratch, release.id, backend, was_active, check)
                 if could_gain:
                     logger.info(
                         "It is not tuned for this GPU; `sudo %s -m edgespec service install %s "
@@ -252,7 +256,14 @@ class Installer:
             raise
 
     def _switch(
-        self, unit: str, config: bytes, cache: Path, bundle: str, backend: str, was_active: bool
+        self,
+        unit: str,
+        config: bytes,
+        cache: Path,
+        bundle: str,
+        backend: str,
+        was_active: bool,
+        check: HealthCheck | None,
     ) -> None:
         """The new service must first start from a drop-in under /run, which a power cut removes."""
         layout, systemd = self._layout, self._systemd
@@ -270,6 +281,8 @@ class Installer:
             logger.info("Starting the service.")
             systemd.restart()
             _refuse_fallback(backend, systemd.backend())
+            if check:
+                check.run(layout.next_config)
             self._adopt(unit)
         except BaseException:
             with contextlib.suppress(SetupError):
@@ -278,7 +291,7 @@ class Installer:
                 layout.enabled.unlink(missing_ok=True)
                 layout.unit.unlink(missing_ok=True)
             else:
-                logger.warning("The service did not start, so the earlier one is put back.")
+                logger.warning("The new service failed, so the earlier one is put back.")
             self._settle()
             if was_active:
                 with contextlib.suppress(SetupError):
