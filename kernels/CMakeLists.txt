@@ -74,7 +74,8 @@ endif()
 install(TARGETS edgespec LIBRARY DESTINATION edgespec/native)
 # NVRTC compiles these on the device.
 install(DIRECTORY cuda DESTINATION edgespec/native)
-install(DIRECTORY ../jetson/ DESTINATION edgespec/service/templates)
+install(DIRECTORY ../jetson/ DESTINATION edgespec/service/templates
+        PATTERN ansible EXCLUDE PATTERN prometheus EXCLUDE)
 
 if(EDGESPEC_TEST_PROGRAMS)
   add_executable(serve_model tests/serve_model.cpp)

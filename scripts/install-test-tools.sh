@@ -1,7 +1,7 @@
 #!/bin/sh
 # Installs what some tests need: emulators for the NEON and AVX-512 kernels, a browser, and
 # systemd's checker. Where that takes a password, it only prints the command, and those tests skip.
-# With --machine, also what the virtual machine of `make test-machine` needs.
+# With --machine, also what the virtual machines of `make test-machine` and `test-fleet` need.
 set -eu
 
 packages=""
@@ -16,9 +16,12 @@ if [ "$(uname -m)" = x86_64 ]; then
         need qemu-system-x86_64 qemu-system-x86
         need mmdebstrap mmdebstrap
         need /sbin/mke2fs e2fsprogs
+        need ssh openssh-client
+        need curl curl
     fi
 fi
 need systemd-analyze systemd
+need ip iproute2
 need chromedriver "chromium chromium-driver"
 
 [ -n "$packages" ] || exit 0

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes the files of a small Debian that boots under qemu, for tests/service/test_machine.py.
+# Makes the files of a small Debian that boots under qemu, for the tests in tests/service.
 #
 #   sudo scripts/make-debian-root.sh DIR
 set -eu
@@ -11,6 +11,7 @@ mkdir -p "$(dirname "$root")"
 # shellcheck disable=SC2016
 mmdebstrap --variant=apt --mode=root --skip=cleanup/apt/lists \
     --include=systemd,systemd-sysv,udev,dbus,kmod,tiny-initramfs-core,python3,libstdc++6,sudo,curl \
+    --include=iproute2,openssh-server \
     --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/doc/*' \
     --chrooted-customize-hook='set -e; cd /tmp
         kernel=$(apt-cache depends linux-image-cloud-amd64 | sed -n "s/.*Depends: //p")

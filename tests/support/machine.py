@@ -1,4 +1,4 @@
-"""A Debian machine under qemu's software emulation, with no network, that runs shell commands."""
+"""A Debian machine under qemu's software emulation, which runs shell commands."""
 
 import base64
 import select
@@ -10,9 +10,10 @@ PATIENCE_S = 900
 
 # With fixed addresses, qemu translates a program once, and not at each of its starts.
 KERNEL_FLAGS = "root=/dev/vda rw console=ttyS0 quiet mitigations=off cryptomgr.notests norandmaps"
+KERNEL_FLAGS += " net.ifnames=0"
 # They would take most of a boot's time.
 UNUSED = ["getty.target", "ldconfig.service", "timers.target", "systemd-logind.service"]
-UNUSED += ["systemd-udev-trigger.service", "systemd-journal-catalog-update.service"]
+UNUSED += ["systemd-udev-trigger.service", "systemd-journal-catalog-update.service", "ssh.service"]
 
 # A line in is a command, and a line out is its status and output, both in base64.
 AGENT = """#!/bin/bash
@@ -29,8 +30,11 @@ done
 
 
 class Machine:
-    def __init__(self, boot_folder, disk):
+    """It has no network, unless it gets a `Network` and a number there."""
+
+    def __init__(self, boot_folder, disk, network=None, number=0):
         self._boot_folder, self._disk, self._qemu = boot_folder, disk, None
+        self._network, self._number = network, number
 
     def boot(self):
         """Returns once commands are taken, which is before the boot is complete."""
@@ -39,16 +43,17 @@ class Machine:
             "-cpu": "Nehalem",  # AVX2 is slower to emulate than to do without
             "-smp": 1,
             "-m": 1536,
-            "-nic": "none",
+            "-nic": self._network.card(self._number) if self._network else "none",
             "-display": "none",
             "-kernel": self._boot_folder / "vmlinuz",
             "-initrd": self._boot_folder / "initrd",
             "-append": " ".join([KERNEL_FLAGS, *(f"systemd.mask={unit}" for unit in UNUSED)]),
             "-drive": f"file={self._disk},format=raw,if=virtio,cache=unsafe",
-            "-serial": f"file:{self._disk.with_name('console.log')}",
+            "-serial": f"file:{self._disk.with_suffix('.log')}",
             "-chardev": "stdio,id=commands",
         }
-        command = ["qemu-system-x86_64", "-nodefaults", "-no-reboot"]
+        command = self._network.inside() if self._network else []
+        command += ["qemu-system-x86_64", "-nodefaults", "-no-reboot"]
         command += [str(word) for option in options.items() for word in option]
         command += ["-device", "virtio-serial"]
         command += ["-device", "virtserialport,chardev=commands,name=commands"]
@@ -82,6 +87,6 @@ class Machine:
     def _reply(self):
         assert select.select([self._qemu.stdout], [], [], PATIENCE_S)[0], "The machine is silent."
         line = self._qemu.stdout.readline()
-        assert line, "The machine has stopped; see console.log beside its disk."
+        assert line, "The machine has stopped; see the console's log beside its disk."
         status, _, output = line.partition(b" ")
         return int(status), base64.b64decode(output).decode(errors="replace").strip()

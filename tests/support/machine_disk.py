@@ -35,18 +35,19 @@ def lack():
     """Why the machine cannot be made here, or None."""
     if platform.machine() != "x86_64" or os.geteuid() != 0:
         return "needs root on x86-64"
-    if not all(map(shutil.which, ["qemu-system-x86_64", "mmdebstrap", "mke2fs"])):
+    if not all(
+        map(shutil.which, ["qemu-system-x86_64", "mmdebstrap", "mke2fs", "ip", "ssh", "curl"])
+    ):
         return "needs the packages that `make machine-tools` installs"
     return None
 
 
-def make_disk(folder):
-    """Returns the folder of the kernel, and the disk."""
+def make_disk(folder, fill=None):
+    """Returns the folder of the kernel, and the disk. `fill(root)` installs another service."""
     debian, root, disk = _debian(), folder / "root", folder / "disk"
     _run("cp", "-a", f"{debian}/.", root)
-    _add_program(root)
-    _add_bundles(root)
-    _add_released_service(root)
+    for add in [fill] if fill else [_add_program, _add_bundles, _add_released_service]:
+        add(root)
     _add_instruments(root)
     _run("mke2fs", "-q", "-t", "ext4", "-d", root, disk, "2G")
     shutil.rmtree(root)
@@ -61,13 +62,18 @@ def _debian():
     return root
 
 
-def _add_program(root):
-    wheels, built = root / "wheels", f"--config-settings=build-dir={CACHE / 'native'}"
+def gather_wheels(wheels):
+    """This edgespec's and its dependencies', for the machine's Python."""
+    built = f"--config-settings=build-dir={CACHE / 'native'}"
     _run(*PIP, "wheel", "--no-deps", "--no-build-isolation", built, "-w", wheels, REPOSITORY)
     (wheel,) = wheels.iterdir()
     wanted = ["-c", REPOSITORY / "requirements.lock", "pip", f"{wheel}[serve]"]
     _run(*PIP, "download", "--python-version=3.11", "--only-binary=:all:", "-d", wheels, *wanted)
-    _inside(
+
+
+def _add_program(root):
+    gather_wheels(root / "wheels")
+    inside(
         root,
         f"""useradd --create-home robot
         mkdir -p /home/robot/.local/bin
@@ -81,18 +87,23 @@ def _add_program(root):
 
 def _add_bundles(root):
     for name in ("old", "new"):
-        bundle = shutil.copytree(REPOSITORY / "tests/data/bundle-v1", root / "srv" / name)
-        edit_manifest(bundle, source={"model": name, "revision": None, "family": "qwen3"})
+        make_bundle(root / "srv" / name)
+
+
+def make_bundle(folder):
+    """Its model has the folder's name."""
+    shutil.copytree(REPOSITORY / "tests/data/bundle-v1", folder)
+    edit_manifest(folder, source={"model": folder.name, "revision": None, "family": "qwen3"})
+    return folder
 
 
 def _add_released_service(root):
     """Installed into the image from outside, so the first boot must make the user."""
     released, unit = REPOSITORY / "tests/data/service-v1", "etc/systemd/system/edgespec.service"
     (root / "srv/old.toml").write_text(f'{QUICK}api_key = "old-key"\n')
-    install = ["service", "install", root / "srv/old", "--config", root / "srv/old.toml"]
     python = f"{ENVIRONMENT}/bin/python"
     (root / "etc/.updated").touch()  # as after an earlier boot
-    _run(sys.executable, "-m", "edgespec", *install, "--root", root, "--python", python)
+    install_into(root, root / "srv/old", root / "srv/old.toml", python)
     (bundle,) = (root / "opt/edgespec/bundles").iterdir()
     values = {"MODEL": "old", "BUNDLE": bundle.name, "PREVIOUS": "", "PYTHON": python}
     values["HIDDEN_FOLDERS"] = "/home/robot"
@@ -100,6 +111,11 @@ def _add_released_service(root):
     (root / unit).write_text(re.sub("@([A-Z_]+)@", lambda name: values[name[1]], text))
     for kind in ("sysusers", "tmpfiles"):
         shutil.copy(released / f"{kind}.conf", root / f"etc/{kind}.d/edgespec.conf")
+
+
+def install_into(root, bundle, config, python):
+    flags = ["--config", config, "--root", root, "--python", python]
+    _run(sys.executable, "-m", "edgespec", "service", "install", bundle, *flags)
 
 
 def _add_instruments(root):
@@ -116,7 +132,7 @@ def _add_instruments(root):
     (wants / "commands.service").symlink_to("../commands.service")
 
 
-def _inside(root, script):
+def inside(root, script):
     _run("env", "-i", "PATH=/usr/sbin:/usr/bin", "chroot", root, "/bin/sh", "-ec", script)
 
 
