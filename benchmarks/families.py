@@ -70,7 +70,8 @@ def report_peer(arguments: argparse.Namespace) -> None:
     with (
         serving(peer, arguments) as (url, _),
         connect(url) as client,
-        _load(arguments, drafter="none") as model,
+        _load(arguments, drafter="none") as plain,
+        _load(arguments) as drafting,
     ):
 
         def theirs(figure: str, text: str, tokens: int) -> float:
@@ -78,16 +79,16 @@ def report_peer(arguments: argparse.Namespace) -> None:
             reply = client.post("/completion", json=body | {"cache_prompt": False})
             return float(reply.raise_for_status().json()["timings"][figure])
 
-        def ours(text: str, tokens: int) -> edgespec.Result:
+        def ours(model: edgespec.Model, text: str, tokens: int) -> edgespec.Result:
             model.forget_cache()
             return model.generate(text, raw=True, max_tokens=tokens, temperature=0)
 
         def prefill() -> float:
-            result = ours(prompt, 1)
+            result = ours(drafting, prompt, 1)
             return result.prompt_tokens / (result.ttft_s or 0)
 
         decoding = {
-            "edgespec": lambda: ours("Hello", _NEW_TOKENS).decode_tokens_per_s or 0,
+            "edgespec": lambda: ours(plain, "Hello", _NEW_TOKENS).decode_tokens_per_s or 0,
             peer.name: lambda: theirs("predicted_per_second", "Hello", _NEW_TOKENS),
         }
         report("plain decoding, tokens/s", decoding, 2 * arguments.rounds)

@@ -1,5 +1,6 @@
 """A model as a list of operators."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 
@@ -49,6 +50,11 @@ class Graph:
     @property
     def is_recurrent(self) -> bool:
         return bool(self.recurrent)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of its recurrent state, which is float32."""
+        return sum(4 * math.prod(map(int, op.cache_type(32)[1])) for op in self.recurrent)
 
     @property
     def layer_starts(self) -> list[int]:

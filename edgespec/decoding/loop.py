@@ -197,9 +197,10 @@ class Decoder:
         if interrupted:
             self._interrupted[interrupted] = len(held)
         if head and held:
-            if self.prefixes.bytes or self._holder == caller.name or interrupted:
+            is_wanted = self.prefixes.bytes or self._holder == caller.name or interrupted
+            held = held[: head.length] if is_wanted else []
+            if held:
                 head.catch_up()
-            held = held[: head.length]
         reused = self.prefixes.switch(
             held, self._holder, wanted, caller, interrupted=interrupted, resumed=resumed
         )

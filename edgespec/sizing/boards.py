@@ -10,7 +10,7 @@ from edgespec.backends.cuda.layout import Layout
 from edgespec.backends.cuda.packing import plan_and_size_of
 from edgespec.backends.cuda.tuning import usual_experts
 from edgespec.bundle.graph import Graph
-from edgespec.bundle.ops import Head, SparseExperts
+from edgespec.bundle.ops import Head, SharedAttention, SparseExperts, TreeAttention
 from edgespec.device.board import JETSONS, Jetson
 from edgespec.errors import OptionError
 from edgespec.selftest.timing import weight_bytes_per_step
@@ -61,7 +61,13 @@ class GpuEstimate:
     def fit(self, jetson: Jetson, is_this_machine: bool) -> BoardFit:
         plan, needed = self._plan, self.memory(Gpu.of(jetson)).memory_bytes
         usable = jetson.memory_bytes - SYSTEM_BYTES
-        cache = sum(kv_cache_bytes(op, self._context, plan.cache_bits) for op in plan.attentions)
+        # A recurrent state is read and written.
+        least = self.step_bytes + 2 * self._graph.state_bytes
+        cache = sum(
+            kv_cache_bytes(op, min(op.window or self._context, self._context), plan.cache_bits)
+            for op in plan.operators
+            if op.kind in (TreeAttention, SharedAttention)
+        )
         return BoardFit(
             board=jetson.id,
             is_this_machine=is_this_machine,
@@ -69,8 +75,8 @@ class GpuEstimate:
             usable_bytes=usable,
             fits=needed <= usable,
             bandwidth_bytes_per_s=jetson.bandwidth,
-            max_tokens_per_s=jetson.bandwidth / self.step_bytes,
-            max_tokens_per_s_at_full_context=jetson.bandwidth / (self.step_bytes + cache),
+            max_tokens_per_s=jetson.bandwidth / least,
+            max_tokens_per_s_at_full_context=jetson.bandwidth / (least + cache),
         )
 
     def _step_bytes(self) -> int:

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 
+from edgespec.backends.builder import Footprint
 from edgespec.backends.cpu.build import cpu_footprint
 from edgespec.backends.cuda.build import CudaBuilder
 from edgespec.backends.mapped_table import with_table_as_input
@@ -11,6 +12,7 @@ from edgespec.bundle.head_bundle import HeadBundle, target_record
 from edgespec.bundle.manifest import PRIOR_FILE, Sizes, Source
 from edgespec.bundle.outline import Outline
 from edgespec.bundle.reader import Bundle
+from edgespec.decoding.snapshots import LEAST_SNAPSHOTS
 from edgespec.device.board import JETSONS, Jetson, find_jetson
 from edgespec.device.system_files import system_root
 from edgespec.errors import BackendError
@@ -59,9 +61,11 @@ def report_on(
     head: HeadBundle | None = None,
 ) -> Report:
     """Without a `board`, for every one."""
+    # A table that stays on disk takes no memory.
     graph, context = with_table_as_input(outline.graph), resolve_context(context, outline)
     prior_bytes = contents.files.get(PRIOR_FILE, 0) if contents else _PRIOR_BYTES
     added = head_footprint(head, graph, context) if head else NO_HEAD
+    added += Footprint(0, 0, LEAST_SNAPSHOTS * graph.state_bytes)
     on_gpu, at_hand = GpuEstimate(graph, context, prior_bytes, added), find_jetson(system_root())
     if builder := _gpu_builder():
         memory = on_gpu.memory(builder.gpu)

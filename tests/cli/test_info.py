@@ -97,6 +97,27 @@ def test_a_large_model_is_sized_without_weights(info, tmp_path):
         assert orin[key] == pytest.approx(204.8e9 / read, rel=0.01)
 
 
+def test_gemma_4s_per_layer_table_takes_no_memory_and_windows_bound_a_step(info, tmp_path):
+    fields = {
+        **{"hidden_size": 1536, "intermediate_size": 6144, "head_dim": 256},
+        **{"num_hidden_layers": 35, "num_attention_heads": 8, "num_key_value_heads": 1},
+        **{"num_kv_shared_layers": 20, "use_double_wide_mlp": True, "sliding_window": 512},
+        "vocab_size_per_layer_input": checkpoints.VOCAB_SIZE,
+        "layer_types": 7 * (4 * ["sliding_attention"] + ["full_attention"]),
+    }
+    report = info(without_weights(tmp_path, "gemma4_text", **fields), "--context=32768")
+    stored = sum(each["bytes"] for each in report["formats"])
+    table = checkpoints.VOCAB_SIZE * 35 * 256 * 34 / 32
+    # `formats` has only the matrices, and the norms' gains take about a quarter of that table.
+    assert 0.5 * table < stored - report["weights_bytes"] < table
+    # 12 sliding layers and 3 full ones have a cache.
+    assert report["kv_cache_bytes"] == pytest.approx(32768 * (12 * 1024 + 3 * 2048), rel=0.02)
+    board = report["boards"][0]
+    step = board["bandwidth_bytes_per_s"] / board["max_tokens_per_s_at_full_context"]
+    read = 28 * 512 * 1024 + 7 * 32768 * 2048
+    assert step - report["weight_bytes_per_step"] == pytest.approx(read, rel=0.02)
+
+
 def test_a_step_reads_only_the_active_experts(info, tmp_path):
     def report(count):
         fields = {"num_local_experts": count, "num_experts_per_tok": 2, "num_hidden_layers": 2}
