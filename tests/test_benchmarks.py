@@ -22,6 +22,7 @@ from benchmarks import (
     questions,
     random_deco,
     refusals,
+    robot,
     service,
     soak,
     speed,
@@ -77,6 +78,16 @@ def test_service(bundle, monkeypatch, capsys):
     output = output_of(service, [bundle], monkeypatch, capsys)
     assert "identical answers: 12 of 12" in output
     assert len(output.splitlines()) == 5
+
+
+@pytest.mark.exhaustive
+def test_robot(bundle, monkeypatch, capsys):
+    monkeypatch.setattr(robot, "_CHAT_CONTEXT", 300)
+    output = output_of(robot, [bundle, "--scale=0.04", "--threads=1"], monkeypatch, capsys)
+    assert "is the same" in output
+    assert re.search(r"differ from undisturbed ones: 0 of \d", output)
+    assert re.search(r"20 turns in a context of 300: 0 errors, [1-9]", output)
+    assert "warmed" in output
 
 
 def test_refusals(bundle, exhaustive, monkeypatch, capsys):

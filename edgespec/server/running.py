@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import logging
 import signal
 import socket
@@ -121,6 +122,9 @@ class _Server:
             logger.info("The warm prompts have %d tokens.", warm(model, path, prompts))
         if settings.keep_learning:
             self._learning.restore(model)
+        # A full collection would otherwise walk all that was imported, while a request waits.
+        gc.collect()
+        gc.freeze()
         return model
 
     async def _drain(self) -> None:
