@@ -95,6 +95,10 @@ def is_exportable(path: Path) -> bool:
     return has_config and not (path / MANIFEST_FILE).exists()
 
 
+def is_exported_on_demand(given: str | os.PathLike[str]) -> bool:
+    return (isinstance(given, str) and is_repository(given)) or is_exportable(user_path(given))
+
+
 def export_of_path(path: Path, cache: Path, kind: type[Kind]) -> Kind:
     files = _files_of(path)
     # An adapter's base may be trained on, too.

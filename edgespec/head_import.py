@@ -8,16 +8,18 @@ import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from edgespec.backends.cache import builds_folder
 from edgespec.bundle.head_bundle import HeadBundle, target_record
 from edgespec.bundle.head_manifest import HeadManifest
 from edgespec.bundle.manifest import MANIFEST_FILE, WEIGHTS_FILE, FileRecord
+from edgespec.bundle.own_head import HEAD_FOLDER
 from edgespec.bundle.reader import Bundle
 from edgespec.bundle.reading import Reading
 from edgespec.bundle.replacing import OTHER_OUTPUT, check_replaceable
 from edgespec.bundle.target import Target
-from edgespec.errors import ExportError
+from edgespec.errors import EdgespecError, ExportError
 from edgespec.export_cache import require_exporter
 from edgespec.heads.agreement import Agreement, Text, measure_agreement
 from edgespec.load_options import LoadOptions, Location
@@ -27,7 +29,10 @@ from edgespec.priming.study import Progress
 from edgespec.storage.atomic import replacing_folder
 from edgespec.storage.cache_lock import using_cache
 from edgespec.storage.disk import require_disk, sha256_of
+from edgespec.storage.hub_names import hub_name
 from edgespec.storage.paths import cache_home, user_path
+
+logger = logging.getLogger(__name__)
 
 _CONTEXT = 512
 _SCORED_TOKENS = 384
@@ -110,6 +115,24 @@ def import_head(
     for line in (*_findings(plan.layout, stated, best, tried), *plan.notes):
         report(line)
     return manifest
+
+
+def add_own_head(model: str, bundle: Bundle, **options: Any) -> HeadManifest | None:
+    """Puts the model's MTP head into its bundle's folder, if it has one that guesses well."""
+    source = bundle.manifest.source
+    if not source.family.startswith("qwen3_5"):
+        return None
+    revision = source.revision if hub_name(model) else None
+    try:
+        require_exporter(model)
+        from edgespec_export.heads.export import has_own_head
+
+        if has_own_head(model, revision):
+            output = bundle.path / HEAD_FOLDER
+            return import_head(model, bundle.path, output, revision=revision, **options)
+    except EdgespecError as error:
+        logger.warning("The bundle is complete, but lacks the model's MTP head. %s", error)
+    return None
 
 
 def choose_reading(

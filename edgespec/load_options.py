@@ -1,11 +1,12 @@
 """How a model is loaded. `edgespec.load`, the commands and the server all go through this."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from edgespec.backends.select import check_backend
+from edgespec.bundle.own_head import NO_HEAD, head_within
 from edgespec.device.pacing import check_max_celsius
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.draft_model import DraftModel
@@ -19,7 +20,7 @@ from edgespec.drafters.select import (
 )
 from edgespec.errors import OptionError
 from edgespec.ranges import check_integer
-from edgespec.storage.paths import cache_home
+from edgespec.storage.paths import cache_home, user_path
 from edgespec.tree import MAX_TREE_ROWS
 
 Location = str | os.PathLike[str]
@@ -51,6 +52,8 @@ class LoadOptions:
     datastore: Location | None = None
     draft_model: Location | None = None
     draft_head: Location | None = None
+    #: Whether `load` may take the bundle's own, if there is no other.
+    uses_own_head: bool = True
     embedding_bundle: Location | None = None
     dense_experts: bool = False
     prefix_cache_mb: int | str = 0
@@ -62,6 +65,8 @@ class LoadOptions:
     cache: Path = field(default_factory=cache_home)
 
     def __post_init__(self) -> None:
+        if str(self.draft_head) == NO_HEAD:
+            vars(self).update(draft_head=None, uses_own_head=False)
         self._check_drafters()
         fixed_tree_size(self.tree_size)
         if self.prefix_cache_mb != "auto":
@@ -85,6 +90,10 @@ class LoadOptions:
         if self.backend == "onnxruntime" and not any(getattr(self, f) for f in DRAFTER_FILES):
             return "none"
         return DraftModel.name if self.draft_model else DEFAULT_DRAFTER
+
+    @property
+    def wants_own_head(self) -> bool:
+        return self.uses_own_head and self.chosen_drafter == DEFAULT_DRAFTER
 
     def has_reader_of(self, file: str) -> bool:
         if _is_custom(self.chosen_drafter) and file == "drafter_state":
@@ -118,6 +127,12 @@ class LoadOptions:
                     f"--{file.replace('_', '-')} would not be used; leave it out, or choose "
                     f"{' or '.join(readers)} as the drafter."
                 )
+
+
+def needed_head(bundle: Location, drafters: Iterable[object]) -> Path | None:
+    """The bundle's own, if one of these cannot do without a head."""
+    is_needed = any(name in readers_of("draft_head") for name in drafters)
+    return head_within(user_path(bundle)) if is_needed else None
 
 
 def _is_custom(choice: object) -> bool:

@@ -1,18 +1,30 @@
 """`edgespec.load` and `edgespec.load_embedder`."""
 
 import contextlib
+import dataclasses
+import logging
+import os
+from pathlib import Path
 
 from edgespec.backends.base import KV_BLOCK_TOKENS, Backend
+from edgespec.backends.cache import builds_folder
 from edgespec.backends.select import choose_builder
 from edgespec.bundle.embedding_bundle import EmbeddingBundle
+from edgespec.bundle.own_head import head_within
 from edgespec.device.host import available_memory, require_memory
 from edgespec.embeddings.embedder import Embedder, open_embedder
-from edgespec.load_options import DrafterChoice, LoadOptions, Location, fixed_tree_size
+from edgespec.errors import BackendError, BundleError, ResourceError
+from edgespec.export_cache import is_exported_on_demand
+from edgespec.head_import import add_own_head
+from edgespec.load_options import DrafterChoice, LoadOptions, Location, fixed_tree_size, needed_head
 from edgespec.model import Model
 from edgespec.model_factory import ModelFactory
-from edgespec.opening import open_folder, open_model, resolve_threads
+from edgespec.opening import open_bundle, open_folder, open_model, resolve_threads
+from edgespec.storage.atomic import write_cached_json
 from edgespec.storage.cache_lock import using_cache
-from edgespec.storage.paths import cache_home
+from edgespec.storage.paths import cache_home, user_path
+
+logger = logging.getLogger(__name__)
 
 
 def load(
@@ -49,7 +61,7 @@ def load(
         drafter_state=drafter_state,
         datastore=datastore,
         draft_model=draft_model,
-        draft_head=draft_head,
+        draft_head=draft_head or needed_head(bundle, [drafter]),
         embedding_bundle=embedding_bundle,
         dense_experts=dense_experts,
         prefix_cache_mb=prefix_cache_mb,
@@ -69,6 +81,35 @@ def load_embedder(
 
 
 def load_with(bundle: Location, options: LoadOptions) -> Model:
+    """A head that nobody asked for must not keep the model from loading."""
+    if not options.wants_own_head:
+        return _load(bundle, options)
+    with using_cache(options.cache):
+        path = _with_own_head(bundle, options)
+        if (head := head_within(path)) is None:
+            return _load(path, options)
+        try:
+            return _load(path, dataclasses.replace(options, draft_head=head))
+        except (BackendError, BundleError, ResourceError) as error:
+            reason = str(error)
+        model = _load(path, options)
+    logger.warning("Running without the bundle's draft head. %s", reason)
+    return model
+
+
+def _with_own_head(given: Location, options: LoadOptions) -> Path:
+    """The bundle's folder. A model that is exported into the cache gets its head here, once."""
+    if not is_exported_on_demand(given):
+        return user_path(given)
+    bundle = open_bundle(given, options.cache)
+    stamp = builds_folder(bundle.id, options.cache) / "own-head.json"
+    if not (head_within(bundle.path) or stamp.exists()):
+        add_own_head(os.fspath(given), bundle, threads=options.threads, report=logger.info)
+        write_cached_json(stamp, "tried")
+    return bundle.path
+
+
+def _load(bundle: Location, options: LoadOptions) -> Model:
     with using_cache(options.cache), contextlib.ExitStack() as on_failure:
         factory = open_factory(bundle, options)
         on_failure.callback(factory.close)

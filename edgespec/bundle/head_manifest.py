@@ -1,6 +1,7 @@
 """A draft head's manifest.json. docs/draft-heads.md lists the keys."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,15 @@ from edgespec.bundle.manifest import (
     checksummed_json,
 )
 from edgespec.bundle.ops import OPERATORS, Operator
+from edgespec.bundle.ops.fields import fields_of
 from edgespec.bundle.program import TARGET_TABLE, Program
 from edgespec.bundle.tensors import Matrix, Tensor
+from edgespec.tree import TOP_K
 from edgespec.typed_json import as_type
 
-HEAD_FORMAT_VERSION = 1
+HEAD_FORMAT_VERSION = 2
+#: Only these need version 2. Earlier releases can open the others.
+_NEWER_METHODS = ("mtp", "assistant")
 #: A block runs as one tree.
 MAX_BLOCK_ROWS = 64
 #: Each method's programs, in order. Medusa has one for each depth, named from "0".
@@ -27,6 +32,8 @@ PROGRAMS = {
     "dflash": ("context", "block"),
     "kangaroo": ("context", "draft"),
     "cats": ("context", "draft", "verifier-context", "verifier"),
+    "mtp": ("layer",),
+    "assistant": ("layers",),
 }
 
 
@@ -60,6 +67,21 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Clusters:
+    """An assistant may guess only among the tokens of the clusters that score best."""
+
+    count: int
+    chosen: int
+    #: int32: one cluster after another, all of one size.
+    tokens: Tensor
+
+    def fit(self, spare_columns: int) -> bool:
+        size, rest = divmod(math.prod(self.tokens.shape), max(self.count, 1))
+        is_whole = self.tokens.dtype == "int32" and not rest and size * self.chosen >= TOP_K
+        return is_whole and 0 < self.chosen <= self.count <= spare_columns
+
+
+@dataclass(frozen=True)
 class Design:
     """What the exporter makes of a checkpoint."""
 
@@ -72,13 +94,14 @@ class Design:
     #: int32: the target's id for each logit, unless they are the same.
     vocabulary: Tensor | None = None
     block: Block | None = None
+    clusters: Clusters | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
         """All that lie in the head's own weights file."""
         operators = [op for program in self.programs.values() for op in program.operators]
         found = [getattr(op, field.name) for op in operators for field in dataclasses.fields(op)]
-        found.append(self.vocabulary)
+        found += [self.vocabulary, self.clusters and self.clusters.tokens]
         if self.block:
             found += [self.block.mask_embedding, *(self.block.markov or ())]
         matrices = [each for each in found if isinstance(each, Matrix) and each != TARGET_TABLE]
@@ -102,8 +125,15 @@ class HeadManifest:
         for name, program in self.design.programs.items():
             stored = fields["design"]["programs"][name]["operators"]
             for op, each in zip(program.operators, stored, strict=True):
+                # Earlier releases refuse a field that they do not know.
+                for field in fields_of(type(op)):
+                    if not (field.is_required or field.name in (*op.always_written, *op.options)):
+                        del each[field.name]
                 each["kind"] = type(op).__name__
-        header = {"format": HEAD_FORMAT, "format_version": HEAD_FORMAT_VERSION}
+        if self.design.clusters is None:
+            del fields["design"]["clusters"]
+        version = HEAD_FORMAT_VERSION if self.design.method in _NEWER_METHODS else 1
+        header = {"format": HEAD_FORMAT, "format_version": version}
         return checksummed_json(header | fields)
 
     @staticmethod
@@ -140,6 +170,8 @@ class HeadManifest:
             ),
             "design.block": (block is not None) == (design.method == "dflash")
             and (block is None or (0 <= block.first_slot < block.rows <= MAX_BLOCK_ROWS)),
+            "design.clusters": design.clusters is None
+            or design.clusters.fit(design.spare_width - target.hidden_size),
             "design": all(_lies_within(tensor, size) for tensor in design.tensors),
         }
         for key, holds in conditions.items():

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from edgespec.bundle.graph import Graph, check_shapes
-from edgespec.bundle.ops import Embed, Head, Operator
+from edgespec.bundle.ops import Embed, Head, Operator, SharedAttention
 from edgespec.bundle.ops.fields import Role
 from edgespec.bundle.tensors import Matrix, Tensor, borrowed
 
@@ -21,6 +21,12 @@ class Program:
     target_layers: int = 0
     #: An earlier program, whose cache its own attention uses. It then only writes pending rows.
     cache_of: str | None = None
+
+    @property
+    def target_caches(self) -> int:
+        """How many of the target's first caches it needs."""
+        shared = (op.source + 1 for op in self.operators if isinstance(op, SharedAttention))
+        return max([self.target_layers, *shared])
 
     def graph(self, target: Graph) -> Graph:
         """Raises ValueError if it does not fit."""

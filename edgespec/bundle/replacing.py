@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from edgespec.bundle import manifest as names
+from edgespec.bundle.own_head import HEAD_FOLDER, came_with_model
 from edgespec.errors import ExportError
 
 OTHER_OUTPUT = "choose another --output"
@@ -29,6 +30,9 @@ def check_replaceable(output: Path, kind: str) -> None:
     if earlier not in (None, kind):
         raise ExportError(f"{output} is {_a(str(earlier))}, which would be lost; {OTHER_OUTPUT}.")
     found = {path.name for path in output.iterdir()}
+    if earlier == "bundle" and came_with_model(output / HEAD_FOLDER):
+        check_replaceable(output / HEAD_FOLDER, "draft head")
+        found.remove(HEAD_FOLDER)
     if foreign := found - _FILES[kind] if earlier else found:
         raise ExportError(
             f"{output} holds {min(foreign)}, which is no part of {_a(kind)} and would be lost; "

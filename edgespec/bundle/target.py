@@ -6,10 +6,25 @@ import numpy as np
 
 from edgespec.bundle.graph import Taps
 from edgespec.bundle.manifest import UNSCALED, Manifest
-from edgespec.bundle.ops import Embed, Head, Linear, TreeAttention
+from edgespec.bundle.ops import (
+    Embed,
+    Head,
+    Linear,
+    MappedEmbed,
+    Operator,
+    SharedAttention,
+    TreeAttention,
+    TreeConvolution,
+)
 from edgespec.bundle.reader import Bundle
 from edgespec.bundle.tensors import Floats
-from edgespec.errors import BundleError
+from edgespec.errors import BundleError, OptionError
+
+_NOT_LENT: dict[type[Operator], str] = {
+    TreeConvolution: "recurrent state",
+    SharedAttention: "shared caches",
+    MappedEmbed: "per-layer embeddings",
+}
 
 
 def taps_of(manifest: Manifest, layers: tuple[int, ...], spare_width: int = 0) -> Taps:
@@ -41,18 +56,30 @@ class Target:
         self._embed, self._head = embed, head
         #: The graph's LM head over the checkpoint's.
         self.head_scale = self.scales.embedding if head.weight == embed.weight else 1.0
-        self.epsilon = head.epsilon * self.scales.stream**2
+        self.epsilon, self.soft_cap = head.epsilon * self.scales.stream**2, head.soft_cap
 
     @functools.cached_property
     def attention(self) -> TreeAttention:
-        """The first layer's."""
-        return next(op for op in self.graph.operators if isinstance(op, TreeAttention))
+        """Of the first layer that has one."""
+        for op in self.graph.operators:
+            if isinstance(op, TreeAttention):
+                return op
+        raise OptionError(f"{self.name} has no attention for a head to imitate; choose another.")
 
     @property
     def mlp_width(self) -> int | None:
         """None if it has only experts."""
         gated = (op for op in self.graph.operators if isinstance(op, Linear) and op.swiglu)
         return next((op.output_width for op in gated), None)
+
+    def require_lendable(self, method: str, layers: int) -> None:
+        """For a head that runs so many of the model's first layers itself."""
+        for op in self.graph.operators[: self.graph.layer_starts[layers]]:
+            if part := _NOT_LENT.get(type(op)):
+                raise OptionError(
+                    f"{method} runs the first layers of {self.name}, and cannot borrow their "
+                    f"{part}; choose another method, such as eagle3."
+                )
 
     def frequencies(self) -> Floats:
         return self.bundle.weights.read(self.attention.frequencies)

@@ -7,11 +7,12 @@ import typer
 from edgespec.bench.questions import read_questions, select
 from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.manifest import SamplingDefaults
+from edgespec.bundle.own_head import chosen_head
 from edgespec.cli import flags
 from edgespec.cli.output import emit, note, progress_display
 from edgespec.decoding.options import GenerationKeywords, resolve_options
 from edgespec.drafters.select import DRAFTERS, drafters_for
-from edgespec.load_options import LoadOptions, fixed_tree_size
+from edgespec.load_options import LoadOptions, fixed_tree_size, needed_head
 from edgespec.ranges import check_integer
 from edgespec.storage.paths import user_path
 
@@ -77,6 +78,10 @@ def bench(
     resolve_options(keywords, SamplingDefaults())
     files = {"datastore": datastore, "draft_model": draft_model}
     names = [name for name, kind in DRAFTERS.items() if all(map(files.get, kind.needs))]
+    if draft_head or drafters is None:
+        draft_head = chosen_head(draft_head, bundle)
+    else:
+        draft_head = needed_head(bundle, (n.partition("@")[0].strip() for n in drafters.split(",")))
     if draft_head:
         names += drafters_for(HeadBundle(user_path(draft_head)).manifest.design.method)
     chosen = _choose_drafters(names if drafters is None else drafters.split(","), tree_size)

@@ -5,6 +5,7 @@ import typer
 
 from edgespec.backends.select import choose_builder
 from edgespec.bundle.embedding_bundle import EmbeddingBundle, is_embedding_bundle
+from edgespec.bundle.own_head import chosen_head
 from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import BackendFlag, BundleArgument, ContextFlag, DraftHeadFlag, ThreadsFlag
 from edgespec.cli.output import emit
@@ -30,6 +31,7 @@ def build(
         with open_embedder(builder, EmbeddingBundle(bundle, recheck=True), rebuild=force) as built:
             emit(f"{bundle} is built for {built.backend}, and reproduces its reference values.")
         return
+    draft_head = chosen_head(draft_head, bundle)
     options = LoadOptions(
         backend=backend, threads=threads, context=context, draft_head=draft_head, rebuild=force
     )

@@ -9,6 +9,8 @@ import typer
 from edgespec import export_cache, opening
 from edgespec.backends.cache import open_backend
 from edgespec.backends.select import choose_builder
+from edgespec.bundle.head_manifest import HeadManifest
+from edgespec.bundle.own_head import HEAD_FOLDER
 from edgespec.bundle.reader import Bundle
 from edgespec.bundle.reading import Reading
 from edgespec.cli.flags import (
@@ -21,7 +23,7 @@ from edgespec.cli.flags import (
 )
 from edgespec.cli.output import emit, note, progress_display
 from edgespec.errors import DataError, EdgespecError, OptionError
-from edgespec.head_import import import_head
+from edgespec.head_import import add_own_head, import_head
 from edgespec.priming.study import DEFAULT_SECONDS
 from edgespec.ranges import check_integer, check_number
 from edgespec.storage.disk import format_bytes
@@ -30,7 +32,7 @@ from edgespec.storage.text import read_text
 
 _ONLY_FOR_MODELS = (
     *("bits", "calibration", "adapter", "long_context", "text_only"),
-    *("build", "drop_unsupported", "prior_seconds"),
+    *("build", "drop_unsupported", "mtp", "prior_seconds"),
 )
 _NOT_FOR_EMBEDDINGS = ("bits", "adapter", "long_context", "drop_unsupported", "prior_seconds")
 _ONLY_FOR_HEADS = ("taps", "norm_output", "rope_base", "original", "trust")
@@ -74,6 +76,9 @@ def export(
             "--drop-unsupported", help="Do without generation settings that edgespec cannot apply."
         ),
     ] = False,
+    mtp: Annotated[
+        bool, typer.Option(help="Store the checkpoint's MTP head with it, if there is one.")
+    ] = True,
     prior_seconds: Annotated[
         int,
         typer.Option(
@@ -97,7 +102,7 @@ def export(
     norm_output: Annotated[
         bool | None,
         _head_option(
-            "--norm-output/--no-norm-output", None, "Whether EAGLE-3 passes on its normed state."
+            "--norm-output/--no-norm-output", None, "Whether EAGLE-3 or MTP reads normed states."
         ),
     ] = None,
     rope_base: Annotated[
@@ -150,6 +155,9 @@ def export(
             text_only=text_only,
             report=reports.append,
         )
+        findings: list[str] = []
+        bundle = Bundle(user_path(output), reads_weights=False)
+        head = mtp and add_own_head(model, bundle, progress=progress, report=findings.append)
     for report in reports:
         emit(report)
     size = sum(record.bytes for record in manifest.files.values())
@@ -162,6 +170,8 @@ def export(
     )
     if manifest.vision:
         emit(f"Its vision encoder, on a test card: relative error {manifest.vision.error:.2g}")
+    if head:
+        _describe_head(output / HEAD_FOLDER, head, findings)
     if build:
         _build_for_gpu(output)
     question = '"What is this?" --image FILE' if manifest.vision else '"Hello"'
@@ -212,12 +222,16 @@ def _import_head(checkpoint: str, bundle: str, output: Path, **options: Any) -> 
         manifest = import_head(
             checkpoint, bundle, output, progress=progress, report=reports.append, **options
         )
-    size = format_bytes(sum(record.bytes for record in manifest.files.values()))
-    emit(f"{output}: {manifest.source} for {manifest.target.model}, {manifest.weights}, {size}")
-    for report in reports:
-        emit(report)
+    _describe_head(output, manifest, reports)
     paths = f"{shlex.quote(bundle)} --draft-head {shlex.quote(str(output))}"
     note(f'Try it: edgespec run {paths} "Hello"')
+
+
+def _describe_head(output: Path, manifest: HeadManifest, findings: list[str]) -> None:
+    size = format_bytes(sum(record.bytes for record in manifest.files.values()))
+    emit(f"{output}: {manifest.source} for {manifest.target.model}, {manifest.weights}, {size}")
+    for line in findings:
+        emit(line)
 
 
 def _read_calibration(path: Path, weights: str | None) -> str:

@@ -94,7 +94,9 @@ DraftModelFlag = Annotated[
 DraftHeadFlag = Annotated[
     Path | None,
     typer.Option(
-        metavar="HEAD", help="A trained drafter, from `edgespec train` or `export --for`."
+        metavar="HEAD|none",
+        help="A trained drafter, from `edgespec train` or `export --for`. "
+        "By default the bundle's own, if it has one.",
     ),
 ]
 CactusFlag = Annotated[

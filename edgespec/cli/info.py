@@ -7,6 +7,7 @@ import typer
 from edgespec import export_cache
 from edgespec.bundle.embedding_bundle import EmbeddingBundle, is_embedding_bundle
 from edgespec.bundle.head_bundle import HeadBundle
+from edgespec.bundle.own_head import chosen_head
 from edgespec.bundle.reader import Bundle
 from edgespec.cli.flags import (
     AdapterFlag,
@@ -65,7 +66,7 @@ def info(
         emit(json.dumps(dataclasses.asdict(facts)) if as_json else embeddings_as_text(facts))
         return
     if export_cache.is_repository(model) or export_cache.is_exportable(path):
-        if draft_head:
+        if chosen_head(draft_head, path):
             raise OptionError(f"A draft head is sized with a bundle; export {model} first.")
         outline = export_cache.outline(model, weights, **options)
         report = report_on(outline, context, jetson)
@@ -77,6 +78,7 @@ def info(
                     f"{model} is a bundle, which --{flag.replace('_', '-')} cannot change; "
                     f"omit it, or give the model itself, {bundle.manifest.source.model}."
                 )
+        draft_head = chosen_head(draft_head, path)
         head = HeadBundle(user_path(draft_head), reads_weights=False) if draft_head else None
         report = report_on_bundle(bundle, context, jetson, head)
     fields = dataclasses.asdict(report)

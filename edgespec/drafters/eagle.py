@@ -59,3 +59,10 @@ class Eagle3(Eagle2):
 
     name = "eagle3"
     head_methods = ("eagle3",)
+
+
+class Mtp(Eagle2):
+    """The same tree for the heads that Qwen3.5 and Gemma 4 come with."""
+
+    name = "mtp"
+    head_methods = ("mtp", "assistant")

@@ -8,7 +8,7 @@ from edgespec.drafters.cats import Cats, CatsTree
 from edgespec.drafters.datastore import Datastore
 from edgespec.drafters.dflash import DFlash
 from edgespec.drafters.draft_model import DraftModel, ModelWithCache
-from edgespec.drafters.eagle import Eagle, Eagle2, Eagle3
+from edgespec.drafters.eagle import Eagle, Eagle2, Eagle3, Mtp
 from edgespec.drafters.guesser import Guesser
 from edgespec.drafters.kangaroo import Kangaroo
 from edgespec.drafters.lookahead import Lookahead
@@ -31,6 +31,7 @@ DRAFTERS: dict[str, type[Drafter]] = {
         *(NoDrafter, AdaptiveRacer, Racer, PromptLookup, TokenRecycling, Sam, SamRecycling),
         *(Rest, Pia, Lookahead, DraftModel),
         *(MergedRacer, Eagle3, Eagle2, Eagle, SamEagle, DFlash, Medusa, Kangaroo, Cats, CatsTree),
+        Mtp,
     )
 }
 

@@ -15,14 +15,15 @@ from edgespec.heads.base import DraftHead
 Text = tuple[Sequence[int], int]
 
 _STANDARD_ERRORS = 2
+_RECURSIVE = ("eagle3", "mtp", "assistant")
 
 
 @dataclass(frozen=True)
 class Agreement:
     #: For each scored token, whether the first guess was right.
     first: NDArray[np.bool_]
-    #: The same for a guess that reads what the first does not: EAGLE-3's at depth 2, or that of
-    #: CATS's verifier. None for other methods.
+    #: The same for a guess that reads what the first does not: a recursive head's at depth 2, or
+    #: that of CATS's verifier. None for other methods.
     second: NDArray[np.bool_] | None
     #: What always guessing the target's commonest token would reach.
     chance: float
@@ -60,7 +61,7 @@ def measure_agreement(target: Backend, head: DraftHead, texts: Iterable[Text]) -
     head.restart(0)
     best, first, second = np.array(rows, int).reshape(-1, 3).T
     commonest = max(Counter(best.tolist()).values(), default=0)
-    has_second = head.method in ("eagle3", "cats")
+    has_second = head.method in (*_RECURSIVE, "cats")
     return Agreement(
         first == best, second == best if has_second else None, commonest / max(len(best), 1)
     )
@@ -81,7 +82,7 @@ def _guesses(
             first = head.guess([-1], [tokens[start]]).ids[0, 0]
         if levels and head.method == "cats":
             second = head.second_opinion([tokens[start]]).ids[0, 0]
-        if levels > 1 and head.method == "eagle3":
+        if levels > 1 and head.method in _RECURSIVE:
             from_before = head.guess([0], [tokens[start + 1]]).ids[0, 0]
         best = target.prefill(tokens[start : start + count], count - 1, None, head.place(count))
         if levels:

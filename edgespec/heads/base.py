@@ -1,13 +1,15 @@
 """What all draft heads do: follow the target's cache, and guess below its newest token."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgespec.backends.base import Backend
 from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.manifest import MANIFEST_FILE
+from edgespec.bundle.tensors import Floats
 from edgespec.drafters.guesser import Guesser
 from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS, TOP_K, Predictions, StateRows, Tree
 
@@ -104,3 +106,14 @@ class DraftHead(Guesser):
         """A row that is not finite has no usable guess."""
         probabilities = np.fmax(predictions.probabilities, np.float32(0))
         return Predictions(self._ids.take(predictions.ids, mode="clip"), probabilities)
+
+
+def best_guesses(ids: NDArray[np.intp], logits: Floats) -> tuple[NDArray[np.intp], Floats]:
+    """Among these ids, with their probabilities."""
+    order, shares = np.argsort(-logits)[:TOP_K], np.exp(logits - logits.max())
+    return ids[order], shares[order] / shares.sum()
+
+
+def stacked(rows: Iterable[tuple[NDArray[np.intp], Floats]]) -> Predictions:
+    ids, probabilities = zip(*rows, strict=True)
+    return Predictions(np.array(ids, np.int32), np.array(probabilities, np.float32))

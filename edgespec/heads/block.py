@@ -10,8 +10,8 @@ from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.manifest import MANIFEST_FILE
 from edgespec.bundle.ops.base import is_vector
 from edgespec.bundle.tensors import Floats, Matrix, WeightFile
-from edgespec.heads.base import DraftHead
-from edgespec.tree import FIRST_GIVEN_ROW, TOP_K, Predictions, StateRows, Tree
+from edgespec.heads.base import DraftHead, best_guesses, stacked
+from edgespec.tree import FIRST_GIVEN_ROW, Predictions, StateRows, Tree
 
 _MASK_STATE = FIRST_GIVEN_ROW - 1
 # A bias by the previous token is added only to so many of a slot's best logits.
@@ -47,9 +47,7 @@ class BlockHead(DraftHead):
         depths = tree.depths()[first:]
         if not (self._markov or self._block.softcap):
             return Predictions(self._slots.ids[depths], self._slots.probabilities[depths])
-        rows = map(self._adjusted, depths, tree.tokens[first:])
-        ids, probabilities = zip(*rows, strict=True)
-        return Predictions(np.array(ids, np.int32), np.array(probabilities, np.float32))
+        return stacked(map(self._adjusted, depths, tree.tokens[first:]))
 
     def _run_block(self, root: int) -> None:
         self.catch_up()
@@ -68,8 +66,7 @@ class BlockHead(DraftHead):
         if self._markov:
             first, second = self._markov
             logits = logits + second.rows(ids) @ first.rows(np.array([previous]))[0]
-        order, shares = np.argsort(-logits)[:TOP_K], np.exp(logits - logits.max())
-        return ids[order], shares[order] / shares.sum()
+        return best_guesses(ids, logits)
 
     def _markov_fits(self, vocab_size: int) -> bool:
         if self._block.markov is None:

@@ -1,4 +1,4 @@
-"""EAGLE and EAGLE-3: a row pairs a token with the state before it, the target's or its own."""
+"""EAGLE, EAGLE-3 and MTP: a row pairs a token with the state before it, the target's or its own."""
 
 from collections.abc import Mapping
 

@@ -10,6 +10,7 @@ from edgespec.bundle.manifest import MANIFEST_FILE
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import first_line
 from edgespec.heads.adapter import AdapterHead
+from edgespec.heads.assistant import AssistantHead
 from edgespec.heads.base import DraftHead
 from edgespec.heads.block import BlockHead
 from edgespec.heads.eagle import EagleHead
@@ -22,6 +23,8 @@ _NETWORKS: dict[str, type[DraftHead]] = {
     "dflash": BlockHead,
     "kangaroo": AdapterHead,
     "cats": AdapterHead,
+    "mtp": EagleHead,
+    "assistant": AssistantHead,
 }
 
 
@@ -38,7 +41,7 @@ def open_head(
     design, programs = files.manifest.design, dict[str, Backend]()
     target.rewind(0)
     for name, program in design.programs.items():
-        caches = [(target, program.target_layers)] if program.target_layers else []
+        caches = [(target, program.target_caches)] if program.target_caches else []
         if program.cache_of:
             count = sum(bool(op.cache_name) for op in program.operators)
             caches.append((programs[program.cache_of], count))

@@ -16,11 +16,12 @@ import tomli
 
 from edgespec.backends.check import CHECK_CONTEXT
 from edgespec.backends.select import BACKENDS
+from edgespec.bundle.own_head import NO_HEAD
 from edgespec.bundle.vision import BUDGETS
 from edgespec.decoding.options import TRUNCATIONS
 from edgespec.drafters.select import DRAFTERS
 from edgespec.errors import DataError, OptionError
-from edgespec.load_options import DRAFTER_FILES, LoadOptions
+from edgespec.load_options import DRAFTER_FILES, LoadOptions, needed_head
 from edgespec.ranges import check_integer, check_number
 from edgespec.storage.hub_names import hub_name
 from edgespec.storage.paths import user_path
@@ -88,7 +89,9 @@ class Settings:
             return self.host == "localhost"
 
     def load_options(self) -> LoadOptions:
-        return LoadOptions(**{key: value for key, value in vars(self).items() if key in _LOAD_KEYS})
+        options = {key: value for key, value in vars(self).items() if key in _LOAD_KEYS}
+        head = self.draft_head or (self.bundle and needed_head(self.bundle, [self.drafter]))
+        return LoadOptions(**options | {"draft_head": head or None})
 
 
 def read_settings(
@@ -145,7 +148,7 @@ def _from_file(path: Path) -> Iterator[tuple[str, object, str]]:
         if key in PATH_KEYS and isinstance(value, str) and value and "\0" not in value:
             beside = path.parent / user_path(value)
             is_name = key in _MODEL_KEYS and hub_name(value) and not beside.exists()
-            value = value if is_name else str(beside)
+            value = value if is_name or (key, value) == ("draft_head", NO_HEAD) else str(beside)
         yield key, value, f"{path}: "
 
 

@@ -17,6 +17,7 @@ from edgespec.backends.check import CHECK_CONTEXT
 from edgespec.backends.select import GPU_BACKENDS, choose_builder, require_tunable
 from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.manifest import MANIFEST_FILE, WEIGHTS_FILE
+from edgespec.bundle.own_head import NO_HEAD, head_within
 from edgespec.bundle.reader import Bundle, bundle_id
 from edgespec.drafters.select import readers_of
 from edgespec.errors import OptionError, SetupError, TooLittleMemoryError, import_extra
@@ -26,7 +27,7 @@ from edgespec.server.settings import PATH_KEYS, Settings, read_settings, read_to
 from edgespec.server.startup import load_checked
 from edgespec.service.health_check import HealthCheck
 from edgespec.service.layout import UNIT_NAME, Installed, Layout, template
-from edgespec.service.release import Release, embeddings_within, head_within
+from edgespec.service.release import Release, embeddings_within, head_to_serve
 from edgespec.service.systemctl import Systemd
 from edgespec.service.unit import HIDDEN, as_drop_in, unit_text, with_next_config, with_usual_config
 from edgespec.storage.atomic import replacing_file, replacing_folder
@@ -66,7 +67,7 @@ class Installer:
             with self._alone():
                 self._end_interrupted_switch()
         config = config or (layout.config if layout.config.exists() else template("edgespec.toml"))
-        draft_head = draft_head or head_within(source)
+        draft_head = head_to_serve(source, draft_head, config)
         embedding_bundle = embedding_bundle or embeddings_within(source)
         settings, config_text = service_settings(config, draft_head), read_text(config).encode()
         if tuning_progress:
@@ -352,7 +353,8 @@ def service_settings(config: Path, draft_head: Path | None = None) -> Settings:
         is_usable = str(value).startswith("/") and not any(
             map(Path(str(value)).is_relative_to, HIDDEN)
         )
-        if key in PATH_KEYS and key != "bundle" and not is_usable:
+        is_off = (key, value) == ("draft_head", NO_HEAD)
+        if key in PATH_KEYS and key != "bundle" and not is_usable and not is_off:
             raise OptionError(
                 f"{config}: {key} is {value!r}; give the service an absolute path, outside "
                 f"{', '.join(HIDDEN)}."

@@ -17,7 +17,7 @@ from pathlib import Path
 from edgespec.errors import OptionError, SetupError, import_extra
 from edgespec.service.installer import service_settings
 from edgespec.service.layout import template
-from edgespec.service.release import Release, embeddings_within, head_within
+from edgespec.service.release import Release, embeddings_within, head_to_serve
 from edgespec.storage.atomic import replacing_folder
 from edgespec.storage.disk import sha256_of
 
@@ -47,7 +47,7 @@ def make_kit(
         raise OptionError(f"There is no kit for JetPack {jetpack}; give 6.1, 6.2 or one of 7.")
     if output.exists() and any(output.iterdir()) and not _is_only_a_kit(output):
         raise OptionError(f"{output} holds other files; choose an empty or new --output.")
-    draft_head = draft_head or head_within(bundle_path)
+    draft_head = head_to_serve(bundle_path, draft_head, config)
     if config:
         service_settings(config, draft_head)
     import_extra("scikit_build_core", "kit", "A kit")

@@ -4,16 +4,27 @@ from pathlib import Path
 
 from edgespec.bundle.embedding_bundle import EmbeddingBundle
 from edgespec.bundle.head_bundle import HeadBundle, target_record
+from edgespec.bundle.own_head import HEAD_FOLDER, NO_HEAD, came_with_model, chosen_head
 from edgespec.bundle.reader import Bundle, bundle_id
+from edgespec.drafters.select import DEFAULT_DRAFTER, readers_of
 from edgespec.opening import open_tokenizer
+from edgespec.server.settings import read_toml
 from edgespec.storage.paths import user_path
 
-#: Where a kit and an installed copy have them, inside the bundle's folder.
-HEAD_FOLDER, EMBEDDING_FOLDER = "draft-head", "embedding-bundle"
+#: Where a kit and an installed copy have it, inside the bundle's folder.
+EMBEDDING_FOLDER = "embedding-bundle"
 
 
-def head_within(folder: Path) -> Path | None:
-    return folder / HEAD_FOLDER if (folder / HEAD_FOLDER).exists() else None
+def head_to_serve(bundle: Path, given: Path | None, config: Path | None) -> Path | None:
+    """The bundle's own yields to a configuration that could not use it, or names another."""
+    head = chosen_head(given, bundle)
+    if given or not head or not config:
+        return head
+    table = read_toml(config)
+    named, drafter = table.get("draft_head"), table.get("drafter", DEFAULT_DRAFTER)
+    is_replaced = named == NO_HEAD or ((named or "draft_model" in table) and came_with_model(head))
+    is_read = drafter in (DEFAULT_DRAFTER, *readers_of("draft_head"))
+    return head if is_read and not is_replaced else None
 
 
 def embeddings_within(folder: Path) -> Path | None:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from edgespec.bundle.manifest import MANIFEST_FILE
+from edgespec.bundle.own_head import head_within
 from edgespec.service.layout import Layout
-from edgespec.service.release import head_within
 from edgespec.service.systemctl import Systemd, is_booted
 from edgespec.storage.atomic import read_cached_json
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import edgespec
+from edgespec.bundle.own_head import HEAD_FOLDER
 from edgespec.errors import OptionError
 from edgespec.service.layout import BUNDLES, CONFIG, NEXT_CONFIG, Installed, template
-from edgespec.service.release import EMBEDDING_FOLDER, HEAD_FOLDER
+from edgespec.service.release import EMBEDDING_FOLDER
 
 # What the sandbox hides.
 HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")

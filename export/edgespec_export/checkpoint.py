@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from edgespec.errors import first_line
+from edgespec_export.config import pop_quantisation
 from edgespec_export.generation import GenerationConfig, read_generation
 from edgespec_export.hub import CONFIG, Folder
 from edgespec_export.json_files import read_json
@@ -71,10 +72,7 @@ class Checkpoint(ModelSource):
 
     def _read_format(self) -> Format | None:
         path = self._folder.path / CONFIG
-        settings = self.fields.pop("quantization_config", None)
-        settings = self.fields.pop("compression_config", None) or settings
-        if isinstance(text := self.fields.get("text_config"), dict):
-            settings = text.pop("quantization_config", None) or settings
+        settings = pop_quantisation(self.fields)
         for name, method in _OWN_FILES.items():
             if not settings and (own := self._folder.path / name).exists():
                 path, stated = own, read_json(own)

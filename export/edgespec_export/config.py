@@ -98,6 +98,15 @@ def read_config(folder: Path) -> tuple[Family, Any]:
     return parse_config(read_json(folder / "config.json"))
 
 
+def pop_quantisation(fields: dict[str, Any]) -> Any:
+    """Its settings, if any. What is left describes the float model."""
+    text = fields.get("text_config")
+    places = [text, fields] if isinstance(text, dict) else [fields]
+    names = "compression_config", "quantization_config"
+    found = [place.pop(name, None) for place in places for name in names]
+    return next(filter(None, found), None)
+
+
 def parse_config(given: Mapping[str, Any]) -> tuple[Family, Any]:
     """With transformers' config object, which knows old spellings and each family's defaults."""
     family = _family_of(given)

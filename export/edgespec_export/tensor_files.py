@@ -19,21 +19,24 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _MAPPED_BYTES = 1 << 29
 
 
-def read_tensors(folder: Folder, names: Sequence[str] = MODEL_FILES) -> Mapping[str, torch.Tensor]:
-    return _MappedTensors([folder.path / name for name in _fetch(folder, names)])
+def read_tensors(
+    folder: Folder, names: Sequence[str] = MODEL_FILES, start: str = ""
+) -> Mapping[str, torch.Tensor]:
+    """Those whose names have this start. Shards that hold none are not fetched."""
+    return _MappedTensors([folder.path / name for name in _fetch(folder, names, start)], start)
 
 
 class _MappedTensors(Mapping[str, torch.Tensor]):
     """Pages that were read stay in memory while they are mapped, so files are mapped anew."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], start: str) -> None:
         self._files = {path: _read_file(path) for path in paths}
         # Old checkpoints store inv_freq, and transformers computes it from the config all the same.
         self._paths = {
             name: path
             for path, tensors in self._files.items()
             for name in tensors
-            if not name.endswith("rotary_emb.inv_freq")
+            if name.startswith(start) and not name.endswith("rotary_emb.inv_freq")
         }
         self._bytes_given = 0
 
@@ -54,13 +57,13 @@ class _MappedTensors(Mapping[str, torch.Tensor]):
         return len(self._paths)
 
 
-def _fetch(folder: Folder, names: Sequence[str]) -> list[str]:
+def _fetch(folder: Folder, names: Sequence[str], start: str) -> list[str]:
     for name in names:
         folder.fetch([name, f"{name}.index.json"])
         if (folder.path / name).exists():
             return [name]
         if (index := folder.path / f"{name}.index.json").exists():
-            shards = _shard_names(index)
+            shards = _shard_names(index, start)
             folder.fetch(shards)
             return shards
     raise ExportError(
@@ -69,11 +72,11 @@ def _fetch(folder: Folder, names: Sequence[str]) -> list[str]:
     )
 
 
-def _shard_names(index: Path) -> list[str]:
+def _shard_names(index: Path, start: str) -> list[str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict):
         raise damaged_file(index, "it has no weight_map")
-    return sorted(set(map(str, shards.values())))
+    return sorted({str(shard) for name, shard in shards.items() if name.startswith(start)})
 
 
 def _read_file(path: Path) -> dict[str, torch.Tensor]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from edgespec_export.builder import Builder
 from edgespec_export.finding import find_model
 from edgespec_export.lazy_model import PER_LAYER_TABLE, widening_bytes
 from edgespec_export.quantise import FLOAT32
-from tests.export.test_families import TOKENS, YARN, original_logits
+from tests.export.test_families import TOKENS, YARN, logits_of, original_logits
 from tests.support import checkpoints
 from tests.support.marks import exhaustive_only
 from tests.support.multimodal import multimodal_form
@@ -67,6 +68,7 @@ def edit_tensors(folder, change):
 def test_logits_match_transformers(variant, tmp_path):
     model = model_of(variant)
     assert_exports_as(checkpoints.save(tmp_path / "model", model), model, tmp_path)
+    assert np.abs(logits_of(tmp_path / "bundle") - original_logits(model)).max() < 1e-3
     manifest = json.loads((tmp_path / "bundle/manifest.json").read_text())
     assert manifest["format_version"] == 3
     assert manifest["sizes"]["max_context"] >= 700
@@ -192,6 +194,32 @@ def test_fewer_bits_lose_more(variant, tmp_path):
             assert by_output[op.rates].weight.bits == 32
         if isinstance(op, MappedEmbed):
             assert op.weight.bits == 8
+
+
+@pytest.mark.parametrize(
+    "variant", ["gemma-3", "gemma-4-12b", "qwen3.5-moe", *map(exhaustive_only, ["lfm2", "qwen3.5"])]
+)
+def test_integers_with_input_scales_are_imported(variant, tmp_path):
+    """In ModelOpt's form. The scales could go into a Llama's norms and values."""
+    model, parts = model_of(variant), {}
+    for name, module in model.model.layers.named_modules(prefix="model.layers"):
+        if isinstance(module, torch.nn.Linear):
+            weight = module.weight.data
+            scales = (weight.abs().amax(1, keepdim=True) / 127).half().float()
+            integers = (weight / scales).round()
+            inputs = 2.0 ** (torch.arange(module.in_features) % 2)
+            weight.copy_(integers * scales * inputs)
+            parts[f"{name}.weight"] = integers.to(torch.int8)
+            parts |= {f"{name}.weight_scale": scales[:, 0], f"{name}.pre_quant_scale": inputs}
+    folder = checkpoints.save(tmp_path / "model", model)
+    edit_tensors(folder, lambda tensors: tensors | parts)
+    settings = {"quant_method": "modelopt", "quant_algo": "W8A8_SQ_PER_CHANNEL"}
+    checkpoints.edit_json(folder / "config.json", quantization_config=settings)
+    assert_exports_as(folder, model, tmp_path)
+    reports = []
+    quality = export_bundle(str(folder), tmp_path / "bundle", report=reports.append).quality
+    assert quality.kl_divergence < 0.02
+    assert re.search(r"down +int8 +int8 +exact", reports[0])
 
 
 def test_the_per_layer_table_is_never_whole_as_float32(tmp_path, monkeypatch):

@@ -64,7 +64,6 @@ def case(message, method, fields=(), tensors=(), **options):
         case("markov_head_type is rnn", "dspark", tensors={"markov_head.joint_proj.weight": ONE}),
         case("an MTP head", "eagle", tensors={"mtp.fc.weight": ONE}),
         case("is an MTP", "eagle", {"text_config": {"mtp_num_hidden_layers": 1}}),
-        case("MTP head, or", "eagle", {"architectures": ["Gemma4AssistantForCausalLM"]}),
         case("Gemma's layers", "dspark", {"architectures": ["Gemma4DSparkModel"]}),
         case("of the type 'peagle'", "eagle3", {"speculators_model_type": "peagle"}),
         case("use_aux_hidden_state false", "eagle3", MODELOPT),

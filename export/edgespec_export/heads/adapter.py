@@ -24,6 +24,7 @@ def adapter(
     rope_base: float | None,
 ) -> dict[str, Program]:
     """A program that fills its cache from a tap, and one that guesses after the target's layers."""
+    head.target.require_lendable("A Kangaroo or CATS head", tap)
     own = head.within(prefix)
     config = layer_config(own.checkpoint.settings, rope_base)
     hidden, layers = config.hidden, layers_of(own, config)

@@ -11,7 +11,14 @@ from edgespec.errors import ExportError
 from edgespec.storage.hub_names import hub_name
 from edgespec.storage.paths import user_path
 from edgespec_export.heads.settings import Settings
-from edgespec_export.heads.signs import ADAPTER_FOLDERS, says_head
+from edgespec_export.heads.signs import (
+    ADAPTER_FOLDERS,
+    ASSISTANTS,
+    MTP_PREFIX,
+    ORDERING,
+    says_head,
+    states_mtp,
+)
 from edgespec_export.hub import ADAPTER_CONFIG, CONFIG, Folder, Repository
 from edgespec_export.json_files import read_json
 from edgespec_export.parts import Size
@@ -20,9 +27,10 @@ from edgespec_export.tokenizer import has_tokenizer
 
 _MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_VOCABULARY_MAPS = ("d2t", "t2d")
+_VOCABULARY_MAPS = ("d2t", "t2d", ORDERING)
 _OF_A_QUANTISER = re.compile(r"\.(qweight|qzeros|scales|weight_(packed|scale\w*)|absmax)$")
 _MTP_FIELDS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
+_OTHER_MTP = "an MTP head, or a model with one, of another family than Qwen3.5"
 _SPECULATORS_TYPES = (None, "eagle3", "dflash", "dspark")
 _AGAIN = "correct config.json, or download the checkpoint again"
 
@@ -86,6 +94,15 @@ def open_checkpoint(name: str, revision: str | None) -> HeadCheckpoint:
     if not (folder.path / CONFIG).exists():
         return _checked(_two_adapters(name, folder))
     settings = Settings(read_json(folder.path / CONFIG))
+    if states_mtp(settings.top):
+        if not (own := read_tensors(folder, start=MTP_PREFIX)):
+            raise ExportError(
+                f"{name} has no {MTP_PREFIX}* tensors, so its MTP head was left out when it was "
+                "saved; give the checkpoint that it was made from."
+            )
+        return _in_floats(HeadCheckpoint(folder.name, settings, dict(own)))
+    if str(settings.top.get("model_type")) in ASSISTANTS:
+        return _in_floats(HeadCheckpoint(folder.name, settings, dict(read_tensors(folder))))
     _refuse_by_config(name, settings)
     is_deep = settings.get("num_hidden_layers", 1) != 1
     if not says_head(settings.top) and is_deep and has_tokenizer(folder.path):
@@ -146,8 +163,8 @@ def _two_adapters(name: str, folder: Folder) -> HeadCheckpoint:
 def _refuse_by_config(name: str, settings: Settings) -> None:
     kind = settings.get("speculators_model_type")
     has_mtp = not says_head(settings.top) and any(map(settings.get, _MTP_FIELDS))
-    if kind == "mtp" or has_mtp or "Gemma4Assistant" in settings.architectures:
-        raise unsupported(name, "an MTP head, or a model with one")
+    if kind == "mtp" or has_mtp:
+        raise unsupported(name, _OTHER_MTP)
     if kind == "dflash2" or "DFlash2" in settings.architectures:
         raise unsupported(name, "a DFlash 2 head")
     if kind not in _SPECULATORS_TYPES:
@@ -159,10 +176,14 @@ def _refuse_by_config(name: str, settings: Settings) -> None:
 def _checked(checkpoint: HeadCheckpoint) -> HeadCheckpoint:
     tensors = checkpoint.tensors
     if any(name.startswith("mtp.") for name in tensors):
-        raise unsupported(checkpoint.name, "an MTP head, or a model with one")
+        raise unsupported(checkpoint.name, _OTHER_MTP)
     if any(name.startswith("model.layers.") for name in tensors):
         raise _is_a_model(checkpoint.name)
-    for name, tensor in sorted(tensors.items()):
+    return _in_floats(checkpoint)
+
+
+def _in_floats(checkpoint: HeadCheckpoint) -> HeadCheckpoint:
+    for name, tensor in sorted(checkpoint.tensors.items()):
         is_float = tensor.dtype in _FLOATS or name in _VOCABULARY_MAPS
         if not is_float or _OF_A_QUANTISER.search(name):
             raise ExportError(

@@ -8,12 +8,15 @@ from edgespec.bundle.head_manifest import Design
 from edgespec.bundle.reading import Reading
 from edgespec.bundle.target import Target
 from edgespec.errors import ExportError, OptionError
+from edgespec_export.checkpoint import Checkpoint
+from edgespec_export.finding import find_model
 from edgespec_export.heads.builder import HeadBuilder
 from edgespec_export.heads.checkpoint import HeadCheckpoint, open_checkpoint
 from edgespec_export.heads.fit import check_fit
 from edgespec_export.heads.layer_config import USUAL_ROPE_BASE, layer_config
 from edgespec_export.heads.method import Method, Statement
 from edgespec_export.heads.methods import METHODS
+from edgespec_export.heads.signs import MTP_PREFIX, states_mtp
 from edgespec_export.heads.store import Store
 from edgespec_export.original import quiet_transformers
 
@@ -62,6 +65,14 @@ def plan_head(
     if statement.has_rope and (own := settings.count("max_position_embeddings", longest)) < longest:
         notes.append(f"It was made for {own} positions, and may guess worse in longer texts.")
     return HeadExport(checkpoint.name, statement.layout, designs, head.store, notes)
+
+
+def has_own_head(model: str, revision: str | None) -> bool:
+    """Whether a model's checkpoint holds an MTP head."""
+    source = find_model(model, revision)
+    if not (isinstance(source, Checkpoint) and states_mtp(source.fields)):
+        return False
+    return any(name.startswith(MTP_PREFIX) for name in source.tensors())
 
 
 def _method_of(checkpoint: HeadCheckpoint) -> Method:

@@ -15,7 +15,9 @@ from edgespec_export.sources.quantised import InputMap, Quantised
 
 FOLDS = ("norms", "values")
 
-_LAYER = re.compile(r"(model\.layers\.\d+\.)(self_attn|mlp|shared_mlp|block_sparse_moe)\.")
+_LAYER = re.compile(
+    r"(model\.layers\.\d+\.)(self_attn|mlp|shared_mlp|block_sparse_moe|feed_forward)\."
+)
 _NORMS = {"self_attn": "input_layernorm.weight"}
 _FEED_FORWARD_NORM = "post_attention_layernorm.weight"
 #: For each matrix that ends a feed-forward part, those that begin it: gate and up, or both in one.

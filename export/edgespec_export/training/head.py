@@ -28,6 +28,8 @@ class Frozen:
     #: The ids that the head can guess, in rising order, and the target's output rows for them.
     vocabulary: torch.Tensor
     rows: torch.Tensor
+    #: Of its logits, or 0.
+    soft_cap: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,10 @@ class Head(torch.nn.Module):  # type: ignore[misc]
         return functional.linear(states, self._centred_rows)
 
     def teacher(self, batch: Batch) -> torch.Tensor:
-        return self.logits(self.final_state(batch.teacher)).softmax(-1)
+        states, cap = self.final_state(batch.teacher), self.frozen.soft_cap
+        if cap:
+            return (cap * torch.tanh(functional.linear(states, self.frozen.rows) / cap)).softmax(-1)
+        return self.logits(states).softmax(-1)
 
     def pulls(self, batch: Batch) -> list[Pull]:
         return self.cross_entropy(self(batch), batch)

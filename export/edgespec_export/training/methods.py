@@ -37,6 +37,8 @@ def taps_for(method: str, target: Target) -> tuple[int, ...]:
             f"The method {method} needs a model of {kind.least_layers} layers or more, and "
             f"{target.name} has {target.layers}; choose another --method."
         )
+    if kind in (Kangaroo, Cats):
+        target.require_lendable(f"The method {method}", max(kind.taps(target.layers)))
     return tuple(sorted({*kind.taps(target.layers), target.layers}))
 
 
@@ -56,7 +58,8 @@ def make_head(method: str, target: Target, vocabulary: list[int], device: torch.
         np.array(vocabulary),
         target.head_weights()[vocabulary] * np.float32(target.scales.logits),
     )
-    frozen = Frozen(_shape_of(target), *(torch.from_numpy(part).to(device) for part in parts))
+    embedding, gain, ids, rows = (torch.from_numpy(part).to(device) for part in parts)
+    frozen = Frozen(_shape_of(target), embedding, gain, ids, rows, target.soft_cap)
     head: Head = METHODS[method](frozen).to(device)
     return head
 
