@@ -23,8 +23,9 @@ from edgespec.opening import open_bundle, open_tokenizer
 from edgespec.server.settings import read_settings
 from edgespec.storage.paths import cache_home
 from edgespec.tree import TOP_K, Predictions, Tree
+from edgespec_export.config import parse_config
 from tests.support import heads
-from tests.support.checkpoints import edit_manifest
+from tests.support.checkpoints import config_of, edit_manifest
 from tests.support.graphs import VOCAB_SIZE, RandomModel
 from tests.support.marks import exhaustive_only
 from tests.support.targets import REPOSITORY
@@ -133,6 +134,31 @@ def test_a_draft_heads_config(method, bundle, rounds, tmp_path, monkeypatch):
         head_import.import_head(str(folder), bundle, tmp_path / "head", trusted=True)
 
     assert refusals(path, path.read_bytes(), rounds // 2, use) > 0
+
+
+@pytest.mark.parametrize("family", ["gemma", exhaustive_only("qwen")])
+def test_a_bundles_own_head_never_changes_the_answer(family, rounds, tmp_path):
+    bundle = shutil.copytree(DATA / f"bundle-v3-{family}", tmp_path / "bundle")
+    expected, path = answer(bundle, drafter="none"), bundle / "draft-head/manifest.json"
+    for data in mutations(path.read_bytes(), rounds):
+        path.write_bytes(data)
+        with contextlib.suppress(ValueError, RecursionError):
+            edit_manifest(path.parent)
+        assert answer(bundle) == expected
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma3_text", "gemma4_text", "lfm2"])
+def test_the_config_of_a_hybrid_family(family, rounds, tmp_path):
+    """Each field in turn would take too long, so a sample of fields and wrong values."""
+    fields, chance, refused = config_of(family).to_diff_dict(), random.Random(0), 0
+    wrong = [None, 0, -1, 1.5, 10**12, True, "x", [], [0], [[]], {}, {"1": 1}, {"x": {}}]
+    for _ in range(2 * rounds):
+        try:
+            own, config = parse_config(fields | {chance.choice(list(fields)): chance.choice(wrong)})
+            own.blueprint(config, config.vocab_size)
+        except edgespec.EdgespecError:
+            refused += 1
+    assert 0 < refused < 2 * rounds
 
 
 def test_a_damaged_cache_never_changes_the_answer(rounds):

@@ -26,6 +26,17 @@ def test_bundle_format_2():
     assert result.token_ids == [58, 185, 173, 126, 185, 345]
 
 
+@pytest.mark.parametrize(
+    ("family", "tokens"),
+    [("qwen", [216, 318, 252, 318, 252, 259]), ("gemma", [115, 55, 180, 195, 170, 116])],
+)
+def test_bundle_format_3_with_head_format_2(family, tokens):
+    """The tokens are those of transformers."""
+    with edgespec.load(DATA / f"bundle-v3-{family}", drafter="mtp", tree_size=4) as model:
+        result = model.generate(list(range(30, 42)), raw=True, max_tokens=6, temperature=0)
+    assert result.token_ids == tokens
+
+
 def test_head_format_1():
     with contextlib.ExitStack() as closing:
         model = open_model(DATA / "bundle-v1", LoadOptions(draft_head=DATA / "head-v1"))

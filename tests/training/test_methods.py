@@ -62,6 +62,30 @@ def random_head(method, target, folder):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_imported_head_guesses_as_the_trained_one(method, target, tmp_path):
+    assert_guesses_as_trained(method, target, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("gemma4_text", "eagle3"),
+        exhaustive_only("qwen3_5_text", "eagle3"),
+        exhaustive_only("lfm2", "eagle"),
+        exhaustive_only("gemma3_text", "cats"),
+        exhaustive_only("gemma4_unified_text", "kangaroo"),
+    ],
+)
+def test_heads_for_hybrid_families(family, method, tmp_path):
+    model = checkpoints.random_model(family)
+    export_bundle(str(checkpoints.save(tmp_path / "model", model)), tmp_path / "bundle", "fp32")
+    head, batch = assert_guesses_as_trained(method, Target(Bundle(tmp_path / "bundle")), tmp_path)
+    with torch.no_grad():
+        logits = model(torch.tensor([TEXTS[0].tokens])).logits[0, 1:, head.frozen.vocabulary]
+        taught = head.teacher(batch)[: len(TEXTS[0].answer)]
+    torch.testing.assert_close(taught, logits.softmax(-1)[: len(taught)], rtol=0.1, atol=0)
+
+
+def assert_guesses_as_trained(method, target, tmp_path):
     head, batch = random_head(method, target, tmp_path)
     save_checkpoint(tmp_path / "checkpoint", head)
     import_head(str(tmp_path / "checkpoint"), target.bundle.path, tmp_path / "head", trusted=True)
@@ -89,6 +113,7 @@ def test_the_imported_head_guesses_as_the_trained_one(method, target, tmp_path):
             close = pytest.approx(found.probabilities[0], rel=0.05)
             assert expected[found.ids[0].tolist()].numpy() == close, guess.name
             assert expected.topk(8).values.numpy() == close, guess.name
+    return head, batch
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
