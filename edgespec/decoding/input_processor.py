@@ -45,14 +45,10 @@ class InputProcessor:
         prompt, dropped = self._truncated(prompt, system, raw, options, images)
         prompt = images.opened(prompt)
         ids, tiles = images.locate(self._encode(prompt, system, raw, options))
-        style = self._encoder.reasoning
-        is_open = not raw and self._opens_reasoning(prompt, ids, options)
-        if is_open and options.thinks is False and not options.continue_final_message:
-            # Some templates open the reasoning themselves, and have no switch.
-            ids += self._tokenizer.encode_continuation(f"\n{style.end}\n\n")
-            is_open = False
+        ids, is_open = (ids, False) if raw else self._with_reasoning_switch(prompt, ids, options)
         self._check_prompt(ids)
 
+        style = self._encoder.reasoning
         layout = Layout("begun" if is_open else self._thinking(raw, options), style, options.schema)
         layout = layout if raw else self._with_tools(layout, prompt, options)
         constraint = self.grammars.for_turn(layout) if layout.needs_grammar else None
@@ -77,7 +73,9 @@ class InputProcessor:
         """A `bare` text gets no BOS, and a `bare` chat does not open the next answer."""
         options = resolve_options(keywords, self._manifest.sampling)
         images = self._images(prompt, options)
-        return images.locate(self._encode(images.opened(prompt), None, raw, options, bare=bare))[0]
+        prompt = images.opened(prompt)
+        ids, _ = images.locate(self._encode(prompt, None, raw, options, bare=bare))
+        return ids if raw or bare else self._with_reasoning_switch(prompt, ids, options)[0]
 
     def start_of_prompts(
         self, messages: Sequence[Message], keywords: GenerationKeywords
@@ -143,6 +141,16 @@ class InputProcessor:
             continuing=options.continue_final_message,
             bare=bare,
         )
+
+    def _with_reasoning_switch(
+        self, prompt: Prompt, ids: list[int], options: GenerationOptions
+    ) -> tuple[list[int], bool]:
+        """Some templates open the reasoning and have no switch. Also returns whether it is open."""
+        is_open = self._opens_reasoning(prompt, ids, options)
+        if is_open and options.thinks is False and not options.continue_final_message:
+            end = self._encoder.reasoning.end
+            return ids + self._tokenizer.encode_continuation(f"\n{end}\n\n"), False
+        return ids, is_open
 
     def _opens_reasoning(self, prompt: Prompt, ids: list[int], options: GenerationOptions) -> bool:
         style = self._encoder.reasoning

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,13 @@ MOST_IMAGES, MOST_PIXELS_TOGETHER = 32, 256_000_000
 
 _PART_TYPES = ("image", "image_url", "input_image")
 _ROW_BITS = 24
+
+
+@dataclass(frozen=True)
+class LateFile:
+    """A picture's file that is costly to get, and may never be needed."""
+
+    read: Callable[[], bytes]
 
 
 @dataclass(frozen=True)
@@ -101,6 +108,7 @@ class PromptImages:
         assert vision
         for part in parts:
             given, detail = image_of(part)
+            given = given.read() if isinstance(given, LateFile) else given
             is_path = isinstance(given, os.PathLike)
             name = str(given) if is_path else f"Image {self._numbers[id(part)]}"
             budget = BUDGETS[self._detail if detail in (None, "auto") else check_detail(detail)]

@@ -1,30 +1,41 @@
 """Images that a request gives by their address. Only hosts that the operator lists are asked."""
 
+import base64
+import functools
 import time
 from collections.abc import Collection
 from typing import Any
 
-from edgespec.errors import ImageError, TooManyImagesError, first_line
-from edgespec.images.prompt import MOST_IMAGES, image_of, image_parts
+from edgespec.errors import ImageError, first_line
+from edgespec.images.prompt import LateFile, image_of, image_parts
 from edgespec.text.prompt import Prompt
 
 #: Of all the downloads of one request.
 MOST_FETCHED_BYTES, _FETCH_TIMEOUT_S = 16 << 20, 10.0
 
 
-def fetch_images(prompt: Prompt, hosts: Collection[str]) -> None:
-    """Puts the files in place of their addresses. A host may have a port, as in `camera:8080`."""
-    parts: list[Any] = [part for part in image_parts(prompt) if _is_address(image_of(part)[0])]
-    if len(parts) > MOST_IMAGES:
-        raise TooManyImagesError(
-            f"The prompt has {len(parts)} addresses of images, and the limit is {MOST_IMAGES}; "
-            "leave out the oldest."
-        )
-    deadline, left = time.monotonic() + _FETCH_TIMEOUT_S, MOST_FETCHED_BYTES
+def allow_fetching(prompt: Prompt, hosts: Collection[str]) -> None:
+    """An image is fetched when it is opened, so not if its turn is truncated away first.
+
+    Its part then holds a data URL, since a camera's address gives another picture next time.
+    A host may have a port, as in `camera:8080`.
+    """
+    seconds_left, bytes_left = _FETCH_TIMEOUT_S, MOST_FETCHED_BYTES
+
+    def fetch(address: str, image: dict[str, object]) -> bytes:
+        nonlocal seconds_left, bytes_left
+        deadline = time.monotonic() + seconds_left
+        data = _fetch(address, hosts, deadline, bytes_left)
+        seconds_left, bytes_left = deadline - time.monotonic(), bytes_left - len(data)
+        image["url"] = f"data:;base64,{base64.b64encode(data).decode()}"
+        return data
+
+    parts: list[Any] = image_parts(prompt)
     for part in parts:
         address, detail = image_of(part)
-        data = _fetch(str(address), hosts, deadline, left)
-        part["image_url"], left = {"url": data, "detail": detail}, left - len(data)
+        if _is_address(address):
+            part["image_url"] = image = {"detail": detail}
+            image["url"] = LateFile(functools.partial(fetch, str(address), image))
 
 
 def _is_address(given: object) -> bool:

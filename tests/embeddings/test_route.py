@@ -105,6 +105,11 @@ def test_bad_input_is_a_400(server, fields, words):
     assert words in response.json()["error"]["message"]
 
 
+@pytest.mark.exhaustive
+def test_no_generated_request_gives_a_500(server):
+    server.fuzz("coverage,fuzzing", 200, "--include-path=/v1/embeddings")
+
+
 def test_a_relative_path_in_the_configuration_is_beside_it(tmp_path):
     (tmp_path / "a.toml").write_text('embedding_bundle = "vectors"')
     assert read_settings(tmp_path / "a.toml", {}, {}).embedding_bundle == str(tmp_path / "vectors")

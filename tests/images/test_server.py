@@ -1,5 +1,6 @@
 """Images over HTTP, with OpenAI's client and on the page."""
 
+import functools
 import http.server
 import threading
 
@@ -120,6 +121,7 @@ def test_a_phones_photograph_fits_the_body(server):
 
 
 def test_only_listed_hosts_are_asked(server, camera, expected):
+    camera.asked.clear()
     answer = server.chat(asking(QUESTION, url_part(f"http://{camera.host}/frame")), n=2)
     assert [choice.message.content for choice in answer.choices] == [expected.text] * 2
     for path, message in [("moved", "answered 302"), ("missing", "answered 404"), ("film", "over")]:
@@ -129,6 +131,54 @@ def test_only_listed_hosts_are_asked(server, camera, expected):
         for address in (other.host, f"{camera.host}@{other.host}"):
             assert "image_hosts" in refusal(server, url_part(f"http://{address}/frame"))
         assert other.asked == []
+
+
+def test_a_long_chat_fetches_only_its_latest_frames_and_each_once(server, camera):
+    def chat(picture):
+        turns = (asking(QUESTION, url_part(picture(turn))) for turn in range(50))
+        messages = [m for turn in turns for m in (*turn, {"role": "assistant", "content": "Art."})]
+        return server.chat(messages[:-1], n=2, extra_body={"truncation": "auto"})
+
+    camera.asked.clear()
+    fetched, sent = chat(lambda turn: f"http://{camera.host}/{turn}"), chat(lambda _: PICTURE)
+    assert fetched.choices == sent.choices
+    dropped = fetched.edgespec["dropped_messages"] // 2
+    frames = sorted(int(path[1:]) for path in camera.asked)
+    assert 0 < frames[0] <= dropped < 49
+    assert frames == list(range(frames[0], 50))
+
+
+def test_a_stored_response_keeps_the_frame_that_it_saw(server, camera):
+    def second_answer(url):
+        image = {"type": "input_image", "image_url": url}
+        asked = [{"role": "user", "content": [image]}]
+        create = functools.partial(server.client.responses.create, model="a", max_output_tokens=9)
+        first = create(input=asked, instructions="Look.")
+        second = create(input="And?", previous_response_id=first.id)
+        return second.usage.input_tokens, second.output_text
+
+    camera.asked.clear()
+    assert second_answer(f"http://{camera.host}/frame") == second_answer(data_url(PICTURE))
+    assert camera.asked == ["/frame"]
+
+
+def test_a_response_sees_a_tools_picture_as_a_chat_does(server):
+    call = {"call_id": "a", "name": "look", "arguments": "{}"}
+    image = {"type": "input_image", "image_url": data_url(PICTURE)}
+    items = [{"role": "user", "content": QUESTION}, {"type": "function_call"} | call]
+
+    def tokens(*parts):
+        result = {"type": "function_call_output", "call_id": "a", "output": parts}
+        asked = {"model": "any", "input": [*items, result], "max_output_tokens": 1}
+        return server.client.responses.create(**asked).usage.input_tokens
+
+    assert tokens(image) > tokens() + 5 * 9
+    for part, words in [
+        ({"type": "input_image", "file_id": "file-1"}, "keeps no files"),
+        (image | {"detail": "max"}, r"input\..*detail"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=words):
+            tokens(part)
 
 
 def test_no_host_is_listed_by_default_and_a_listed_one_is_checked():

@@ -1,8 +1,5 @@
 import contextlib
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -16,6 +13,11 @@ def nested(levels):
 
 def schema(definition):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": definition}}}
+
+
+def post_routes(server, **options):
+    paths = server.http.get("/openapi.json", **options).json()["paths"]
+    return [path for path, methods in paths.items() if "post" in methods]
 
 
 def assert_refused(response, status, *words):
@@ -105,9 +107,8 @@ def test_a_body_that_is_too_large(server):
 
 
 def test_every_post_route_has_the_same_limits(server):
-    paths = server.http.get("/openapi.json").json()["paths"]
-    routes = [path for path, methods in paths.items() if "post" in methods]
-    assert {"/v1/responses", "/tokenize", "/detokenize"} < set(routes)
+    routes = post_routes(server)
+    assert {"/v1/responses", "/v1/embeddings", "/tokenize", "/detokenize"} < set(routes)
     for route in routes:
         assert_refused(server.http.post(route, content=b" " * (MOST_BODY_BYTES + 1)), 413)
         assert_refused(server.http.post(route, json=nested(65)), 400, "64 levels")
@@ -124,24 +125,8 @@ def test_every_post_route_has_the_same_limits(server):
     wait_for(lambda: server.health()["waiting"] == 0)
 
 
-def test_no_generated_request_gives_a_500_or_affects_the_next(server, exhaustive, tmp_path):
-    before = server.chat().choices[0].message.content
-    checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
-    phases, examples = ("coverage,fuzzing", 60) if exhaustive else ("fuzzing", 20)
-    flags = [
-        "--checks",
-        checks,
-        f"--max-examples={examples}",
-        "--seed=1",
-        "--workers=1",
-        "--no-color",
-    ]
-    program = Path(sys.executable).with_name("schemathesis")
-    command = [program, "run", f"{server.url}/openapi.json", f"--phases={phases}", *flags]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert done.returncode == 0, done.stdout[-5000:]
-    assert 'status="500"' not in server.http.get("/metrics").text
-    assert server.chat().choices[0].message.content == before
+def test_no_generated_request_gives_a_500_or_affects_the_next(server, exhaustive):
+    server.fuzz(*(("coverage,fuzzing", 60) if exhaustive else ("fuzzing", 20)))
 
 
 def test_pages_of_other_origins(server):
@@ -163,7 +148,8 @@ def test_an_api_key(bundle, tmp_path):
         tmp_path, bundle, env={"EDGESPEC_API_KEY": "open-sesame"}, key="open-sesame"
     ) as server:
         assert server.chat().usage.completion_tokens == 20
-        assert_refused(server.post(), 401)
+        for route in post_routes(server, headers={"Authorization": "Bearer open-sesame"}):
+            assert_refused(server.post(route), 401)
         assert_refused(server.post(headers={"Authorization": b"Bearer \xe9"}), 401)
         assert_refused(server.http.get("/metrics"), 401)
         assert server.health()["status"] == "ready"

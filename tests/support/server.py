@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 import openai
@@ -95,6 +96,20 @@ class Server:
     def post(self, route="/v1/chat/completions", headers=None, **fields):
         body = {"messages": HELLO, "max_tokens": 5} if "chat" in route else {"prompt": "The"}
         return self.http.post(route, json=body | fields, headers=headers)
+
+    def fuzz(self, phases, examples, *flags):
+        """Schemathesis must find no 500, and leave the next answer as it was."""
+        before = self.chat().choices[0].message.content
+        command = [
+            *(Path(sys.executable).with_name("schemathesis"), "run", f"{self.url}/openapi.json"),
+            "--checks=not_a_server_error,status_code_conformance,response_schema_conformance",
+            *(f"--phases={phases}", f"--max-examples={examples}", *flags),
+            *("--seed=1", "--workers=1", "--no-color"),
+        ]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=self.folder)
+        assert done.returncode == 0, done.stdout[-5000:]
+        assert 'status="500"' not in self.http.get("/metrics").text
+        assert self.chat().choices[0].message.content == before
 
     def send_raw(self, data):
         connection = socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])), 60)

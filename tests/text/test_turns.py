@@ -153,6 +153,8 @@ def test_the_effort_sets_thinking(speaker):
     assert qwen.prompt(reasoning_effort="low") == qwen.prompt()
     for one in (qwen, always):
         assert one.prompt(reasoning_effort="none").endswith("</think>\n\n")
+        counted = one.processor.tokenize("Go.", {"reasoning_effort": "none"}, raw=False)
+        assert counted == one.begin(reasoning_effort="none").history
     with pytest.raises(edgespec.OptionError, match="choose from none"):
         qwen.begin(reasoning_effort="huge")
 

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from edgespec.decoding.generation import Generation
 from edgespec.decoding.options import GenerationKeywords
 from edgespec.decoding.results import Chunk, Result
-from edgespec.server.image_hosts import fetch_images
+from edgespec.server.image_hosts import allow_fetching
 from edgespec.server.job_response import Json
 from edgespec.server.scheduler import Job
 from edgespec.server.state import State
@@ -39,7 +39,7 @@ def make_generation(
     """With the operator's settings for what the request leaves open."""
     settings = state.settings
     if state.model.takes_images:
-        fetch_images(prompt, settings.image_hosts)
+        allow_fetching(prompt, settings.image_hosts)
     truncation = keywords.get("truncation") or settings.truncation
     own = GenerationKeywords(
         cactus_delta=settings.cactus_delta,

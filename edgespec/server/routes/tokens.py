@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from edgespec.decoding.options import GenerationKeywords
 from edgespec.errors import OptionError
-from edgespec.server.image_hosts import fetch_images
+from edgespec.server.image_hosts import allow_fetching
 from edgespec.server.job_response import Json
 from edgespec.server.refusals import json_response
 from edgespec.server.routes.chat import Messages, Tools, dumped
@@ -55,7 +55,7 @@ def _tokenize(state: State, request: TokenizeRequest) -> Json:
     )
     prompt = request.prompt if is_raw else dumped(request.messages)
     if model.takes_images:
-        fetch_images(prompt or [], state.settings.image_hosts)
+        allow_fetching(prompt or [], state.settings.image_hosts)
     bare = (request.add_special_tokens if is_raw else request.add_generation_prompt) is False
     tokens = (
         model.input_processor.tokenize(prompt, keywords, raw=is_raw, bare=bare) if prompt else []

@@ -36,12 +36,14 @@ def add_routes(app: FastAPI, state: State) -> None:
             caller = http.state.peer.caller(request.caller_labels())
             messages = earlier_messages(caller, request.previous_response_id) + request.messages()
             chat = request.as_chat(messages)
-            generation = make_generation(state, chat.turns(), keywords := chat.keywords())
+            turns, keywords = chat.turns(), chat.keywords()
+            generation = make_generation(state, turns, keywords)
             if keywords.get("logprobs") is not None:
                 state.model.input_processor.grammars.token_bytes(0)  # it must fail now, if at all
 
             def store(name: str, answer: Json) -> bool:
-                kept = without(messages, generation.dropped_messages)
+                # Of the turns, which hold the fetched images; the instructions are not kept.
+                kept = without(turns[-len(messages) :], generation.dropped_messages)
                 return request.store is not False and conversations.add(
                     caller, name, [*kept, answer]
                 )

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationError
+from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationError, model_validator
 
 from edgespec.errors import PromptError
 from edgespec.server.job_response import Json
 from edgespec.server.refusals import ApiError
-from edgespec.server.routes.chat import ChatRequest, Function, few_parts
+from edgespec.server.routes.chat import ChatRequest, Detail, Function, few_parts
 from edgespec.server.routes.protocol import (
     MOST_MESSAGES,
     MOST_TOOLS,
@@ -29,8 +29,14 @@ class Part(Open):
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
-    detail: str | None = None
-    file_id: None = None
+    detail: Detail | None = None
+    file_id: str | None = None
+
+    @model_validator(mode="after")
+    def _has_its_image(self) -> "Part":
+        if self.type == "input_image" and self.image_url is None:
+            raise ValueError("an image needs an image_url, since the server keeps no files")
+        return self
 
     def for_chat(self) -> Json:
         if self.type == "input_image":
