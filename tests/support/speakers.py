@@ -25,7 +25,7 @@ class Speaker:
         self.tokenizer = Tokenizer(source.definition, [self.end], source.chat_template)
         sizes = types.SimpleNamespace(vocab_size=source.size, max_context=4096)
         manifest = types.SimpleNamespace(
-            sizes=sizes, end_ids=[self.end], sampling=SamplingDefaults(), answer=None
+            sizes=sizes, end_ids=[self.end], sampling=SamplingDefaults(), answer=None, vision=None
         )
         encoder = PromptEncoder(self.tokenizer, source.chat_template, source.special_tokens, 4096)
         self.processor = InputProcessor(manifest, self.tokenizer, encoder, 4096)
