@@ -8,8 +8,9 @@ import pytest
 import edgespec
 from edgespec.decoding.snapshots import snapshot_places
 from edgespec_export import export_bundle
-from tests.support import checkpoints, sharing
+from tests.support import checkpoints, own_heads, sharing
 from tests.support.heads import random_head
+from tests.support.marks import exhaustive_only
 
 # Like Qwen3.5's, it opens an answer with what a history leaves out.
 TEMPLATE = checkpoints.CHATML.replace("assistant\n{% endif", "assistant\n<think></think>{% endif")
@@ -70,8 +71,21 @@ def test_each_turn_of_a_chat_reuses_the_last(bundle_of, family, caller):
 @pytest.mark.parametrize("megabytes", [0, 1])
 @pytest.mark.parametrize("family", RECURRENT)
 def test_any_order_of_callers_and_interruptions_gives_plain_decoding(bundle_of, family, megabytes):
-    bundle, chance = bundle_of(family), random.Random(megabytes)
-    model = edgespec.load(bundle, prefix_cache_mb=megabytes, tree_size=8)
+    assert_any_order_gives_plain_decoding(bundle_of(family), megabytes)
+
+
+@pytest.mark.parametrize("megabytes", [exhaustive_only(0), 1])
+@pytest.mark.parametrize("drafter", ["mtp", exhaustive_only("racer-merged")])
+@pytest.mark.parametrize("family", ["qwen3_5_text", exhaustive_only("gemma4_text")])
+def test_so_it_does_with_the_familys_own_head(bundle_of, family, drafter, megabytes, tmp_path):
+    bundle = bundle_of(family)
+    head = own_heads.random_head(tmp_path, checkpoints.random_model(family), bundle)
+    assert_any_order_gives_plain_decoding(bundle, megabytes, draft_head=head, drafter=drafter)
+
+
+def assert_any_order_gives_plain_decoding(bundle, megabytes, **options):
+    chance = random.Random(megabytes)
+    model = edgespec.load(bundle, prefix_cache_mb=megabytes, tree_size=8, **options)
     fresh, reused = edgespec.load(bundle, drafter="none"), 0
     for _ in range(25):
         asked = [

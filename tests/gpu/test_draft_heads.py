@@ -13,7 +13,7 @@ from edgespec.backends.cache import builds_folder
 from edgespec.drafters.select import drafters_for
 from edgespec.load_options import LoadOptions
 from edgespec_export import export_bundle
-from tests.support import builds, checkpoints, sharing
+from tests.support import builds, checkpoints, own_heads, sharing
 from tests.support.drafters import RandomTreeDrafter
 from tests.support.heads import METHODS, random_head
 from tests.support.marks import exhaustive_only
@@ -27,6 +27,8 @@ SAMPLE = [
     ("cuda", "cats"),
     ("onnxruntime", "eagle3"),
     ("onnxruntime", "dspark"),
+    ("cuda", "assistant"),
+    ("onnxruntime", "mtp"),
 ]
 OPTIONS = {
     "eagle3": {"vocabulary": 90, "fc_norm": True, "norm_output": True},
@@ -36,30 +38,37 @@ OPTIONS = {
 
 
 def cases(sample):
-    every = [(backend, method) for backend in BACKENDS for method in METHODS]
+    every = [
+        (backend, method) for backend in BACKENDS for method in [*METHODS, *own_heads.FAMILIES]
+    ]
     chosen = [case if case in sample else exhaustive_only(*case) for case in every]
     return pytest.mark.parametrize(("builder", "method"), chosen, indirect=["builder"])
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    """A target of three layers, and a head for it, both in one weight format."""
+    """A small target, and a head for it, both in one weight format."""
     folder = sharing.run_folder(tmp_path_factory)
 
-    def save(to):
-        checkpoints.save(to, checkpoints.random_model(num_hidden_layers=3))
-
     def make(method, weights):
-        source = sharing.made_once(folder / "three-layers", save)
+        family = own_heads.FAMILIES.get(method)
+        name, fields = (family, {}) if family else ("three-layers", {"num_hidden_layers": 3})
+        model = checkpoints.random_model(family or "llama", **fields)
+        source = sharing.made_once(folder / name, lambda to: checkpoints.save(to, model))
         target = sharing.made_once(
-            folder / f"three-layers-{weights}", lambda to: export_bundle(str(source), to, weights)
+            folder / f"{name}-{weights}", lambda to: export_bundle(str(source), to, weights)
         )
 
         def write(to):
             scratch, options = tmp_path_factory.mktemp(method), OPTIONS.get(method, {})
-            shutil.copytree(random_head(scratch, method, target, weights=weights, **options), to)
+            head = (
+                own_heads.random_head(scratch, model, target)
+                if family
+                else random_head(scratch, method, target, weights=weights, **options)
+            )
+            shutil.copytree(head, to)
 
-        return target, sharing.made_once(folder / f"three-layers-{weights}-{method}", write)
+        return target, sharing.made_once(folder / f"{name}-{weights}-{method}", write)
 
     return make
 

@@ -7,7 +7,11 @@ import torch
 import transformers
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
 
+from edgespec.head_import import import_head
 from tests.support import checkpoints
+
+#: For each method, a family that comes with it.
+FAMILIES = {"mtp": "qwen3_5_moe_text", "assistant": "gemma4_text"}
 
 
 class Mtp(torch.nn.Module):
@@ -70,16 +74,17 @@ def model_with_good_mtp(**fields):
 
 
 def random_assistant(target, **fields):
-    family = target.config.model_type
-    full, sliding = (target.config.per_layer_config[k] for k in (-1, "sliding_attention"))
+    text = target.config.get_text_config()
+    family = text.model_type
+    full, sliding = (text.per_layer_config[k] for k in (-1, "sliding_attention"))
     sizes = {
         "hidden_size": 40,
         "intermediate_size": 56,
         "num_hidden_layers": 3,
         "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
         "num_attention_heads": 4,
-        "vocab_size": target.config.vocab_size,
-        "attention_k_eq_v": target.config.attention_k_eq_v,
+        "vocab_size": text.vocab_size,
+        "attention_k_eq_v": text.attention_k_eq_v,
         "num_key_value_heads": sliding.num_key_value_heads,
         "num_global_key_value_heads": full.num_key_value_heads,
         "num_kv_shared_layers": 3,
@@ -90,7 +95,7 @@ def random_assistant(target, **fields):
     config = transformers.AutoConfig.for_model(
         family.replace("_text", "_assistant"),
         text_config=checkpoints.config_of(family, **sizes),
-        **{"backbone_hidden_size": target.config.hidden_size} | fields,
+        **{"backbone_hidden_size": text.hidden_size} | fields,
     )
     torch.manual_seed(1)
     assistant = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
@@ -122,3 +127,15 @@ def assistant_logits(target, assistant, text, drafted):
     if assistant.config.use_ordered_embeddings:
         return logits.masked_fill(logits == logits.min(), -torch.inf)
     return logits
+
+
+def random_head(folder, model, bundle):
+    """For a `bundle` of this `model`, which may be the multimodal form."""
+    text = model.config.get_text_config()
+    if text.model_type.startswith("gemma4"):
+        random_assistant(model).save_pretrained(folder / "checkpoint")
+    else:
+        alone = transformers.AutoModelForCausalLM.from_config(text, dtype=torch.float32)
+        save_with_mtp(folder / "checkpoint", model, Mtp(alone))
+    import_head(str(folder / "checkpoint"), bundle, folder / "head", trusted=True)
+    return folder / "head"
