@@ -12,6 +12,9 @@
 #include "../cuda/combine_experts.cuh"
 #include "../cuda/convolution.cuh"
 #include "../cuda/delta_net.cuh"
+#include "../cuda/encoder_attention.cuh"
+#include "../cuda/encoder_linear.cuh"
+#include "../cuda/encoder_values.cuh"
 #include "../cuda/finish_attention.cuh"
 #include "../cuda/gate.cuh"
 #include "../cuda/instructions.cuh"
@@ -28,6 +31,11 @@ namespace edgespec::emulator {
 namespace {
 
 // clang-format off
+#define OF_ENCODERS(bits) \
+  KERNEL(encoder_operands<bits>) KERNEL(encoder_linear<bits>) \
+  KERNEL(encoder_attend<bits, 32>) KERNEL(encoder_attend<bits, 64>) \
+  KERNEL(encoder_attend<bits, 80>) KERNEL(encoder_attend<bits, 128>)
+
 constexpr Kernel kKernels[] = {
     KERNEL(route) KERNEL(activate_experts) KERNEL(combine_experts)
     KERNEL(write_kv<16, 256>) KERNEL(write_kv<16, 512>) KERNEL(attend<16, 1>) KERNEL(attend<16, 2>)
@@ -39,6 +47,7 @@ constexpr Kernel kKernels[] = {
     KERNEL(gate) KERNEL(keep_path) KERNEL(copy_slots) KERNEL(input) KERNEL(tap) KERNEL(norm_rows)
     KERNEL(prepare_rows) KERNEL(predict) KERNEL(survey) KERNEL(accept)
     KERNEL(read_memory) KERNEL(try_instructions)
+    KERNEL(encoder_map) KERNEL(encoder_norm) OF_ENCODERS(16) OF_ENCODERS(32)
 };
 // clang-format on
 

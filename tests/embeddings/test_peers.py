@@ -21,7 +21,7 @@ pytestmark = pytest.mark.exhaustive
 MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
 # Without what the locked environment has already.
 PACKAGES = ["sentence-transformers==6.3.0", "scikit-learn==1.9.1", "joblib==1.6.0"]
-PACKAGES += ["threadpoolctl==3.8.0", "narwhals==2.31.0"]
+PACKAGES += ["threadpoolctl==3.8.0", "narwhals==2.31.0", "cloudpickle==3.1.3"]
 
 
 @pytest.fixture(scope="module")

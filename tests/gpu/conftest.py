@@ -11,7 +11,7 @@ from edgespec.backends.cuda import compiler
 from edgespec.backends.cuda.build import CudaBuilder
 from edgespec.bundle.graph import NO_TAPS
 from edgespec.decoding import row_costs
-from tests.support import builds, engines, gpu, sharing
+from tests.support import builds, encoder_engines, engines, gpu, sharing
 
 _VISIBLE_DEVICES = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 
@@ -87,6 +87,7 @@ def trt(monkeypatch, tmp_path):
 @pytest.fixture
 def interpreted_engines(cuda, trt, monkeypatch):
     engines.interpret_engines(monkeypatch)
+    encoder_engines.interpret_encoders(monkeypatch)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.compilation
 
 ARCHITECTURES = ["sm_87", *map(exhaustive_only, ["sm_89", "sm_90", "sm_110"])]
 WITH_PRODUCTS = ("linear", "head", "attend", "multiply_experts", "accumulate_experts")
+WITH_PRODUCTS += ("encoder_linear", "encoder_attend")
 
 
 def assert_no_spills(logs):

@@ -7,17 +7,21 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
 from edgespec.backends.base import KV_BLOCK_TOKENS
+from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.builder import Sharing
 from edgespec.backends.cuda import arguments, compiler, tuning
 from edgespec.backends.cuda.build import CudaBuilder
+from edgespec.backends.encoders.cuda import CudaTarget
 from edgespec.bundle.graph import Taps
 from edgespec.errors import BackendError
 from edgespec.sampling import GREEDY, Rule, Sampling
 from edgespec.selftest.random_model import ExpertShape
 from edgespec.selftest.random_program import RandomProgram, like_assistant
 from edgespec.tree import StateRows, Tree
+from edgespec_export.encoders.builder import EncoderBuilder
 from tests.support import experts, hybrids
 from tests.support.graphs import (
     RandomModel,
@@ -146,12 +150,24 @@ def sparse(open_model, folder, top_k):
     yield all_logits(backend, Tree.chain(list(range(3))))
 
 
+def encoder(_, folder):
+    b, x = EncoderBuilder(folder, "fp16"), np.random.default_rng(0).standard_normal((130, 160))
+    y = b.linear(b.input("x", 160), torch.tensor(x[:40] / 9))
+    stored = b.finish({"y": b.attention(y, y, y, heads=1)}, [{"x": x[:1]}], len(x))
+    target, build = CudaTarget(CudaBuilder(1)), folder / "build"
+    build.mkdir()
+    target.write(stored, build)
+    with contextlib.closing(target.open(stored, BuildFiles.of(build))) as opened:
+        yield opened.run({"x": x})["y"]
+
+
 #: The steps that reach each file's barriers.
 SCENES = {
     products: ("activations", "common", "embed", "head", "linear", "prepare", "product"),
     attention: ("attention", "finish_attention", "write_kv"),
     states: ("states", "norm"),
     recurrent: ("convolution", "delta_net", "gate"),
+    encoder: ("encoder_attention", "encoder_linear"),
     coarse_head: ("predict",),
     sampling: ("sampler", "survey"),
     functools.partial(sparse, top_k=2): (

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.support import engines, tensorrt_names, versions
+from tests.support import encoder_engines, engines, tensorrt_names, versions
 from tests.support.targets import REPOSITORY
 
 pytestmark = pytest.mark.tensorrt_names
@@ -44,10 +44,10 @@ def test_the_search_for_names_covers_every_class_and_the_interpreter():
     names = tensorrt_names.names_used()
     assert set(tensorrt_names.CLASSES.values()) <= {name.split(".")[0] for name in names}
     stand_ins = {
-        "Runtime": engines._Runtime,
-        "ICudaEngine": engines._Engine,
-        "IExecutionContext": engines._Context,
+        "Runtime": vars(engines._Runtime) | vars(encoder_engines.Runtime),
+        "ICudaEngine": vars(engines._Engine) | vars(encoder_engines.Engine),
+        "IExecutionContext": vars(engines._Context) | vars(encoder_engines.Context),
     }
-    for real, stand_in in stand_ins.items():
-        assert {f"{real}.{name}" for name in vars(stand_in) if name[0] != "_"} <= names
+    for real, members in stand_ins.items():
+        assert {f"{real}.{name}" for name in members if name[0] != "_"} <= names
     assert {"enqueue", "create_plugin", "log", "phase_start"} <= tensorrt_names.methods_overridden()

@@ -70,6 +70,14 @@ def write_encoder(folder, weights="fp32"):
     return b.finish(outputs, samples, MOST_ROWS, most_sequences=4)
 
 
+def write_attention(folder, weights, size):
+    """Two heads of that size, between the inputs q, k and v and the output y."""
+    b, random = EncoderBuilder(folder, weights), np.random.default_rng(0)
+    y = b.attention(*(b.input(name, 2 * size) for name in "qkv"), heads=2)
+    sample = {name: random.standard_normal((5, 2 * size), np.float32) for name in "qkv"}
+    return b.finish({"y": y}, [sample], MOST_ROWS)
+
+
 def in_torch(inputs):
     t, f = _tensors(), functional
     patches, cos, sin, mask = (torch.tensor(inputs[n]) for n in ("patches", "cos", "sin", "mask"))

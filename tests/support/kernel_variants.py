@@ -18,6 +18,7 @@ from edgespec.backends.cuda.driver import Gpu
 from edgespec.backends.cuda.memory import KERNELS_OF_EVERY_MODEL, MemoryPlan
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import OPTIONAL_STEP_ROWS, STAGES, STEP_ROWS, StepTuning, Tuning
+from edgespec.backends.encoders.cuda_launches import HEAD_SIZES
 from edgespec.bundle.ops import Input
 from edgespec.selftest.random_model import ExpertShape
 from edgespec.tree import Tree
@@ -29,6 +30,9 @@ RTX = Gpu("RTX 4090", 89, 128, 128, 100 << 10, 72 << 20, integrated=False)
 H100 = Gpu("H100", 90, 132, 132, 228 << 10, 50 << 20, integrated=False)
 THOR = Gpu("Thor", 110, 20, 20, 228 << 10, 32 << 20, integrated=True)
 GPUS = {each.architecture: each for each in (ORIN, RTX, H100, THOR)}
+_OF_BITS = ["operands<{}>", "linear<{}>", *(f"attend<{{}}, {size}>" for size in HEAD_SIZES)]
+ENCODER_KERNELS = ["encoder_map", "encoder_norm"]
+ENCODER_KERNELS += [f"encoder_{name.format(bits)}" for name in _OF_BITS for bits in (16, 32)]
 
 
 @functools.cache
@@ -68,11 +72,12 @@ def launches(of_gpu, tuned=False):
 def variants(architecture, exhaustive, tuned=False):
     """All, or the one of each kernel that needs the most registers."""
     names = [*launches(GPUS[architecture], tuned), *KERNELS_OF_EVERY_MODEL, "try_instructions"]
+    names += ENCODER_KERNELS
     if exhaustive:
         return sorted(names)
     wanted = (
         r"\w+$|attend\w*<16, 2|write_kv<16|(embed|head)<8, 32(>|, 64)|linear<4, 64, 64"
-        r"|\w+_experts<4, 64, (64|\d>)"
+        r"|\w+_experts<4, 64, (64|\d>)|encoder_\w+<16(>|, 128)"
     )
     return [*{n.partition("<")[0]: n for n in sorted(names) if re.match(wanted, n)}.values()]
 

@@ -245,3 +245,30 @@ ReadArguments = _structure(
 InstructionArguments = _structure(
     "InstructionArguments", (_ADDRESS, "a b c of_fp16 of_tf32 rows columns of_halves")
 )
+
+MapArguments = _structure(
+    "MapArguments",
+    (_ADDRESS, "first second third output"),
+    (_INT, "mapping count width span pairs"),
+    (c_float, "low high"),
+)
+RunNormArguments = _structure(
+    "RunNormArguments",
+    (_ADDRESS, "input gain bias output"),
+    (_INT, "runs size is_centred"),
+    (c_float, "epsilon"),
+)
+OperandArguments = _structure(
+    "OperandArguments", (_ADDRESS, "input output factors"), (_INT, "runs size padded")
+)
+DenseArguments = _structure(
+    "DenseArguments",
+    (_ADDRESS, "operands weights factors bias output"),
+    (_INT, "rows outputs chunks"),
+)
+FullAttentionArguments = _structure(
+    "FullAttentionArguments",
+    (_ADDRESS, "queries keys values mask output"),
+    (_INT, "rows heads size"),
+    (c_float, "scale masked_score"),
+)

@@ -17,9 +17,11 @@ from edgespec.bundle.tensors import Floats
 
 
 class GpuEncoder(Encoder):
-    """Has a stream of its own, and runs one sequence after another."""
+    """Has a stream of its own."""
 
-    #: By name, the addresses of float32 [rows, width].
+    #: Without this, it is given one sequence after another.
+    takes_batches: bool
+    #: By name, the addresses of float32 [sequences, rows, width].
     inputs: dict[str, int]
     outputs: dict[str, int]
 
@@ -28,7 +30,7 @@ class GpuEncoder(Encoder):
         self.device = device
 
     @abstractmethod
-    def enqueue(self, rows: int) -> None: ...
+    def enqueue(self, sequences: int, rows: int) -> None: ...
 
     def allocate(self, value: str) -> int:
         return self.device.allocate(self.graph.most_bytes(value))
@@ -40,15 +42,16 @@ class GpuEncoder(Encoder):
             name: np.empty((sequences, rows // stride, width), np.float32)
             for name, (width, stride) in shapes.items()
         }
+        count = sequences if self.takes_batches else 1
         with self.device.current():
-            for sequence in range(sequences):
+            for first in range(0, sequences, count):
                 for name, x in inputs.items():
-                    self.device.upload(self.inputs[name], x[sequence])
-                self.enqueue(rows)
+                    self.device.upload(self.inputs[name], x[first : first + count])
+                self.enqueue(count, rows)
                 # A copy to pageable memory would spin a core until the encoder ends.
                 self.device.wait()
                 for name, y in outputs.items():
-                    self.device.download(y[sequence], self.outputs[name])
+                    self.device.download(y[first : first + count], self.outputs[name])
             self.device.wait()
         return outputs
 

@@ -27,6 +27,7 @@ _REMEDY = "set XDG_CACHE_HOME to another folder"
 # Imported only when chosen: each needs libraries that the others do not.
 _TARGETS = {
     "cpu": ("onnxruntime", "OnnxRuntimeTarget"),
+    "cuda": ("cuda", "CudaTarget"),
     "onnxruntime": ("onnxruntime", "OnnxRuntimeTarget"),
     "tensorrt": ("tensorrt", "TensorRtTarget"),
 }
@@ -50,11 +51,6 @@ def open_encoder(builder: Builder, bundle: CheckedFolder[Any], *, rebuild: bool 
 
 
 def encoder_target(builder: Builder) -> EncoderTarget:
-    if builder.name not in _TARGETS:
-        raise BackendError(
-            f"The {builder.name} backend cannot run an encoder, which images and embeddings need; "
-            "choose another --backend."
-        )
     module, name = _TARGETS[builder.name]
     make: Callable[[Builder], EncoderTarget]
     make = getattr(importlib.import_module(f"edgespec.backends.encoders.{module}"), name)

@@ -61,7 +61,8 @@ class TensorRtTarget(GpuTarget):
 
 
 class TensorRtEncoder(GpuEncoder):
-    name = "tensorrt"
+    # A profile of many sequences would take the memory of as many of the longest.
+    name, takes_batches = "tensorrt", False
 
     def __init__(self, stored: StoredEncoder, device: Device, serialised: bytes) -> None:
         super().__init__(stored, device)
@@ -90,10 +91,10 @@ class TensorRtEncoder(GpuEncoder):
             for name, address in places.items():
                 _require(objects[-1].set_tensor_address(spell(name), address))
 
-    def enqueue(self, rows: int) -> None:
+    def enqueue(self, sequences: int, rows: int) -> None:
         objects = self._objects
         for name, width in self.graph.inputs.items():
-            _require(objects[-1].set_input_shape(input_name(name), (1, rows, width)))
+            _require(objects[-1].set_input_shape(input_name(name), (sequences, rows, width)))
         _require(objects[-1].execute_async_v3(int(self.device.stream)))
 
 
