@@ -62,7 +62,7 @@ def test_the_wheel_has_the_files_that_are_not_python(wheel):
     packed = {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
     patterns = "kernels/cuda/*", "jetson/*", "edgespec/*/*.html", "edgespec/*/*.json*"
     for pattern in (*patterns, "export/*/texts/*"):
-        names = {path.name for path in REPOSITORY.glob(pattern)}
+        names = {path.name for path in REPOSITORY.glob(pattern) if path.is_file()}
         assert names
         assert names <= packed
 
