@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip compiles no bytecode, since most modules are never imported. Python must cache the others.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all test-machine test-tools machine-tools other-versions sanitize lint types format lock
+.PHONY: install demo test test-all test-machine test-fleet test-ros test-tools machine-tools fleet-tools ros other-versions sanitize lint types format lock
 
 install: .venv/.edgespec
 
@@ -18,15 +18,26 @@ demo: install $(DEMO_BUNDLE)/manifest.json
 
 # The tests demand a build without warnings, and would otherwise compile the library again.
 test:
-	$(MAKE) -j 3 --output-sync --no-print-directory test-tools lint other-versions \
+	$(MAKE) -j 3 --output-sync --no-print-directory test-tools lint other-versions fleet-tools \
 	  NATIVE_FLAGS='--config-settings cmake.define.EDGESPEC_WERROR=ON'
 	$(BIN)/pytest -q -n 2 --dist worksteal $(PYTEST_FLAGS)
 
-test-all: machine-tools
+test-all: machine-tools ros
 	$(MAKE) test PYTEST_FLAGS=--exhaustive
 
 test-machine: install machine-tools
 	$(BIN)/pytest -q -s --exhaustive tests/service/test_machine.py
+
+test-fleet: install machine-tools fleet-tools
+	$(BIN)/pytest -q -s --exhaustive tests/service/test_fleet.py
+
+test-ros: install ros
+	$(BIN)/pytest -q --exhaustive tests/ros
+
+fleet-tools: build/fleet/.installed
+
+ros: .venv/.locked
+	scripts/install-ros.sh
 
 test-tools:
 	scripts/install-test-tools.sh
@@ -72,6 +83,10 @@ lock:
 	$(BIN)/pip install -q --no-deps --no-build-isolation --config-settings build-dir=build/native \
 	  $(NATIVE_FLAGS) -e .
 	@touch $@
+
+# After test-tools, which fetches the lists of Debian's packages.
+build/fleet/.installed: scripts/install-fleet-tools.sh | .venv/.locked test-tools
+	scripts/install-fleet-tools.sh
 
 $(DEMO_BUNDLE)/manifest.json: | .venv/.edgespec
 	$(BIN)/edgespec export HuggingFaceTB/SmolLM2-135M-Instruct -o $(DEMO_BUNDLE)

@@ -20,7 +20,8 @@ CHAT = "/v1/chat/completions"
 @contextlib.contextmanager
 def running_server(bundle: Path, *flags: str) -> Iterator[tuple[str, psutil.Process]]:
     """Yields its address once it is ready."""
-    command = [sys.executable, "-m", "edgespec", "serve", str(bundle), "--port=0", *flags]
+    port = [] if any(flag.startswith("--socket") for flag in flags) else ["--port=0"]
+    command = [sys.executable, "-m", "edgespec", "serve", str(bundle), *port, *flags]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         try:
             while not (ready := re.search(r"Ready on (\S+): ", text := Path(log.name).read_text())):

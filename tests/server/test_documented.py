@@ -1,14 +1,7 @@
 """The examples in the docs, run as they stand."""
 
-import re
-
 from edgespec.server.warm_prompts import read_warm_prompts
-from tests.support.targets import REPOSITORY
-
-
-def example(page, heading):
-    section = (REPOSITORY / "docs" / page).read_text().partition(f"\n## {heading}\n")[2]
-    return re.search(r"```\w+\n(.*?)```", section, re.DOTALL)[1]
+from tests.support.docs import example
 
 
 def test_an_urgent_decision_during_a_story(server, capsys):

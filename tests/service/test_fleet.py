@@ -96,6 +96,11 @@ def test_a_rollout_to_three_machines(tmp_path):
         start = time.monotonic()
         fleet.start()
         kit = fleet.make_kit("new")
-        for step in STEPS:
-            print(f"{time.monotonic() - start:4.0f} s  {step.__name__}", flush=True)
-            step(fleet, kit)
+        try:
+            for step in STEPS:
+                print(f"{time.monotonic() - start:4.0f} s  {step.__name__}", flush=True)
+                step(fleet, kit)
+        except Exception:
+            for name, machine in fleet.machines.items():
+                print(name, machine.attempt("journalctl -b -u edgespec -n 40")[1])
+            raise

@@ -1,10 +1,13 @@
 """The role under a real ansible-core, on folders that stand in for boards."""
 
+import json
 import shutil
 
 import pytest
 
-from tests.support.playbook import roll_out, write_sums
+from tests.support.docs import example
+from tests.support.playbook import fleet_tool, roll_out, run_playbook, write_sums
+from tests.support.targets import REPOSITORY
 
 # Like the real one, it checks the kit, and changes nothing if the service is not healthy.
 INSTALL = """set -e
@@ -61,6 +64,20 @@ def test_a_failure_stops_the_rest(tmp_path):
     flags = (tmp_path / "a/flags").read_text().splitlines()
     assert flags == ["--check", f"--check-command={check}", "--tune"]
     assert (tmp_path / "a/opt/edgespec/kit").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.exhaustive
+def test_the_example(tmp_path):
+    boards = Boards(tmp_path, "robot-1", "robot-2", "robot-3")
+    boards.kit.rename(tmp_path / "kit")
+    (tmp_path / "jetson").symlink_to(REPOSITORY / "jetson")
+    (tmp_path / "boards.ini").write_text(example("fleets.md", "Rolling out a kit", "ini"))
+    (tmp_path / "host_vars").mkdir()
+    for name, variables in boards.hosts.items():
+        (tmp_path / f"host_vars/{name}.json").write_text(json.dumps(variables))
+    program, *arguments = example("fleets.md", "Rolling out a kit", "sh").split()
+    done = run_playbook(tmp_path, [fleet_tool(program), *arguments])
+    assert (done.status, boards.order) == (0, list(boards.hosts))
 
 
 @pytest.mark.exhaustive

@@ -18,7 +18,7 @@ def fleet_tool(name):
 
 
 def write_sums(kit):
-    script = "find * -type f ! -name SHA256SUMS | sort | xargs sha256sum >SHA256SUMS"
+    script = "find * -type f ! -name SHA256SUMS | LC_ALL=C sort | xargs sha256sum >SHA256SUMS"
     subprocess.run(script, shell=True, cwd=kit, check=True)
 
 
@@ -36,12 +36,16 @@ class Rollout:
 
 
 def roll_out(folder, boards, kit, *flags, prefix=(), **variables):
-    """The command of docs/fleets.md, in `folder`. `boards` has each one's variables."""
+    """In `folder`. `boards` has each one's variables."""
     (folder / "inventory.json").write_text(json.dumps({"edgespec": {"hosts": boards}}))
-    (folder / "ansible.cfg").write_text("[connection]\npipelining = true\n")
     command = [*prefix, fleet_tool("ansible-playbook"), "-i", "inventory.json"]
     command += [REPOSITORY / "jetson/ansible/rollout.yml", *flags]
     command += ["-e", json.dumps({"edgespec_kit": os.path.relpath(kit, folder)} | variables)]
+    return run_playbook(folder, command)
+
+
+def run_playbook(folder, command):
+    (folder / "ansible.cfg").write_text("[connection]\npipelining = true\n")
     own = {"PWD": str(folder), "ANSIBLE_HOME": str(folder / "ansible"), "LC_ALL": "C.UTF-8"}
     done = subprocess.run(
         command,

@@ -1,0 +1,3 @@
+# user or assistant.
+string role
+string content
