@@ -91,7 +91,8 @@ _SIZES = (
     "sliding_window",
 )
 # Ten times those of real models. A blueprint's size grows with them.
-_MOST = {"num_hidden_layers": 1024, "num_attention_heads": 1024}
+MOST_LAYERS = 1024
+_MOST = {"num_hidden_layers": MOST_LAYERS, "num_attention_heads": 1024}
 
 
 def read_config(folder: Path) -> tuple[Family, Any]:

@@ -24,6 +24,8 @@ class ModelSource(ABC):
     unties_tables = False
     #: As AWQ and SmoothQuant do, so that its matrices are no longer the float model's.
     rescales_inputs = False
+    #: Whether its format leaves out a vision encoder that the model may have.
+    omits_encoders = False
 
     @abstractmethod
     def nibble_group_size(self, name: str) -> int | None:

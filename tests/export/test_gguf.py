@@ -197,6 +197,7 @@ def test_a_real_vocabulary_gives_the_original_ids(write):
         ("smollm", ["McKay", "'s", " ", *"12345", "/", "\n", "I", "'", "M"]),
         ("llama-bpe", ["McKay", "'s", " ", "123", "45", "/\n", "I", "'M"]),
         ("qwen2", ["McKay", "'s", " ", *"12345", "/\n", "I", "'M"]),
+        ("qwen35", ["Mce\u0301\u0301", "'s", " ", *"123", "/\n", "I", "'M"]),
         ("tekken", ["Mc", "Kay", "'s", " ", *"12345", "/\n", "I", "'M"]),
         ("gpt-4o", ["Mc", "Kay's", " ", "123", "45", "/\n", "I'M"]),
     ],
@@ -242,7 +243,9 @@ def test_an_unknown_rule_needs_the_original_tokenizer(write, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "pattern"),
     [
-        ({"general.architecture": "gemma3"}, "architecture to 'gemma3'.*only llama, qwen2"),
+        ({"general.architecture": "lfm2moe"}, "architecture to 'lfm2moe'.*only llama, qwen2"),
+        ({"general.architecture": "clip"}, "mmproj.*give the language model's file"),
+        ({"prism.hadamard.version": 1}, "prism.hadamard.version"),
         ({"general.type": "adapter"}, "an adapter in GGUF"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer.ggml.model to 't5'"),
         ({"tokenizer.ggml.pre": None}, "tokenizer.ggml.pre to 'default'"),

@@ -33,7 +33,7 @@ class Quantised:
         return groups.flatten(-2)[..., :inputs]
 
     def rows(self, take: Callable[[torch.Tensor], torch.Tensor]) -> "Quantised":
-        """`take` picks and orders rows, and leaves the last axis alone."""
+        """`take` picks and orders rows. Along the last axis, it may only move whole groups."""
         offsets = None if self.offsets is None else take(self.offsets)
         values, scales, zeros = map(take, (self.values, self.scales, self.zeros))
         return Quantised(self.bits, self.group_size, values, scales, zeros, offsets)

@@ -40,6 +40,8 @@ _MOST_ERROR = {"fp32": 0.001, "fp16": 0.02, "int8": 0.25}
 
 def find_tower(source: ModelSource, tokenizer: Any, vocab_size: int) -> Tower | None:
     """None for a text model, and with a warning for one that lacks what images need."""
+    if source.omits_encoders and "image" in str(tokenizer.chat_template):
+        return _do_without(f"{source.name} holds no vision encoder, and edgespec reads no mmproj")
     if not source.fields.get("vision_config"):
         return None
     model_type, settings = source.fields["model_type"], source.image_processor()

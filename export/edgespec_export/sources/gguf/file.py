@@ -3,7 +3,7 @@
 import re
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,11 @@ class StoredTensor:
     file: int
     offset: int
     nbytes: int
+
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        size, count = self.nbytes // self.shape[0], min(stop, self.shape[0]) - start
+        shape = (count, *self.shape[1:])
+        return replace(self, shape=shape, offset=self.offset + start * size, nbytes=count * size)
 
 
 class Header:
@@ -70,6 +75,9 @@ class Header:
         if not items or type(items[0]) is not kind or length not in (None, len(items)):
             raise self.damaged(f"{key} has {len(items)} items of the wrong kind or number")
         return items
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._fields.get(key), list)
 
     def unread(self, prefix: str) -> dict[str, Any]:
         return {k: v for k, v in self._fields.items() if k in self._unread and k.startswith(prefix)}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from edgespec.errors import ExportError
 from edgespec.storage.hub_names import HubName
@@ -17,19 +18,23 @@ from edgespec_export.source import ModelSource
 from edgespec_export.sources.base import WeightSource
 from edgespec_export.sources.gguf import blocks
 from edgespec_export.sources.gguf.config import config_fields, sampling_fields
+from edgespec_export.sources.gguf.conversions import Conversions
 from edgespec_export.sources.gguf.file import Header, split_names, without_split_suffix
+from edgespec_export.sources.gguf.names import MTP, group_by_name
 from edgespec_export.sources.gguf.tokenizer import Vocabulary
-from edgespec_export.sources.gguf.weights import GgufSource, group_by_name
+from edgespec_export.sources.gguf.weights import GgufSource
 from edgespec_export.tokenizer import SourceTokenizer, describe_tokenizer
 
-# Three times the header of a model with 200,000 tokens. Only a model's first file has a vocabulary.
+# Gemma 4's header, with 262,144 tokens, has 16 MB. Only a model's first file has a vocabulary.
 _HEADER_BYTES, _LATER_HEADER_BYTES = 24 << 20, 1 << 20
-# An image encoder, or calibration data. A model made with the latter also has a type in its name.
-_NO_MODEL = re.compile(r"mmproj|^(?!.*(?<![a-z])i?q\d).*imatrix", re.IGNORECASE)
+# An image encoder, a draft head, or calibration data. A model made with that also names its type.
+_NO_MODEL = re.compile(r"mmproj|(^|/)mtp-|^(?!.*(?<![a-z])i?q\d).*imatrix", re.IGNORECASE)
 
 
 class GgufModel(ModelSource):
     """`hub_name` is what the user called it, if it is on the Hub."""
+
+    omits_encoders = True
 
     def __init__(self, folder: Folder, file: str, hub_name: str | None = None) -> None:
         self._folder, self._files = folder, split_names(file)
@@ -40,7 +45,7 @@ class GgufModel(ModelSource):
             paths = [folder.start_of(name, count, Path(scratch)) for name, count in starts]
             self._header = Header(hub_name or str(folder.path / file), paths)
             self.fields = config_fields(self._header, self._read_vector)
-        self._tensors = group_by_name(self._header, self.fields["model_type"])
+        self._tensors = group_by_name(self._header, self.fields)
         self._vocabulary = Vocabulary(self._header)
 
     def nibble_group_size(self, name: str) -> int | None:
@@ -48,7 +53,9 @@ class GgufModel(ModelSource):
         name = re.sub(r"\w+\.experts\.\d+\.(w2|down_proj)\..*", "mlp.experts.down_proj", name)
         name = re.sub(r"\w+\.experts\.\d+\..*", "mlp.experts.gate_up_proj", name)
         kinds = {tensor.kind for tensor in self._tensors.get(name, ())}
-        return blocks.GROUP_SIZE if len(kinds) == 1 and blocks.has_nibbles(*kinds) else None
+        has_nibbles = len(kinds) == 1 and blocks.has_nibbles(*kinds)
+        is_copied = has_nibbles and Conversions(self.fields).keeps_groups(name)
+        return blocks.GROUP_SIZE if is_copied else None
 
     def tokenizer(self, config: Any) -> SourceTokenizer:
         return describe_tokenizer(self._vocabulary.tokenizer(self._folder.path / "tokenizer.json"))
@@ -69,8 +76,25 @@ class GgufModel(ModelSource):
             ) from error
 
     def open_weights(self, config: Any) -> WeightSource:
+        return self._open(mtp=False)
+
+    @property
+    def has_mtp(self) -> bool:
+        return any(name.startswith(MTP) for name in self._tensors)
+
+    @property
+    def is_only_mtp(self) -> bool:
+        return self.has_mtp and not any(n.startswith("model.layers.") for n in self._tensors)
+
+    def mtp_tensors(self) -> dict[str, torch.Tensor]:
+        """As floats."""
+        source = self._open(mtp=True)
+        return {name: source.floats(name) for name in source.shapes}
+
+    def _open(self, mtp: bool) -> WeightSource:
         self._folder.fetch(self._files)
-        return GgufSource(self._header, [self._folder.path / n for n in self._files], self.fields)
+        paths = [self._folder.path / name for name in self._files]
+        return GgufSource(self._header, paths, self.fields, mtp)
 
     def _read_vector(self, name: str) -> list[float]:
         tensor = self._header.tensors.get(name)
