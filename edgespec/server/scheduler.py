@@ -44,8 +44,10 @@ class Scheduler:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._changed = clock, threading.Condition()
-        #: Oldest first, each with the time of its arrival or its last step.
-        self._jobs: dict[Job, float] = {}
+        #: Oldest first.
+        self._jobs: list[Job] = []
+        #: Since when the oldest has been overtaken, and the least urgent priority that did so.
+        self._overtaken: tuple[float, int] | None = None
         #: The job that lends its place to the oldest, and until when.
         self._loan: tuple[Job | None, float] = (None, 0.0)
         self._closed: ApiError | None = None
@@ -61,15 +63,15 @@ class Scheduler:
             if self._closed:
                 job.tell(self._closed)
             else:
-                self._jobs[job] = self._clock()
+                self._jobs.append(job)
                 self._changed.notify()
 
     def abandon(self, job: Job) -> None:
         """One that has begun is picked once more, to end on the model's thread."""
         with self._changed:
             job.is_abandoned = True
-            if not job.has_begun:
-                self._jobs.pop(job, None)
+            if not job.has_begun and job in self._jobs:
+                self._jobs.remove(job)
 
     def close(self, error: ApiError) -> None:
         """Fails every job, now and from now on."""
@@ -86,24 +88,26 @@ class Scheduler:
 
     def pick(self) -> Job | None:
         with self._changed:
-            now = self._clock()
-            if self.running in self._jobs:
-                self._jobs[self.running] = now
-            self.running = job = self._next(now) if self._jobs else None
+            self.running = job = self._next(self._clock()) if self._jobs else None
             if job:
                 job.has_begun = True
+            if job is None or job is self._jobs[0]:
+                self._overtaken = None
             return job
 
     def finish(self, job: Job) -> None:
         with self._changed:
-            del self._jobs[job]
+            self._jobs.remove(job)
             self.running = None
 
     def _next(self, now: float) -> Job:
         if abandoned := next((job for job in self._jobs if job.is_abandoned), None):
             return abandoned
-        oldest, first = next(iter(self._jobs)), min(self._jobs, key=lambda job: job.priority)
-        if now - self._jobs[oldest] >= PATIENCE_S:
+        oldest, first = self._jobs[0], min(self._jobs, key=lambda job: job.priority)
+        since, mildest = self._overtaken or (now, first.priority)
+        self._overtaken = since, max(mildest, first.priority)
+        # A short alarm should not pay for the time that a less urgent job took.
+        if now - since >= PATIENCE_S * (2 if first.priority < mildest else 1):
             self._loan = first, now + TURN_S
         # The turn is taken from one job only, so a yet more urgent one does not wait for it.
         lender, until = self._loan

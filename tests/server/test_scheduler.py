@@ -54,11 +54,32 @@ def test_the_oldest_gets_turns_which_only_its_overtaker_waits_for():
     assert queue.run(3) == "ssa"
 
 
+def test_waiting_behind_equals_earns_no_turn():
+    queue = Queue()
+    queue.add("a", 0, long := round(3 * PATIENCE_S / STEP_S))
+    for _ in range(20):
+        queue.add("b", 0, 2)
+    queue.run(long)
+    queue.add("u", -1, 3)
+    assert queue.run(4) == "uuub"
+
+
+def test_a_stop_does_not_lend_the_turn_that_a_chat_owes():
+    for before in range(1, round(2 * (PATIENCE_S + TURN_S) / STEP_S)):
+        queue = Queue()
+        queue.add("b", 5, 999)
+        queue.add("c", 0, 999)
+        queue.run(before)
+        queue.add("s", -1, 8)
+        assert queue.run(8) == "s" * 8
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_nobody_starves_under_ever_more_urgent_requests(seed):
     queue, chance = Queue(), random.Random(seed)
     waiting = [queue.add("a", chance.randrange(9), 3) for _ in range(3)]
-    for number in range(400):
+    # At worst a turn is one step, after twice the patience.
+    for number in range(9 * round(2 * PATIENCE_S / STEP_S + 1)):
         queue.add("u", -number, 2)
         queue.run(1)
     assert [queue.left[job] for job in waiting] == [0, 0, 0]
