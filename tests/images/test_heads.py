@@ -23,7 +23,7 @@ def assert_speculates_exactly(bundle, head, drafter):
 
 
 @pytest.mark.parametrize(
-    "method", [m if m == "eagle3" else exhaustive_only(m) for m in heads.METHODS]
+    "method", ["eagle3", *map(exhaustive_only, ["eagle", "medusa", "dflash", "dspark", "kangaroo"])]
 )
 def test_any_head_gives_the_tokens_of_plain_decoding(seeing_bundle, method, tmp_path):
     head = heads.random_head(tmp_path, method, seeing_bundle)
