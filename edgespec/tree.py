@@ -94,6 +94,8 @@ class StateRows:
     sources: Sequence[int] = ()
     #: `Tap` writes row r of the step to row `destination + r`. None writes nothing.
     destination: int | None = None
+    #: The step is a chain of one image's rows, up to its last, which may then see each other.
+    is_image: bool = False
 
 
 NO_STATES = StateRows()

@@ -5,6 +5,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -102,10 +103,12 @@ class Backend(ABC):
         if self.table is None or not 0 < len(tokens) <= MAX_CHUNK_ROWS:
             return states
         looked_up = self.table.rows(tokens)
-        rows = np.zeros((len(tokens), self.read_states(0, 0).shape[1]), np.float32)
+        # An image's rows are there already, in the columns after the table's.
+        rows = self.read_states(FIRST_GIVEN_ROW, len(states.sources))
+        rows = rows if len(rows) else np.zeros((len(tokens), rows.shape[1]), np.float32)
         rows[:, : looked_up.shape[1]] = looked_up
         self.write_states(FIRST_GIVEN_ROW, rows)
-        return StateRows(range(FIRST_GIVEN_ROW, FIRST_GIVEN_ROW + len(rows)), states.destination)
+        return replace(states, sources=range(FIRST_GIVEN_ROW, FIRST_GIVEN_ROW + len(rows)))
 
     def chosen(self, row: int) -> int | None:
         """The token after a row, if the last step has already chosen it by its rule."""

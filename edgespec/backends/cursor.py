@@ -81,6 +81,8 @@ class Cursor:
         levels = rows if masks is None else max(mask.bit_count() for mask in masks)
         if self.length + levels > self._context:
             raise ValueError("a row lies beyond the context")
+        if states.is_image and parents is not None:
+            raise ValueError("an image's rows are a chain")
         if self._is_bidirectional and not levels == rows <= MAX_TREE_ROWS:
             raise ValueError("bidirectional attention takes a chain of up to 64 rows")
         self._parents = range(-1, rows - 1) if parents is None else tuple(parents)

@@ -122,6 +122,8 @@ def check_graph(graph: Graph) -> None:
 def check_shapes(graph: Graph) -> None:
     if not graph.operators or any(isinstance(op, Head) for op in graph.operators[:-1]):
         raise ValueError("it must have operators, and a Head only as the last")
+    if len({op.shifts for op in graph.operators if isinstance(op, TreeAttention)} - {None}) > 1:
+        raise ValueError("all attention must have the same `shifts`")
     widths: dict[str, int] = {}
     caches: list[tuple[int, int]] = []
     for index, op in enumerate(graph.operators):

@@ -1,9 +1,12 @@
 """The manifest's `vision`: how a picture becomes an encoder's input, and rows of a prompt."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from edgespec.tree import MAX_CHUNK_ROWS
+
+MOST_ASPECT_RATIO = 200
 #: Of one pass of an encoder, whose attention grows with the square of this.
 MOST_TILE_TOKENS = 1120
 #: For each `detail`, the most tokens of a picture. Gemma 4 was trained for the first three.
@@ -43,6 +46,11 @@ class Preprocessing:
     def most_tile_tokens(self) -> int:
         return (self.side // self.token_side) ** 2 if self.side else self.most_tokens
 
+    @property
+    def longest_run(self) -> int:
+        """The most tokens along one side, under `to_area`."""
+        return min(self.most_tokens, math.isqrt(self.most_tokens * MOST_ASPECT_RATIO))
+
     def is_possible(self) -> bool:
         return (
             0 <= self.resample <= 5
@@ -72,10 +80,21 @@ class Vision:
     stand_in: int
     #: Of the hidden states, the first that the graph reads the encoder's outputs from.
     column: int = 0
+    #: M-RoPE: for each frequency, 1 if an image's token turns by its row, 2 by its column, and 0
+    #: by the image's own position. The shifts follow the encoder's outputs in the hidden states.
+    rope_axes: list[int] = field(default_factory=list)
+    #: Whether some layers let the rows of an image see each other.
+    is_mutual: bool = False
     #: The encoder's RMS error against transformers' in float32, over the RMS of its rows.
     error: float = 0.0
 
     def is_possible(self, vocab_size: int) -> bool:
         ids = self.placeholder, self.token, self.stand_in
         are_known = all(0 <= token < vocab_size for token in ids)
-        return self.preprocessing.is_possible() and are_known and self.column >= 0
+        return (
+            self.preprocessing.is_possible()
+            and are_known
+            and self.column >= 0
+            and set(self.rope_axes) <= {0, 1, 2}
+            and not (self.is_mutual and self.preprocessing.most_tile_tokens > MAX_CHUNK_ROWS)
+        )

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from edgespec.backends.base import Backend
 from edgespec.decoding.caller import OWNER, Caller
@@ -17,7 +18,7 @@ from edgespec.drafters.base import Drafter, check_draft
 from edgespec.drafters.transcript import Transcript
 from edgespec.heads.base import DraftHead
 from edgespec.sampling import Sampling
-from edgespec.tree import StateRows, Tree
+from edgespec.tree import NO_STATES, StateRows, Tree
 
 
 class Decoder:
@@ -62,7 +63,8 @@ class Decoder:
         check_draft(draft, generation.history[-1], budget, self.backend.vocab_size)
         draft = draft.cut_to(generation.room)
         tree = self.sizer.rows_to_verify(draft)
-        states, drafted = self._states(len(tree)), time.perf_counter()
+        given = self.images.after(generation.tiles, len(tree)) if self.images else NO_STATES
+        states, drafted = self._states(len(tree), given), time.perf_counter()
         predictions = self.backend.verify(tree, generation.rule(), states)
         self.sizer.learn_time(len(tree), time.perf_counter() - drafted, drafted - start)
         path = self._accept(tree, generation)
@@ -125,12 +127,12 @@ class Decoder:
         most_rows = min(most_rows or self.backend.prefill_rows, self.backend.prefill_rows)
         most_rows = min([most_rows, *(due - start for due in self._snapshots_due)])
         end = start + min(most_rows, self.rows_to_prefill(generation))
-        chunk, sources = self._chunk(generation, start, end)
+        chunk, given = self._chunk(generation, start, end)
         end = start + len(chunk)
         is_last = end == len(history)
         first_logit_row = min(max(self._first_predicted - start, 0), len(chunk))
         rule = generation.rule() if is_last else None
-        states = self._states(len(chunk), sources)
+        states = self._states(len(chunk), given)
         predictions = self.backend.prefill(chunk, first_logit_row, rule, states)
         if not generation.chosen:
             in_text = max(start + first_logit_row - self.drafter.image_rows, 0)
@@ -146,12 +148,10 @@ class Decoder:
             self._head.catch_up(leaving=1)
         self.current = generation
 
-    def _chunk(
-        self, generation: Generation, start: int, end: int
-    ) -> tuple[list[int], Sequence[int]]:
+    def _chunk(self, generation: Generation, start: int, end: int) -> tuple[list[int], StateRows]:
         """Its tokens, and the hidden states that they read. An image may move its end."""
         if not generation.tiles:
-            return generation.history[start:end], ()
+            return generation.history[start:end], NO_STATES
         assert self.images
         end = self.images.chunk_end(generation.tiles, start, end, self._holder)
         return self.images.give(
@@ -214,8 +214,10 @@ class Decoder:
         self._holder, self.cached = caller.name, wanted[:reused]
         return reused
 
-    def _states(self, rows: int, sources: Sequence[int] = ()) -> StateRows:
-        return StateRows(sources, self._head.place(rows).destination if self._head else None)
+    def _states(self, rows: int, given: StateRows = NO_STATES) -> StateRows:
+        return (
+            replace(given, destination=self._head.place(rows).destination) if self._head else given
+        )
 
     def _predicted_rows(self, prompt_rows: int) -> int:
         """Each costs a row of the head."""

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.backends.encoders.base import Encoder
+from edgespec.bundle.encoder.graph import EncoderGraph
 from edgespec.bundle.tensors import Floats
 from edgespec.bundle.vision import Preprocessing, Vision
 from edgespec.device.host import require_memory
@@ -13,6 +14,10 @@ from edgespec.images.inputs import encoder_inputs, output_name
 from edgespec.images.prompt import Tile
 
 _CACHE_BYTES = 32 * 10**6
+
+
+def output_width(graph: EncoderGraph) -> int:
+    return sum(graph.shapes[value].width for value in graph.outputs.values())
 
 
 def cache_rows(vision: Vision, width: int, context: int) -> int:
@@ -29,8 +34,9 @@ class TileEncoder:
         """Raises ValueError unless the three fit together."""
         self._encoder, self.vision = encoder, vision
         graph = encoder.graph
-        width = sum(graph.shapes[value].width for value in graph.outputs.values())
-        if vision.column + width > state_width or not _fits(encoder, vision.preprocessing):
+        self.width = width = output_width(graph)
+        has_room = vision.column + width + len(vision.rope_axes) <= state_width
+        if not (has_room and _fits(encoder, vision.preprocessing)):
             raise ValueError("its vision does not fit the graphs")
         count = cache_rows(vision, width, context)
         require_memory(4 * count * width, "The rows of images", "lower --context")

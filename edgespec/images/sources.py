@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from edgespec.bundle.vision import MOST_ASPECT_RATIO
 from edgespec.errors import ImageError
 from edgespec.storage.disk import format_bytes
 from edgespec.storage.paths import user_path
@@ -17,7 +18,7 @@ from edgespec.storage.paths import user_path
 #: A file's contents, or pixels.
 Source = bytes | Image.Image
 
-MOST_PIXELS, MOST_ASPECT_RATIO = 64_000_000, 200
+MOST_PIXELS = 64_000_000
 MOST_FILE_BYTES = 256 * 10**6
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 

@@ -96,7 +96,7 @@ _CHECKED_FUNCTIONS = {
         POINTER(_CpuSharing),
         _POINTER,
     ],
-    "es_cpu_step": [_POINTER, _POINTER, _POINTER, _INT, _INT, _POINTER, _INT, _POINTER, _POINTER],
+    "es_cpu_step": [*[_POINTER] * 3, _INT, _INT, _POINTER, _INT, _INT, _POINTER, _POINTER],
     "es_cpu_states": [_POINTER, _INT, _INT, _POINTER],
     "es_cpu_keep": [_POINTER, _POINTER, _INT],
     "es_cpu_rewind": [_POINTER, _INT, _POINTER],
@@ -306,6 +306,7 @@ class CpuModel:
             first_logit_row,
             _ints(states.sources) if states.sources else None,
             ABSENT if states.destination is None else states.destination,
+            states.is_image,
             ids.ctypes.data,
             probabilities.ctypes.data,
         )

@@ -55,6 +55,8 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
             "dual_chunk_attention_config",
             "clip_qkv",
             "use_qk_norm",
+            "qk_layer_norms",
+            "use_resampler",
             "use_bidirectional_attention",
             "use_parallel_residual",
             "scale_depth",
@@ -73,6 +75,9 @@ _NOT_ARITHMETIC = re.compile(
     r"_.*|.*_token_id|.*_version|.*dropout.*|unsloth.*|transformers\.js_config|auto_map"
     r"|is_llama_config|router_aux_loss_coef|max_window_layers|max_sequence_length|torch_dtype"
     r"|pretraining_tp|init_method|cache_implementation"
+    # transformers 4 wrote these into a nested config, and SmolVLM's training the last three.
+    r"|is_decoder|pruned_heads|tf_legacy_loss|tie_encoder_decoder|torchscript|use_bfloat16"
+    r"|neftune_noise_alpha|perceiver_config|pixel_shuffle_factor"
 )
 # Read by us whether or not the family's own config has them.
 _IMPLEMENTED = {

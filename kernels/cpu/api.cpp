@@ -46,10 +46,10 @@ void es_cpu_destroy(EsCpuModel* model) { delete model; }
 
 int es_cpu_step(EsCpuModel* model, const int32_t* tokens, const int32_t* parents, int32_t rows,
                 int32_t first_logit_row, const int32_t* sources, int32_t destination,
-                int32_t* top_ids, float* top_probabilities) {
+                int32_t is_image, int32_t* top_ids, float* top_probabilities) {
   return guarded([&] {
-    model->step(tokens, parents, rows, first_logit_row, {sources, destination}, top_ids,
-                top_probabilities);
+    model->step(tokens, parents, rows, first_logit_row, {sources, destination, is_image != 0},
+                top_ids, top_probabilities);
   });
 }
 

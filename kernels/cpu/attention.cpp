@@ -20,17 +20,18 @@ AttentionRunner::AttentionRunner(const Plan& plan, const KernelTable& kernels, T
       partials_(sizeof(PartialAttention) * kQueryBlock * enough_query_blocks() *
                 count_of(context, kKvBlock)) {}
 
-void AttentionRunner::begin(const RowPlace* places, int rows, int past) {
+void AttentionRunner::begin(const RowPlace* places, int rows, int past, bool is_image) {
   places_ = places;
   rows_ = rows;
   past_ = past;
+  is_image_ = is_image;
   std::fill_n(rotated_, kRotationTables, nullptr);
 }
 
-const float* AttentionRunner::rotations_for(const Attention& op) {
+const float* AttentionRunner::rotations_for(const Attention& op, const float* shifts) {
   const auto held = std::find_if(rotated_, rotated_ + kRotationTables, [&](const Attention* other) {
     return other && other->frequencies == op.frequencies && other->head_dim == op.head_dim &&
-           other->past_only == op.past_only;
+           other->past_only == op.past_only && other->shifts.buffer == op.shifts.buffer;
   });
   const bool is_held = held != rotated_ + kRotationTables;
   newest_table_ = is_held ? held - rotated_ : (newest_table_ + 1) % kRotationTables;
@@ -42,8 +43,9 @@ const float* AttentionRunner::rotations_for(const Attention& op) {
     const float position = static_cast<float>(op.past_only ? past_ : places_[row].length - 1);
     float* rotation = table + row * op.head_dim;
     for (int i = 0; i < half; ++i) {
+      const float shift = shifts ? shifts[size_t(row) * plan_.row_stride + i] : 0;
       // The product is rounded to float, as it was in training.
-      const double angle = position * op.frequencies[i];
+      const double angle = (position + shift) * op.frequencies[i];
       rotation[i] = static_cast<float>(std::cos(angle));
       rotation[half + i] = static_cast<float>(std::sin(angle));
     }
@@ -52,7 +54,8 @@ const float* AttentionRunner::rotations_for(const Attention& op) {
 }
 
 void AttentionRunner::run(const Attention& op, const KvCache& cache, int first_row,
-                          const float* input, float* output, bool needs_output) {
+                          const float* input, const float* shifts, float* output,
+                          bool needs_output) {
   AttentionJob job{};
   job.cache = cache;
   job.heads = op.heads;
@@ -65,12 +68,12 @@ void AttentionRunner::run(const Attention& op, const KvCache& cache, int first_r
   job.key_norm = op.key_norm;
   job.epsilon = op.epsilon;
   job.scale = op.scale;
-  job.rotations = rotations_for(op) + first_row * op.head_dim;
+  job.rotations = rotations_for(op, shifts) + first_row * op.head_dim;
   job.queries = queries_.as<float>();
   job.output = output;
   job.input_stride = job.output_stride = plan_.row_stride;
   job.window = op.window;
-  job.bidirectional = op.bidirectional;
+  job.bidirectional = op.bidirectional || (op.mutual_images && is_image_);
   job.writes_cache = op.writes_cache;
   job.value_norm = op.value_norm;
   job.gates = op.output_gate ? input + op.input.width - op.output.width : nullptr;

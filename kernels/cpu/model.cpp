@@ -97,13 +97,14 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
     require(lent->length == lent_[0]->length, "the lent caches differ in length");
     length_ = lent->length;
   }
+  require(!(states.is_image && parents), "an image's rows are a chain");
   place_rows(parents, rows);
   rows_ = rows;
   first_logit_row_ = first_logit_row;
   // A row of logits is as long as the vocabulary, so 64 of them would take up to 40 MB.
   logit_batch_ = parents ? int{ES_MAX_TREE_ROWS} : int{ES_CHAIN_LOGIT_ROWS};
   if (experts_) experts_->experts_read = 0;
-  attention_.begin(places_.data(), rows, length_);
+  attention_.begin(places_.data(), rows, length_, states.is_image);
   if (recurrence_) recurrence_->begin(parents_.data(), rows, !parents);
 
   Pass pass{tokens, states, top_ids, top_probabilities};
@@ -196,8 +197,8 @@ void CpuModel::run(const Linear& op, Pass& pass) {
 
 void CpuModel::run(const Attention& op, Pass& pass) {
   const int first = pass.first_row;
-  attention_.run(op, caches_[op.cache], first, row_of(op.input, first), row_of(op.output, first),
-                 op.is_read && !pass.ends_here);
+  attention_.run(op, caches_[op.cache], first, row_of(op.input, first), row_of(op.shifts),
+                 row_of(op.output, first), op.is_read && !pass.ends_here);
 }
 
 void CpuModel::run(const TreeConvolution& op, Pass&) {

@@ -15,6 +15,7 @@ namespace edgespec {
 struct StateRows {
   const int32_t* sources;
   int destination;
+  bool is_image;
 };
 
 // Runs a plan: owns its working memory, and deals the kernels out to the runtime's threads.

@@ -58,12 +58,12 @@ struct Linear : Projection {
 
 // TreeAttention, and SharedAttention.
 struct Attention {
-  EsValue input, output;
+  EsValue input, output, shifts{ES_ABSENT, 0};
   int heads, kv_heads, head_dim;
   float scale, epsilon;
   const float *frequencies, *query_norm, *key_norm;
   int window;
-  bool bidirectional, value_norm, output_gate, past_only;
+  bool bidirectional, value_norm, output_gate, past_only, mutual_images;
   int cache;  // its index
   bool writes_cache;
   bool is_read = true;  // or else it only fills its cache

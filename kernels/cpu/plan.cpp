@@ -122,6 +122,8 @@ Operator read_tree_attention(Fields& fields, Plan& plan) {
   op.bidirectional = fields.integer();
   op.value_norm = fields.integer();
   op.output_gate = fields.integer();
+  op.mutual_images = fields.integer();
+  op.shifts = fields.optional_value(op.head_dim / 2);
   op.cache = plan.kv_caches++;
   op.writes_cache = true;
   plan.is_bidirectional |= op.bidirectional;

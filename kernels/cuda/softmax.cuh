@@ -19,7 +19,7 @@ constexpr float kNoScore = -3e38f;
 // changes no bit, so it may be left out for some rows and not for others.
 struct Sight {
   int window;  // 0 is no limit
-  int is_bidirectional;
+  int is_bidirectional, has_mutual_images;
   int is_past_only;  // every row stands where the first does, and sees none of the step
 
   ES_DEVICE int first_from(int position) const {
@@ -33,7 +33,8 @@ struct Sight {
   // The row up to whose position this one sees.
   ES_DEVICE int last_row(const Placement& placement, int row) const {
     if (is_past_only) return -1;
-    return is_bidirectional && placement.is_chain ? placement.rows - 1 : row;
+    const bool is_mutual = is_bidirectional || (has_mutual_images && placement.step.is_image());
+    return is_mutual && placement.is_chain ? placement.rows - 1 : row;
   }
 };
 

@@ -32,7 +32,7 @@ struct Rule {
 struct Step {
   int past;  // tokens in the cache
   int rows;  // without padding
-  int is_chain;
+  int is_chain, is_image;
   int first_logit_row;
   int is_coarse;                  // whether the head may leave out its low nibbles
   int kept_past, kept_count;      // a path of the previous step, to be moved into the cache
@@ -64,6 +64,8 @@ struct StepView {
   ES_DEVICE bool is_chain() const {
     return most_rows == 1 || most_rows > kMaxTreeRows || load<int>(&step->is_chain);
   }
+
+  ES_DEVICE bool is_image() const { return load<int>(&step->is_image); }
 
   // Not for a chain, which may have more rows than a mask has bits.
   ES_DEVICE u64 ancestors(int row) const {

@@ -40,6 +40,7 @@ struct WriteKvArguments {
   const float* frequencies;
   const float* query_norm;
   const float* key_norm;
+  const float* shifts;  // of each row's position, by frequency; or null
   int head_dim, input_width;
   int vectors;  // of a row: its queries, and unless the cache is another layer's, the rest
   int has_value_norm, is_past_only;
@@ -82,9 +83,10 @@ struct HeadVector {
   }
 
   // Cosines in `low` and sines in `high`.
-  ES_DEVICE void read_rotation(const float* frequencies, int position) {
+  ES_DEVICE void read_rotation(const float* frequencies, int position, const float* shifts) {
     for_own_pairs([&](int k, int i) {
-      const float angle = position * load<float>(frequencies + i);
+      const float angle =
+          (position + (shifts ? load<float>(shifts + i) : 0)) * load<float>(frequencies + i);
       // 2 pi in two parts, so that the remainder is good after any number of turns.
       const float turns = rintf(angle * 0.159154943f);
       const float rest = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
@@ -149,8 +151,11 @@ void write_kv(const WriteKvArguments a) {
   const float* norm = is_value ? nullptr : is_query ? a.query_norm : a.key_norm;
   HeadVector<kMostDims / 2 / kWarp> x{a.head_dim / 2}, gain{x.half}, rotation{x.half};
   norm ? gain.read(norm) : gain.fill(1);
-  rotation.read_rotation(a.frequencies, a.is_past_only ? placement.past : placement.position(row));
+  const int position = a.is_past_only ? placement.past : placement.position(row);
+  if (!a.shifts) rotation.read_rotation(a.frequencies, position, nullptr);
   await_previous_kernel();
+  // An earlier kernel of the step writes them.
+  if (a.shifts) rotation.read_rotation(a.frequencies, position, a.shifts + row * x.half);
   x.read(a.input + row * a.input_width + index * a.head_dim);
   if (norm || (is_value && a.has_value_norm)) x.normalise(gain, a.epsilon);
   if (!is_value) x.rotate(rotation);

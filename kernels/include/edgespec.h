@@ -100,9 +100,11 @@ ES_API void es_cpu_destroy(EsCpuModel* model);
 // If a row has a logit that is not finite, its probabilities are NaN.
 // Input reads row sources[i] of the hidden states, and Tap writes row destination + i. Each source,
 // and the destination, may be ES_ABSENT; null means that all sources are.
+// With `is_image`, a chain's rows see each other in attention that has `mutual_images`.
 ES_API int es_cpu_step(EsCpuModel* model, const int32_t* tokens, const int32_t* parents,
                        int32_t rows, int32_t first_logit_row, const int32_t* sources,
-                       int32_t destination, int32_t* top_ids, float* top_probabilities);
+                       int32_t destination, int32_t is_image, int32_t* top_ids,
+                       float* top_probabilities);
 
 // Rows of the hidden states, to read or to write.
 ES_API int es_cpu_states(EsCpuModel* model, int32_t start, int32_t count, float** rows);

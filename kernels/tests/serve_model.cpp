@@ -64,7 +64,7 @@ int main(int count, char**) {
       std::vector<int32_t> ids((tokens.size() - words[1]) * ES_TOP_K);
       std::vector<float> probabilities(ids.size());
       check(es_cpu_step(model, tokens.data(), parents.empty() ? nullptr : parents.data(),
-                        tokens.size(), words[1], nullptr, ES_ABSENT, ids.data(),
+                        tokens.size(), words[1], nullptr, ES_ABSENT, false, ids.data(),
                         probabilities.data()));
       send(ids.data(), ids.size());
       send(probabilities.data(), probabilities.size());

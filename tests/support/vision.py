@@ -138,7 +138,112 @@ class Idefics3(Tiny):
         return found["input_ids"][0].tolist(), {"pixel_values": found["pixel_values"]}
 
 
-FAMILIES = {"idefics3": Idefics3, "smolvlm": functools.partial(Idefics3, "smolvlm")}
+class Qwen(Tiny):
+    image_in_template = "<start><image><end>"
+
+    def __init__(self, model_type):
+        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 3, 2]}
+        text = {"head_dim": 20, "num_hidden_layers": 3, "rope_parameters": rope}
+        vision = _SIZES | {"depth": 3, "num_heads": 2, "patch_size": 4, "out_hidden_size": 72}
+        is_deep, self.text_family = model_type == "qwen3_vl", f"{model_type}_text"
+        super().__init__(
+            model_type,
+            text if is_deep else {},
+            vision | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1] * is_deep},
+            image_token_id=IMAGE,
+            video_token_id=VIDEO,
+            vision_start_token_id=START,
+            vision_end_token_id=END,
+        )
+        size = {"shortest_edge": 40 * 8**2, "longest_edge": 2**24}
+        self.processor = transformers.Qwen2VLImageProcessorPil(patch_size=4, size=size, **_HALF)
+
+    def inputs(self, text, pictures, budget):
+        size = {"shortest_edge": 40 * 8**2, "longest_edge": budget * 8**2}
+        found = self.processor(pictures, size=size, return_tensors="pt")
+        counts = found["image_grid_thw"].prod(1) // 4
+        return self.encode(_expanded(text, "<image>", ["<image>" * n for n in counts])), found
+
+    def token_types(self, ids):
+        return {"mm_token_type_ids": _image_rows(ids)}
+
+
+class Gemma3(Tiny):
+    """An image is longer than the window."""
+
+    text_family, image_in_template = "gemma3_text", "<start>"
+
+    def __init__(self):
+        super().__init__(
+            "gemma3",
+            vision=_SIGLIP | {"image_size": 54, "patch_size": 3, "vision_use_head": False},
+            mm_tokens_per_image=81,
+            image_token_index=IMAGE,
+            boi_token_index=START,
+            eoi_token_index=END,
+        )
+        self.processor = transformers.Gemma3ImageProcessorPil(size={"height": 54, "width": 54})
+
+    def inputs(self, text, pictures, budget):
+        ids = self.encode(text.replace("<start>", f"\n\n<start>{'<image>' * 81}<end>\n\n"))
+        return ids, {"pixel_values": self.processor(pictures, return_tensors="pt")["pixel_values"]}
+
+    def token_types(self, ids):
+        return {"token_type_ids": _image_rows(ids)}
+
+
+class Gemma4(Tiny):
+    image_in_template = "<image>"
+
+    def __init__(self, size):
+        model_type = "gemma4_unified" if size == "12b" else "gemma4"
+        mutual = {"use_bidirectional_attention": "vision"}
+        text = {
+            "e2b": {"vocab_size_per_layer_input": VOCAB_SIZE},
+            "12b": mutual,
+            "26b": checkpoints.GEMMA4_26B | mutual,
+        }[size]
+        blocks = _SIGLIP | {"num_key_value_heads": 1 + (size == "e2b"), "head_dim": 8}
+        blocks |= {"use_clipped_linears": size == "e2b", "standardize": size == "26b"}
+        flat = {"mm_embed_dim": 24, "output_proj_dims": 24, "mm_posemb_size": 280}
+        vision = flat if size == "12b" else blocks | {"position_embedding_size": 1500}
+        self.text_family, self._is_flat = f"{model_type}_text", size == "12b"
+        ids = {"image_token_id": IMAGE, "boi_token_id": START, "eoi_token_id": END}
+        super().__init__(model_type, text, vision | {"patch_size": 2}, video_token_id=VIDEO, **ids)
+        for name, buffer in self.model.named_buffers():
+            if name.endswith(("_min", "_max")):
+                buffer.fill_((1 + torch.rand(())) * (1 if name.endswith("_max") else -1))
+            elif ".std_" in name:
+                buffer.copy_(1 + torch.rand_like(buffer))
+        self.processor = transformers.Gemma4ImageProcessorPil(patch_size=2)
+
+    def inputs(self, text, pictures, budget):
+        """The 12B's own processor needs torchvision, and joins the same patches afterwards."""
+        joined = {"patch_size": 6, "pooling_kernel_size": 1} if self._is_flat else {}
+        found = self.processor(pictures, max_soft_tokens=budget, return_tensors="pt", **joined)
+        counts = found.pop("num_soft_tokens_per_image")
+        spellings = [f"<start>{'<image>' * count}<end>" for count in counts]
+        return self.encode(_expanded(text, "<image>", spellings)), found
+
+    def token_types(self, ids):
+        return {"mm_token_type_ids": _image_rows(ids)}
+
+
+def _expanded(text, placeholder, spellings):
+    pieces = text.split(placeholder)
+    return "".join(map("".join, zip(pieces, [*spellings, ""], strict=True)))
+
+
+def _image_rows(ids):
+    return (ids == IMAGE).int()
+
+
+FAMILIES = {
+    **{name: functools.partial(Idefics3, name) for name in ("idefics3", "smolvlm")},
+    **{name: functools.partial(Qwen, name) for name in ("qwen3_vl", "qwen3_5", "qwen3_5_moe")},
+    "gemma3": Gemma3,
+    **{f"gemma4-{size}": functools.partial(Gemma4, size) for size in ("e2b", "12b", "26b")},
+}
 
 
 def largest_error(result, expected):

@@ -67,6 +67,7 @@ class CpuBuilder(Builder):
     options = (
         *("Linear.gelu", "SparseExperts.gelu", "Head.soft_cap"),
         *("Norm.groups", "Norm.residual_scale"),
+        *("TreeAttention.mutual_images", "TreeAttention.shifts"),
         *("TreeAttention.window", "TreeAttention.bidirectional"),
         *("TreeAttention.value_norm", "TreeAttention.output_gate"),
     )

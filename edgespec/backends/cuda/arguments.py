@@ -25,7 +25,7 @@ Rule = _structure(
 )
 Step = _structure(
     "Step",
-    (_INT, "past rows is_chain first_logit_row is_coarse kept_past kept_count"),
+    (_INT, "past rows is_chain is_image first_logit_row is_coarse kept_past kept_count"),
     (_INT, "kept_side replayed_count"),
     (c_uint8 * MAX_TREE_ROWS, "kept replayed"),
     (Rule, "rule"),
@@ -185,13 +185,13 @@ AccumulateArguments = _structure(
 KvCache = _structure("KvCache", (_ADDRESS, "data"), (_INT, "kv_heads capacity dims element_bytes"))
 Queries = _structure("Queries", (_ADDRESS, "data factors"), (_INT, "group tiles slices"))
 Partials = _structure("Partials", (_ADDRESS, "data"), (_INT, "blocks heads passes pass_dims"))
-Sight = _structure("Sight", (_INT, "window is_bidirectional is_past_only"))
+Sight = _structure("Sight", (_INT, "window is_bidirectional has_mutual_images is_past_only"))
 WriteKvArguments = _structure(
     "WriteKvArguments",
     (StepView, "step"),
     (KvCache, "cache"),
     (Queries, "queries"),
-    (_ADDRESS, "input frequencies query_norm key_norm"),
+    (_ADDRESS, "input frequencies query_norm key_norm shifts"),
     (_INT, "head_dim input_width vectors has_value_norm is_past_only"),
     (c_float, "epsilon scale"),
 )

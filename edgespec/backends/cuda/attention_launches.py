@@ -20,8 +20,10 @@ _USUAL_MOST_DIMS = 256
 def attention_launches(here: Launcher) -> Iterator[Launch]:
     op, at, shape, scratch = here.op, here.at, here.shape, here.scratch
     is_shared = op.kind is SharedAttention
-    sight = arguments.Sight(
-        op.window, not is_shared and op.bidirectional, is_shared and op.past_only
+    sight = (
+        arguments.Sight(op.window, is_past_only=op.past_only)
+        if is_shared
+        else arguments.Sight(op.window, op.bidirectional, op.mutual_images)
     )
     cache = kv_cache(op, at.cache, shape.capacity, shape.cache_bits)
     group, slices = (
@@ -43,6 +45,7 @@ def attention_launches(here: Launcher) -> Iterator[Launch]:
         frequencies=at.frequencies,
         query_norm=at.query_norm,
         key_norm=0 if is_shared else at.key_norm,
+        shifts=0 if is_shared else at.shifts,
         head_dim=op.head_dim,
         input_width=op.input.width,
         vectors=op.heads if is_shared else op.heads + 2 * op.kv_heads,

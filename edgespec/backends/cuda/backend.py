@@ -243,7 +243,7 @@ class GpuBackend(Backend):
             if self._uses_states:
                 step.sources[:rows] = states.sources if len(states.sources) else [-1] * rows
                 step.destination = -1 if states.destination is None else states.destination
-            step.is_chain = ancestors is None
+            step.is_chain, step.is_image = ancestors is None, states.is_image
             if ancestors is not None:
                 step.ancestors[:rows] = ancestors
             step.is_coarse = bool(

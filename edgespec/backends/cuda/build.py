@@ -47,6 +47,7 @@ class CudaBuilder(Builder):
         *("TreeAttention.value_norm", "TreeAttention.output_gate"),
         *("Linear.gelu", "SparseExperts.gelu", "Head.soft_cap"),
         *("Norm.groups", "Norm.residual_scale"),
+        *("TreeAttention.mutual_images", "TreeAttention.shifts"),
     )
     tuned: Tuned | None = None
 

@@ -17,6 +17,8 @@ _Attention = TreeAttention | SharedAttention
 _Form = tuple[DTypeLike, Shape]
 #: The keys and the values. In fp16, each is a cache and that of its scales.
 _Parts = tuple[list[str], list[str]]
+#: The cosines and the sines.
+_Rotation = tuple[str, str]
 
 
 class AttentionLowering:
@@ -25,16 +27,15 @@ class AttentionLowering:
         self.caches: dict[str, _Form] = {}
         #: By each TreeAttention.
         self._written: list[_Parts] = []
-        self._rotations: dict[tuple[Tensor, str], tuple[str, str]] = {}
+        self._rotations: dict[tuple[Tensor, str, str | None], _Rotation] = {}
 
-    def add(self, op: TreeAttention, x: str, *, is_read: bool) -> str:
+    def add(self, op: TreeAttention, x: str, shifts: str | None, *, is_read: bool) -> str:
         model, node, functions = self._model, self._model.node, self._functions
         counts = [op.heads, op.kv_heads, op.kv_heads, *[op.heads] * op.output_gate]
         by_head = model.reshape(x, -1, sum(counts), op.head_dim)
         queries, keys, values, *gates = model.split(by_head, 1, *counts)
-        keys = self._rotate(
-            op, functions.rms_norm(keys, op.key_norm, op.epsilon), self._positions()
-        )
+        turning = self._rotation(op, self._positions(), shifts)
+        keys = self._rotate(op, functions.rms_norm(keys, op.key_norm, op.epsilon), turning)
         if op.value_norm:
             values = functions.normalised(values, op.epsilon)
         # A share of 0 would not hide a NaN value from other branches, but the mask hides a NaN key.
@@ -42,7 +43,8 @@ class AttentionLowering:
         self._written.append((self._store(op, node("Add", keys, fault)), self._store(op, values)))
         if not is_read:
             return ""
-        y = self._attend_in_tree(op, queries, self._written[-1], op.bidirectional)
+        mask = None if op.bidirectional else "visible_in_images" if op.mutual_images else "visible"
+        y = self._attend_in_tree(op, queries, turning, self._written[-1], mask)
         for gate in gates:
             y = node("Mul", y, node("Sigmoid", model.reshape(gate, -1, op.output_width)))
         return y
@@ -51,7 +53,8 @@ class AttentionLowering:
         queries = self._model.reshape(x, -1, op.heads, op.head_dim)
         if op.past_only:
             return self._attend_to_past(op, queries)
-        return self._attend_in_tree(op, queries, self._written[op.source], is_bidirectional=False)
+        turning = self._rotation(op, self._positions())
+        return self._attend_in_tree(op, queries, turning, self._written[op.source], "visible")
 
     def move_model(self) -> ModelWriter:
         model = ModelWriter()
@@ -76,8 +79,9 @@ class AttentionLowering:
         return model
 
     def _attend_in_tree(
-        self, op: _Attention, queries: str, parts: _Parts, is_bidirectional: bool
+        self, op: _Attention, queries: str, turning: _Rotation, parts: _Parts, mask: str | None
     ) -> str:
+        """`mask` names the input that says what each row sees."""
         model, node, positions = self._model, self._model.node, self._positions()
         start, span, masks = model.integers(0), model.input("span", np.int64, [1]), []
         if op.window:
@@ -85,13 +89,13 @@ class AttentionLowering:
             others = node("Slice", model.input("slot_positions", np.float32, ["used"]), start, span)
             distances = node("Sub", model.reshape(positions, -1, 1), others)
             masks.append(node("Less", distances, op.window))
-        if not is_bidirectional:
-            visible = model.input("visible", np.bool_, ["rows", "used"])
+        if mask:
+            visible = model.input(mask, np.bool_, ["rows", "used"])
             if op.window:
                 visible = node("Slice", visible, start, span, model.integers(1))
             masks.append(visible)
         keys, values = (self._load(part, start, span) for part in parts)
-        return self._attend(op, queries, positions, keys, values, masks)
+        return self._attend(op, queries, turning, keys, values, masks)
 
     def _attend_to_past(self, op: SharedAttention, queries: str) -> str:
         model, node, forms = self._model, self._model.node, self._forms(op)
@@ -104,15 +108,21 @@ class AttentionLowering:
         keys, values = (
             self._load(p, start, stop) for p in (lent[: len(forms)], lent[len(forms) :])
         )
-        y = self._attend(op, queries, model.cast(length), keys, values, [])
+        y = self._attend(op, queries, self._rotation(op, model.cast(length)), keys, values, [])
         return node("Where", node("Greater", length, model.integers(0)), y, 0)
 
     def _attend(
-        self, op: _Attention, queries: str, positions: str, keys: str, values: str, masks: list[str]
+        self,
+        op: _Attention,
+        queries: str,
+        turning: _Rotation,
+        keys: str,
+        values: str,
+        masks: list[str],
     ) -> str:
         model, node = self._model, self._model.node
         queries = self._functions.rms_norm(queries, op.query_norm, op.epsilon)
-        queries = self._rotate(op, queries, positions)
+        queries = self._rotate(op, queries, turning)
         # [kv_heads, queries of that head, rows, span]: MatMul broadcasts over the second axis.
         queries = model.reshape(queries, -1, op.kv_heads, op.heads // op.kv_heads, op.head_dim)
         queries = node("Transpose", node("Mul", queries, op.scale), perm=[1, 2, 0, 3])
@@ -132,13 +142,18 @@ class AttentionLowering:
         earliest = model.node("Sub", least_position, model.integers(op.window - 1))
         return model.node("Max", earliest, model.integers(0))
 
-    def _rotate(self, op: _Attention, vectors: str, positions: str) -> str:
+    def _rotation(self, op: _Attention, positions: str, shifts: str | None = None) -> _Rotation:
         model, node = self._model, self._model.node
-        if (key := (op.frequencies, positions)) not in self._rotations:
-            frequencies = self._functions.weights.vector(op.frequencies)
-            angles = node("Mul", model.reshape(positions, -1, 1, 1), frequencies)
+        if (key := (op.frequencies, positions, shifts)) not in self._rotations:
+            turns = model.reshape(positions, -1, 1, 1)
+            if shifts:
+                turns = node("Add", turns, model.reshape(shifts, -1, 1, op.head_dim // 2))
+            angles = node("Mul", turns, self._functions.weights.vector(op.frequencies))
             self._rotations[key] = node("Cos", angles), node("Sin", angles)
-        cos, sin = self._rotations[key]
+        return self._rotations[key]
+
+    def _rotate(self, op: _Attention, vectors: str, turning: _Rotation) -> str:
+        model, node, (cos, sin) = self._model, self._model.node, turning
         a, b = model.split(vectors, 2, *[op.head_dim // 2] * 2)
         first = node("Sub", node("Mul", a, cos), node("Mul", b, sin))
         second = node("Add", node("Mul", b, cos), node("Mul", a, sin))

@@ -155,8 +155,9 @@ class OnnxRuntimeBackend(Backend):
         given = self._ports.read(self._states, states, len(tree))
 
         ids, probabilities = [], []
-        # A later pass would need the state after an earlier one, which may not be kept.
-        most = len(tree) if self._is_recurrent else PASS_ROWS
+        # A later pass would need the state after an earlier one, which may not be kept. And an
+        # image's rows need the later ones' keys.
+        most = len(tree) if self._is_recurrent or states.is_image else PASS_ROWS
         # The short pass goes first, so that the last one leaves the logits of the last 64 rows.
         for stop in reversed(range(len(tree), 0, -most)):
             rows = range(max(0, stop - most), stop)
@@ -164,6 +165,7 @@ class OnnxRuntimeBackend(Backend):
             # Not every kernel takes an empty tensor, so the head gets at least one row.
             inputs = self._inputs(tree, ancestry, rows, asked or rows[-1:])
             inputs |= {name: whole[rows.start : stop] for name, whole in given.items()}
+            inputs["visible_in_images"] = np.logical_or(inputs["visible"], states.is_image)
             inputs |= _descent(tree, ancestry) if self._is_recurrent else {}
             predictions, tapped = sessions.run_pass(inputs)
             if states.destination is not None:

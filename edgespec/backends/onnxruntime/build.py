@@ -35,6 +35,7 @@ class OnnxRuntimeBuilder(Builder):
         *("TreeAttention.window", "TreeAttention.bidirectional", "TreeAttention.value_norm"),
         *("TreeAttention.output_gate", "Linear.gelu", "SparseExperts.gelu", "Head.soft_cap"),
         *("Norm.groups", "Norm.residual_scale"),
+        *("TreeAttention.mutual_images", "TreeAttention.shifts"),
     )
 
     def __init__(self, threads: int) -> None:

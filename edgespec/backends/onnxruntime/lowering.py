@@ -134,7 +134,10 @@ class _Lowering:
         return self._experts.add(op, self.values[op.input], residual)
 
     def tree_attention(self, op: TreeAttention) -> str:
-        return self.attention.add(op, self.values[op.input], is_read=op.output in self._read)
+        shifts = None if op.shifts is None else self.values[op.shifts]
+        return self.attention.add(
+            op, self.values[op.input], shifts, is_read=op.output in self._read
+        )
 
     def shared_attention(self, op: SharedAttention) -> str:
         return self.attention.add_shared(op, self.values[op.input])

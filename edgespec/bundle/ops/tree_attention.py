@@ -38,6 +38,10 @@ class TreeAttention(Operator):
     value_norm: bool = False
     #: Each element of the output is multiplied by the sigmoid of its gate.
     output_gate: bool = False
+    #: It is `bidirectional` in a step that is an image.
+    mutual_images: bool = False
+    #: M-RoPE: for each row and each frequency, what is added to the position that RoPE turns by.
+    shifts: str | None = None
 
     step_inputs = ("parents", "past_length")
     cache_name = "kv"
@@ -57,6 +61,7 @@ class TreeAttention(Operator):
             heads_fit(self.heads, self.kv_heads, self.head_dim)
             and self.window >= 0
             and widths.get(self.input) == input_heads * self.head_dim
+            and (self.shifts is None or widths.get(self.shifts) == self.head_dim // 2)
             and is_vector(self.frequencies, self.head_dim // 2)
             and is_vector(self.query_norm, self.head_dim)
             and is_vector(self.key_norm, self.head_dim)
@@ -66,7 +71,8 @@ class TreeAttention(Operator):
         x, ancestry = values[self.input], forward.ancestry
         ends = np.cumsum([self.heads, self.kv_heads, self.kv_heads])
         q, k, v, _ = np.split(by_head(x, self.head_dim), ends)
-        angles = ancestry.positions[:, None] * forward.weights.read(self.frequencies)
+        shifts = np.float32(0) if self.shifts is None else values[self.shifts]
+        angles = (ancestry.positions[:, None] + shifts) * forward.weights.read(self.frequencies)
         q = rotate(forward.normalise(q, self.query_norm, self.epsilon), angles)
         k = rotate(forward.normalise(k, self.key_norm, self.epsilon), angles)
         if self.value_norm:
@@ -74,7 +80,8 @@ class TreeAttention(Operator):
         k, v = (_round_for_cache(kv, forward.cache_bits) for kv in (k, v))
         forward.caches.append((k, v))
 
-        visible = ancestry.visible | self.bidirectional
+        is_mutual = self.bidirectional or (self.mutual_images and forward.state_rows.is_image)
+        visible = ancestry.visible | is_mutual
         if self.window:
             visible &= ancestry.positions[:, None] - ancestry.positions < self.window
         y = attend(q, k, v, visible, self.scale)

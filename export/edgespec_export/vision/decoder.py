@@ -3,7 +3,7 @@
 import dataclasses
 
 from edgespec.bundle.graph import Graph, layer_starts
-from edgespec.bundle.ops import Embed, Input, MappedEmbed, Norm, Operator
+from edgespec.bundle.ops import Embed, Input, MappedEmbed, Norm, Operator, TreeAttention
 from edgespec.bundle.tensors import Floats, WeightFile
 from edgespec_export.blueprint import Blueprint
 from edgespec_export.vision.tower import Tower, unsupported
@@ -30,6 +30,16 @@ def add_image_inputs(blueprint: Blueprint, tower: Tower) -> None:
             Norm(rows, stream, width, residual=text),
         ]
         operators[at : at + 1] = adding
+    shifts = "shifts" if tower.vision.rope_axes else None
+    if shifts:
+        after = column + (1 + tower.deep_layers) * width
+        operators.insert(1, Input(shifts, len(tower.vision.rope_axes), after))
+    for at, op in enumerate(operators):
+        if isinstance(op, TreeAttention):
+            is_mutual = tower.vision.is_mutual and (
+                op.window > 0 or not tower.full_layers_are_causal
+            )
+            operators[at] = dataclasses.replace(op, shifts=shifts, mutual_images=is_mutual)
     tower.vision = dataclasses.replace(tower.vision, column=column)
 
 

@@ -24,7 +24,10 @@ from edgespec.storage.disk import require_disk
 from edgespec_export.encoders.builder import EncoderBuilder
 from edgespec_export.lazy_model import load_with_transformers
 from edgespec_export.source import ModelSource
+from edgespec_export.vision.gemma3 import Gemma3
+from edgespec_export.vision.gemma4 import Gemma4, Gemma4Unified
 from edgespec_export.vision.idefics3 import Idefics3
+from edgespec_export.vision.qwen3_vl import Qwen3Vl, Qwen35
 from edgespec_export.vision.tensors import TEXT_ONLY, TowerTensors, own_name
 from edgespec_export.vision.tower import Tower, unreadable, unsupported
 
@@ -33,7 +36,16 @@ logger = logging.getLogger("edgespec.export")
 T = TypeVar("T")
 
 #: By the `model_type` of the whole checkpoint.
-TOWERS: dict[str, type[Tower]] = {"idefics3": Idefics3, "smolvlm": Idefics3}
+TOWERS: dict[str, type[Tower]] = {
+    "idefics3": Idefics3,
+    "smolvlm": Idefics3,
+    "qwen3_vl": Qwen3Vl,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35,
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4_unified": Gemma4Unified,
+}
 # Of the rows' RMS error over their RMS. A mistake gives about 1.
 _MOST_ERROR = {"fp32": 0.001, "fp16": 0.02, "int8": 0.25}
 
@@ -42,11 +54,9 @@ def find_tower(source: ModelSource, tokenizer: Any, vocab_size: int) -> Tower | 
     """None for a text model, and with a warning for one that lacks what images need."""
     if source.omits_encoders and "image" in str(tokenizer.chat_template):
         return _do_without(f"{source.name} holds no vision encoder, and edgespec reads no mmproj")
-    if not source.fields.get("vision_config"):
+    if not source.fields.get("vision_config") or source.fields["model_type"] not in TOWERS:
         return None
     model_type, settings = source.fields["model_type"], source.image_processor()
-    if model_type not in TOWERS:
-        return _do_without(f"edgespec lacks the vision encoder of {model_type}")
     if settings is None:
         return _do_without(f"{source.name} has no preprocessor_config.json")
     try:

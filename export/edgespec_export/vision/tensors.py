@@ -12,7 +12,8 @@ TEXT_ONLY = "export with --text-only to do without images"
 
 
 def own_name(name: str) -> str:
-    return re.sub(r"^model\.|(?<=vision_tower\.)vision_model\.", "", name)
+    needless = r"^model\.|(?<=vision_tower\.)vision_model\.|multimodal_embedder\."
+    return re.sub(needless, "", name).replace("vision_embedder.", "embed_vision.")
 
 
 class TowerTensors:

@@ -20,6 +20,8 @@ class Tower(ABC):
     processor_class: str
     #: The starts of its tensors' names.
     modules: tuple[str, ...]
+    #: Whether only layers with a window let the rows of an image see each other, if any do.
+    full_layers_are_causal = False
 
     def __init__(self, config: Any, settings: dict[str, Any], tokenizer: Any) -> None:
         self.config, self._tokenizer = config, tokenizer
@@ -69,6 +71,13 @@ class Tower(ABC):
         if added is None:
             raise unsupported(f"config.json names {token} for images, which is no special token")
         return str(added.content)
+
+
+def axial_frequencies(config: Any, head_dim: int, usual_base: float) -> torch.Tensor:
+    """The first half of a head's pairs turn by a patch's row, and the others by its column."""
+    base = (getattr(config, "rope_parameters", None) or {}).get("rope_theta", usual_base)
+    frequencies = 1 / base ** (torch.arange(0, head_dim // 2, 2).float() / (head_dim // 2))
+    return torch.block_diag(frequencies, frequencies)
 
 
 def unsupported(problem: str) -> ExportError:
