@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from edgespec.bundle.encoder.graph import EncoderGraph
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.manifest import Sizes, Source
+from edgespec.bundle.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -13,3 +15,5 @@ class Outline:
     sizes: Sizes
     #: Its tensors need not have a place in a file.
     graph: Graph
+    #: None for a model that takes no images.
+    vision: tuple[Vision, EncoderGraph] | None = None

@@ -47,6 +47,11 @@ class Preprocessing:
         return (self.side // self.token_side) ** 2 if self.side else self.most_tokens
 
     @property
+    def most_patches(self) -> int:
+        """Of one pass of the encoder."""
+        return self.most_tile_tokens * self.merge**2
+
+    @property
     def longest_run(self) -> int:
         """The most tokens along one side, under `to_area`."""
         return min(self.most_tokens, math.isqrt(self.most_tokens * MOST_ASPECT_RATIO))

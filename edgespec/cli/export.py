@@ -19,6 +19,7 @@ from edgespec.cli.flags import (
     LongContextFlag,
     RevisionFlag,
     StoredWeightsFlag,
+    TextOnlyFlag,
     resolve_weights,
 )
 from edgespec.cli.output import emit, note, progress_display
@@ -64,9 +65,7 @@ def export(
     adapter: AdapterFlag = None,
     revision: RevisionFlag = None,
     long_context: LongContextFlag = False,
-    text_only: Annotated[
-        bool, typer.Option("--text-only", help="Leave out a vision model's encoder.")
-    ] = False,
+    text_only: TextOnlyFlag = False,
     build: Annotated[
         bool, typer.Option(help="Also build it for this machine's GPU, if there is one.")
     ] = True,

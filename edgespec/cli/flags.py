@@ -56,6 +56,9 @@ LongContextFlag = Annotated[
 AdapterFlag = Annotated[
     str | None, typer.Option(metavar="DIR|HUB_ID", help="A LoRA adapter to merge.")
 ]
+TextOnlyFlag = Annotated[
+    bool, typer.Option("--text-only", help="Leave out a vision model's encoder.")
+]
 RevisionFlag = Annotated[
     str | None, typer.Option(metavar="REV", help="MODEL's branch, tag or commit on the Hub.")
 ]

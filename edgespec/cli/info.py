@@ -17,6 +17,7 @@ from edgespec.cli.flags import (
     LongContextFlag,
     RevisionFlag,
     StoredWeightsFlag,
+    TextOnlyFlag,
     resolve_weights,
 )
 from edgespec.cli.output import emit
@@ -38,6 +39,7 @@ def info(
     adapter: AdapterFlag = None,
     revision: RevisionFlag = None,
     long_context: LongContextFlag = False,
+    text_only: TextOnlyFlag = False,
     context: ContextFlag = None,
     draft_head: DraftHeadFlag = None,
     board: Annotated[
@@ -56,6 +58,7 @@ def info(
     context, jetson = check_context(context), None if board is None else named_jetson(board)
     path = user_path(model)
     options = {"bits": bits, "adapter": adapter, "revision": revision, "long_context": long_context}
+    options |= {"text_only": text_only}
     if is_embedding_bundle(path):
         others = {"weights": weights, "context": context, "draft_head": draft_head, "board": board}
         for flag in (flag for flag, value in (options | others).items() if value):

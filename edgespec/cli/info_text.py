@@ -43,7 +43,12 @@ def _files(sizes: dict[str, int]) -> str:
 
 def _model_facts(report: Report) -> dict[str, str]:
     weights = f"{report.weights}, {_bits(report.formats)} bits per weight"
-    return _identity(report.source, report.sizes) | {"Weights": weights}
+    facts = _identity(report.source, report.sizes) | {"Weights": weights}
+    if vision := report.vision:
+        tokens = ", ".join(f"{detail} {count}" for detail, count in vision.image_tokens.items())
+        facts["Vision"] = f"{vision.parameters:,} parameters more, {vision.weights}"
+        facts["Image tokens"] = f"of a 640x480 frame, by detail: {tokens}"
+    return facts
 
 
 def _identity(source: Source, sizes: Sizes) -> dict[str, str]:
@@ -92,7 +97,7 @@ def _memory(report: Report) -> str:
         "KV cache": memory.kv_cache_bytes,
         "working memory": memory.working_bytes,
         "process": memory.process_bytes,
-    }
+    } | ({"vision": memory.vision_bytes} if report.vision else {})
     return (
         f"Peak memory here ({report.backend}) with a context of {report.context}: about "
         f"{format_bytes(memory.memory_bytes)}\n  = "

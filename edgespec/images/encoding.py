@@ -91,5 +91,5 @@ def _fits(encoder: Encoder, how: Preprocessing) -> bool:
     return (
         widths == graph.inputs
         and strides == {output_name(index): how.merge**2 for index in range(len(strides))}
-        and how.most_tile_tokens * how.merge**2 <= graph.most_rows
+        and how.most_patches <= graph.most_rows
     )

@@ -44,9 +44,14 @@ def named_jetson(name: str) -> Jetson:
 
 class GpuEstimate:
     def __init__(
-        self, graph: Graph, context: int, prior_bytes: int, head: Footprint = NO_HEAD
+        self,
+        graph: Graph,
+        context: int,
+        prior_bytes: int,
+        head: Footprint = NO_HEAD,
+        vision_bytes: int = 0,
     ) -> None:
-        self._head = head
+        self._head, self._vision_bytes = head, vision_bytes
         self._graph, self._context, self._prior_bytes = graph, context, prior_bytes
         self._plan, self._packed_bytes = plan_and_size_of(graph)
         #: The weights that a greedy step of one row reads.
@@ -54,9 +59,8 @@ class GpuEstimate:
 
     def memory(self, gpu: Gpu) -> Memory:
         footprint = gpu_footprint(self._plan, self._packed_bytes, gpu, self._context)
-        return peak_memory(
-            footprint + self._head, self._graph.vocab_size, self._prior_bytes, on_gpu=True
-        )
+        others = self._graph.vocab_size, self._prior_bytes, self._vision_bytes
+        return peak_memory(footprint + self._head, *others, on_gpu=True)
 
     def fit(self, jetson: Jetson, is_this_machine: bool) -> BoardFit:
         plan, needed = self._plan, self.memory(Gpu.of(jetson)).memory_bytes

@@ -21,11 +21,15 @@ class Memory:
     working_bytes: int
     #: The interpreter and its libraries, the tokenizer, the drafter and its prior.
     process_bytes: int
+    #: A vision encoder, with its values and its cache.
+    vision_bytes: int
     #: Their sum.
     memory_bytes: int
 
 
-def peak_memory(backend: Footprint, vocab_size: int, prior_bytes: int, on_gpu: bool) -> Memory:
+def peak_memory(
+    backend: Footprint, vocab_size: int, prior_bytes: int, vision_bytes: int, on_gpu: bool
+) -> Memory:
     process = (
         _INTERPRETER_BYTES
         + (_GPU_LIBRARY_BYTES if on_gpu else 0)
@@ -33,5 +37,5 @@ def peak_memory(backend: Footprint, vocab_size: int, prior_bytes: int, on_gpu: b
         + AdaptiveRacer.memory_bytes(vocab_size)
         + prior_bytes
     )
-    parts = backend.weights, backend.kv_cache, backend.working, process
+    parts = backend.weights, backend.kv_cache, backend.working, process, vision_bytes
     return Memory(*parts, sum(parts))

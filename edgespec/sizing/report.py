@@ -8,6 +8,7 @@ from edgespec.backends.cpu.build import cpu_footprint
 from edgespec.backends.cuda.build import CudaBuilder
 from edgespec.backends.mapped_table import with_table_as_input
 from edgespec.backends.select import choose_builder
+from edgespec.bundle.encoder.stored import StoredEncoder
 from edgespec.bundle.head_bundle import HeadBundle, target_record
 from edgespec.bundle.manifest import PRIOR_FILE, Sizes, Source
 from edgespec.bundle.outline import Outline
@@ -21,6 +22,7 @@ from edgespec.sizing.boards import BoardFit, GpuEstimate
 from edgespec.sizing.contents import Contents, Format, formats_of
 from edgespec.sizing.head import NO_HEAD, head_footprint
 from edgespec.sizing.memory import Memory, peak_memory
+from edgespec.sizing.vision import VisionReport, report_on_vision
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +43,8 @@ class Report:
     boards: list[BoardFit]
     #: None for a model that is not exported yet.
     bundle: Contents | None
+    #: None for a model that takes no images.
+    vision: VisionReport | None
 
 
 def report_on_bundle(
@@ -49,7 +53,9 @@ def report_on_bundle(
     manifest = bundle.manifest
     if head:
         head.check_is_for(target_record(manifest, open_tokenizer(bundle).fingerprint))
-    outline = Outline(manifest.source, manifest.weights, manifest.sizes, bundle.read_graph())
+    graph = bundle.read_graph()
+    vision = (manifest.vision, StoredEncoder.of(bundle).graph) if manifest.vision else None
+    outline = Outline(manifest.source, manifest.weights, manifest.sizes, graph, vision)
     return report_on(outline, context, board, Contents.of(manifest), head)
 
 
@@ -66,12 +72,15 @@ def report_on(
     prior_bytes = contents.files.get(PRIOR_FILE, 0) if contents else _PRIOR_BYTES
     added = head_footprint(head, graph, context) if head else NO_HEAD
     added += Footprint(0, 0, LEAST_SNAPSHOTS * graph.state_bytes)
-    on_gpu, at_hand = GpuEstimate(graph, context, prior_bytes, added), find_jetson(system_root())
+    vision = report_on_vision(*outline.vision, context) if outline.vision else None
+    on_gpu = GpuEstimate(graph, context, prior_bytes, added, vision.gpu_memory_bytes if vision else 0)
+    at_hand = find_jetson(system_root())
     if builder := _gpu_builder():
         memory = on_gpu.memory(builder.gpu)
     else:
         footprint = cpu_footprint(graph, context) + added
-        memory = peak_memory(footprint, graph.vocab_size, prior_bytes, on_gpu=False)
+        vision_bytes = vision.memory_bytes if vision else 0
+        memory = peak_memory(footprint, graph.vocab_size, prior_bytes, vision_bytes, on_gpu=False)
     return Report(
         source=outline.source,
         sizes=outline.sizes,
@@ -83,6 +92,7 @@ def report_on(
         weight_bytes_per_step=on_gpu.step_bytes,
         boards=[on_gpu.fit(j, j == at_hand) for j in ([board] if board else JETSONS.values())],
         bundle=contents,
+        vision=vision,
     )
 
 

@@ -17,6 +17,8 @@ from edgespec_export.original import quiet_transformers
 from edgespec_export.refusals import refusal
 from edgespec_export.source import ModelSource
 from edgespec_export.tokenizer import SourceTokenizer
+from edgespec_export.vision.decoder import add_image_inputs
+from edgespec_export.vision.export import find_tower, outline_encoder
 
 
 @dataclass(frozen=True)
@@ -68,16 +70,22 @@ def outline_bundle(
     revision: str | None = None,
     adapter: str | None = None,
     long_context: bool = False,
+    text_only: bool = False,
 ) -> Outline:
     """The shapes that `export_bundle` would write."""
     known = describe(model, revision, adapter, long_context)
     if known.source.unties_tables:
         known.config.tie_word_embeddings = False
     blueprint = known.family.blueprint(known.config, known.vocab_size)
+    tokenizer = known.tokenizer.original
+    tower = None if text_only else find_tower(known.source, tokenizer, known.vocab_size)
+    if tower:
+        add_image_inputs(blueprint, tower)
     schemes = expected_schemes(blueprint, known.source, weights)
     if bits is not None and weights == "int4":
         check_improvable(model, expected_schemes(blueprint, known.source, None))
         schemes |= allocate_blindly(blueprint, bits)
     weights = weights or main_format(blueprint, schemes)
     graph = blueprint.graph(blueprint.outline(schemes), weights)
-    return Outline(known.origin, weights, known.sizes(blueprint), graph)
+    vision = (tower.vision, outline_encoder(tower, weights)) if tower else None
+    return Outline(known.origin, weights, known.sizes(blueprint), graph, vision)

@@ -11,7 +11,8 @@ from edgespec import BundleError, ExportError, ImageError
 from edgespec.bundle.manifest import ENCODER_FILES
 from edgespec_export import export_bundle
 from tests.support import checkpoints
-from tests.support.pictures import noise
+from tests.support.pictures import asking, noise, url_part
+from tests.support.vision import IMAGE
 
 
 @pytest.fixture
@@ -31,6 +32,34 @@ def test_text_only_leaves_the_encoder_out_and_answers_text_alike(tiny, tmp_path,
         assert one.logprobs == other.logprobs
         with pytest.raises(ImageError, match="leave out --text-only"):
             text.generate("Hello", images=[noise()])
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma4-e2b"])
+def test_info_counts_the_encoder_from_the_config_as_from_the_bundle(tiny, family, command):
+    def info(*arguments):
+        return json.loads(command("info", *arguments, "--json", "--board=orin-nx-8gb").stdout)
+
+    bundle, checkpoint = tiny(family, "int8")[1], tiny.checkpoint(family)
+    found, foretold, text = info(bundle), info(checkpoint), info(checkpoint, "--text-only")
+    vision = found["vision"]
+    assert (foretold["vision"], text["vision"]) == (vision, None)
+    assert foretold["memory_bytes"] - text["memory_bytes"] >= found["vision_bytes"]
+    assert found["vision_bytes"] == vision["memory_bytes"] > vision["parameters"]
+    on_board = [report["boards"][0]["memory_bytes"] for report in (foretold, text)]
+    assert on_board[0] - on_board[1] >= vision["gpu_memory_bytes"]
+    with edgespec.load(bundle, drafter="none", record=False) as model:
+        asked = asking("What?", url_part(noise(size=(640, 480))))
+        history = model.input_processor.make(asked, None, False, {}).history
+    assert history.count(IMAGE) == vision["image_tokens"]["auto"]
+    assert f"auto {history.count(IMAGE)}," in command("info", bundle).stdout
+
+
+def test_the_service_gets_the_encoder(seeing_bundle, model, command, fresh_home):
+    assert command("service", "install", seeing_bundle, "--root", fresh_home / "r").returncode == 0
+    (installed,) = (fresh_home / "r").rglob("encoder.bin")
+    options = {"images": [noise()], "image_detail": "low", "max_tokens": 4}
+    with edgespec.load(installed.parent, drafter="none", record=False) as copy:
+        assert copy.generate("What?", **options).text == model.generate("What?", **options).text
 
 
 def test_run_takes_images(seeing_bundle, model, bundle, tmp_path, command):

@@ -9,13 +9,8 @@ _LIBRARY_BYTES = 35_000_000
 
 
 def encoder_bytes(graph: EncoderGraph, *, on_gpu: bool) -> int:
-    def bytes_per_weight(op: ops.Linear) -> int:
-        if on_gpu:
-            return 4 if graph.weights == "fp32" else 2
-        return 1 if op.smoothing else 4
-
-    linears = [op for op in graph.operations if isinstance(op, ops.Linear)]
-    weights = sum(op.weight.outputs * op.weight.inputs * bytes_per_weight(op) for op in linears)
+    widths = {"int8": 2, "fp16": 2} if on_gpu else {"int8": 1}
+    weights = graph.parameters * widths.get(graph.weights, 4)
     tables = sum(table.nbytes for table in graph.tables.values())
     # Lowered operations have temporaries, and no allocator reuses all that it could.
     working = 3 * _live_bytes(graph) + (0 if on_gpu else _LIBRARY_BYTES + _score_bytes(graph))

@@ -117,6 +117,21 @@ class EncoderBuilder:
     def mean(self, x: str, count: int) -> str:
         return self._add(ops.Merge((x,), self._name, count, mean=True))
 
+    def outline(
+        self, outputs: Mapping[str, str], most_rows: int, most_sequences: int = 1
+    ) -> EncoderGraph:
+        """Its matrices have only their shapes."""
+        return EncoderGraph(
+            self._weights,
+            self._inputs,
+            tuple(self._operations),
+            dict(outputs),
+            self._tables,
+            most_rows,
+            most_sequences,
+            KnownValues({}, {}, 0.0),
+        )
+
     def finish(
         self,
         outputs: Mapping[str, str],
@@ -128,16 +143,7 @@ class EncoderBuilder:
 
         They calibrate int8, and the start of the first gives the reference values.
         """
-        graph = EncoderGraph(
-            self._weights,
-            self._inputs,
-            tuple(self._operations),
-            dict(outputs),
-            self._tables,
-            most_rows,
-            most_sequences,
-            KnownValues({}, {}, 0.0),
-        )
+        graph = self.outline(outputs, most_rows, most_sequences)
         operations = with_matrices(graph, self._floats, samples, self._writer)
         graph = dataclasses.replace(graph, operations=tuple(operations))
         graph = dataclasses.replace(graph, known=self._known_values(graph, samples[0]))

@@ -1,10 +1,12 @@
 """Finding a checkpoint's vision encoder, and writing it into a bundle with a check."""
 
+import contextlib
 import copy
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +15,7 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 
-from edgespec.bundle.encoder.graph import relative_error, run_encoder
+from edgespec.bundle.encoder.graph import EncoderGraph, relative_error, run_encoder
 from edgespec.bundle.tensors import WEIGHT_BITS, Floats
 from edgespec.bundle.vision import BUDGETS, Preprocessing, Vision
 from edgespec.device.host import require_memory
@@ -85,14 +87,12 @@ def write_encoder(
     )
     require_memory(4 * count, "The vision encoder's weights", TEXT_ONLY)
     require_disk(folder, count * max(WEIGHT_BITS[weights], 8) // 8, TEXT_ONLY)
-    tables, (first, *deep) = tower.tables(tensors), tower.build(builder, tensors)
-    for name, table in tables.items():
-        builder.table(name, table)
+    tables, (first, *deep) = _build(tower, builder, tensors)
     outputs = _by_name([builder.affine(first, None, -torch.tensor(stand_in)), *deep])
     how, picture = tower.vision.preprocessing, _test_card()
     (pixels,) = Picture(picture, "The test card", tower.vision, _least_budget(how)).tiles()
     inputs = encoder_inputs(pixels, how, {name: table.numpy() for name, table in tables.items()})
-    encoder = builder.finish(outputs, [inputs], how.most_tile_tokens * how.merge**2)
+    encoder = builder.finish(outputs, [inputs], how.most_patches)
 
     found = run_encoder(encoder.graph, encoder.weights, {n: x[None] for n, x in inputs.items()})
     found[output_name(0)] += stand_in
@@ -106,6 +106,26 @@ def write_encoder(
             f"{remedy}{TEXT_ONLY}."
         )
     return dataclasses.replace(tower.vision, error=error)
+
+
+def outline_encoder(tower: Tower, weights: str) -> EncoderGraph:
+    """From the config alone: transformers knows the tensors' shapes."""
+    with _explaining_failure():
+        state = load_with_transformers(tower.config, "AutoModel").state_dict()
+    zeros = {name: torch.zeros(()).expand(x.shape) for name, x in state.items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        builder = EncoderBuilder(Path(scratch), weights)
+        _, outputs = _build(tower, builder, TowerTensors(zeros))
+        return builder.outline(_by_name(outputs), tower.vision.preprocessing.most_patches)
+
+
+def _build(
+    tower: Tower, builder: EncoderBuilder, tensors: TowerTensors
+) -> tuple[dict[str, torch.Tensor], list[str]]:
+    tables, outputs = tower.tables(tensors), tower.build(builder, tensors)
+    for name, table in tables.items():
+        builder.table(name, table)
+    return tables, outputs
 
 
 def _do_without(reason: str) -> Tower | None:
@@ -130,13 +150,19 @@ def _by_name(outputs: Sequence[T]) -> dict[str, T]:
 
 
 def _original_rows(tower: Tower, tensors: TowerTensors, picture: Image.Image) -> list[torch.Tensor]:
-    try:
+    with _explaining_failure():
         model = load_with_transformers(tower.config, "AutoModel")
         names = [name for name in model.state_dict() if name.startswith(tower.modules)]
         values = {name: tensors.floats(own_name(name)) for name in names}
         model.load_state_dict(values, strict=False, assign=True)
         with torch.no_grad():
             return tower.original_rows(model, picture)
+
+
+@contextlib.contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
     except (MemoryError, ExportError):
         raise
     except Exception as error:  # transformers raises no common type
