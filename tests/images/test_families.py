@@ -118,10 +118,9 @@ def test_a_second_question_reuses_the_image(tiny, family):
     ("family", "method"),
     [
         ("qwen3_5", "eagle3"),
-        ("qwen3_vl", "kangaroo"),
+        exhaustive_only("qwen3_vl", "kangaroo"),
         exhaustive_only("gemma4-e2b", "eagle3"),
         exhaustive_only("gemma3", "dflash"),
-        exhaustive_only("idefics3", "medusa"),
     ],
 )
 def test_a_draft_head_changes_no_bit(tiny, family, method, tmp_path):

@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import runpy
 import threading
 
 import numpy as np
@@ -16,6 +17,7 @@ from edgespec.server.settings import read_settings
 from tests.server.test_page import Page, browser  # noqa: F401
 from tests.support.pictures import asking, data_url, header_only, noise, saved, url_part
 from tests.support.server import Server, wait_for
+from tests.support.targets import REPOSITORY
 
 PICTURE, QUESTION = noise(), "What is this?"
 
@@ -95,6 +97,13 @@ def test_chat_responses_and_tokenize_take_data_urls(server, expected):
         model="any", input="And?", previous_response_id=first.id, max_output_tokens=2
     )
     assert second.usage.input_tokens_details.cached_tokens > 5 * 9
+
+
+def test_the_camera_example_gives_a_validated_command(server):
+    example = runpy.run_path(str(REPOSITORY / "examples/camera_command.py"))
+    command = example["decide"](server.client, saved(PICTURE, "JPEG"))
+    assert isinstance(command.item, example["Sight"])
+    assert (command.bin == "left") == (command.item.colour == "red")
 
 
 def test_bad_images_are_a_400_that_says_why(server, tmp_path):
