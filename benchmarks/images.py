@@ -1,6 +1,8 @@
 """Camera frames of 640x480: edgespec beside llama.cpp, and its memory over many frames.
 
-All are servers, timed by one client, and take turns.
+All are servers, timed by one client, and take turns. llama.cpp always cuts a frame into tiles, as
+`--detail high` does. For five of them, set `size.longest_edge` to 1024 in the checkpoint's
+preprocessor_config.json, and make the bundle and both GGUF files from that.
 """
 
 import argparse
@@ -108,7 +110,7 @@ def report_speed(arguments: argparse.Namespace) -> None:
         again = []
         # The first frame warms up.
         for index, frame in enumerate(itertools.islice(frames(), arguments.frames + 1)):
-            question = _QUESTIONS[index // 2 % len(_QUESTIONS)]
+            question = _QUESTIONS[(index + index // 4) % len(_QUESTIONS)]
             for name, client in clients.items():
                 runs[name].append(ask(client, frame, question, tokens if index else 2, detail))
             _check_prompts(runs["edgespec"][-1], runs["llama.cpp"][-1])
@@ -171,8 +173,8 @@ def main() -> None:
     parser.add_argument("--mmproj", type=Path, help="Its vision encoder.")
     parser.add_argument("--server", default="llama-server", help="One built for this CPU.")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--detail", default="auto")
-    parser.add_argument("--frames", type=int, default=16)
+    parser.add_argument("--detail", default="high")
+    parser.add_argument("--frames", type=int, default=8)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--memory-frames", type=int, default=1000)
     arguments = parser.parse_args()

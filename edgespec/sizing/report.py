@@ -73,7 +73,9 @@ def report_on(
     added = head_footprint(head, graph, context) if head else NO_HEAD
     added += Footprint(0, 0, LEAST_SNAPSHOTS * graph.state_bytes)
     vision = report_on_vision(*outline.vision, context) if outline.vision else None
-    on_gpu = GpuEstimate(graph, context, prior_bytes, added, vision.gpu_memory_bytes if vision else 0)
+    on_gpu = GpuEstimate(
+        graph, context, prior_bytes, added, vision.gpu_memory_bytes if vision else 0
+    )
     at_hand = find_jetson(system_root())
     if builder := _gpu_builder():
         memory = on_gpu.memory(builder.gpu)

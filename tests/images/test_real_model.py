@@ -19,11 +19,7 @@ pytestmark = pytest.mark.exhaustive
 
 SMOL_VLM, NEW_TOKENS = "HuggingFaceTB/SmolVLM-256M-Instruct", 24
 #: How transformers' processor cuts as many tiles. `high` is its default.
-SETTINGS = {
-    "low": {"do_image_splitting": False},
-    "auto": {"size": {"longest_edge": 1024}},
-    "high": {},
-}
+SETTINGS = {"auto": {"do_image_splitting": False}, "high": {}}
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +50,7 @@ def test_prompt_ids_and_greedy_text_are_those_of_transformers(real_bundle):
     with edgespec.load(real_bundle, tree_size=4, record=False) as model:
         for detail in SETTINGS:
             both([shape(), photograph()], detail)
-        for picture, detail in [(photograph(), "low"), (shape("blue", size=(640, 150)), "high")]:
+        for picture, detail in [(photograph(), "auto"), (shape("blue", size=(640, 150)), "high")]:
             messages, inputs = both([picture], detail)
             expected = original.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)
             found = model.generate(messages, image_detail=detail, max_tokens=NEW_TOKENS)
@@ -65,7 +61,7 @@ def test_prompt_ids_and_greedy_text_are_those_of_transformers(real_bundle):
 
 def test_the_camera_example_sorts_what_it_sees(real_bundle, tmp_path):
     decide = runpy.run_path(str(REPOSITORY / "examples/camera_command.py"))["decide"]
-    with Server(tmp_path, real_bundle, "--image-detail=low", "--tree-size=4") as server:
+    with Server(tmp_path, real_bundle, "--tree-size=4") as server:
         for colour, form, side in [("red", "circle", "left"), ("blue", "square", "right")]:
             command = decide(server.client, saved(shape(colour, form), "JPEG"))
             assert (command.item.colour, command.item.shape, command.bin) == (colour, form, side)
