@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from edgespec.text.tools import Tool
 
 # With the default, a tenth of this, look-aheads and long steps fail in the middle of an answer.
 _LEXER_FUEL = 2_000_000
+_HTML_TAG = re.compile(r"</?(?!think>)[a-z][a-z\d]*>")
 
 
 class GrammarCompiler:
@@ -72,7 +74,7 @@ class GrammarCompiler:
     @functools.cached_property
     def _vocabulary(self) -> Any:
         make, ends = _library().LLTokenizer, self._end_ids or None
-        definition = _without_spellings(self._tokenizer.definition)
+        definition = _without_spellings(self._tokenizer)
         try:
             vocabulary = make(definition, None, ends)
             is_padded = vocabulary.vocab_size < self._vocab_size
@@ -96,10 +98,22 @@ def _check_size(tools: Sequence[object], answer: object) -> None:
         )
 
 
-def _without_spellings(definition: str) -> str:
+def _make_tags_text(parsed: dict[str, Any], tokenizer: Tokenizer) -> None:
+    """Gemma 3 adds tokens such as <table>. llguidance would bar them from all text."""
+    added, vocab = parsed["added_tokens"], parsed["model"]["vocab"]
+    tags = {
+        name
+        for name in (token["content"] for token in added)
+        if _HTML_TAG.fullmatch(name) and name in vocab and not tokenizer.is_control(name)
+    }
+    parsed["added_tokens"] = [token for token in added if token["content"] not in tags]
+
+
+def _without_spellings(tokenizer: Tokenizer) -> str:
     """Renames the control tokens, or text that a schema forces could be tokenised as one."""
-    parsed, secret = json.loads(definition), secrets.token_hex(8)
+    parsed, secret = json.loads(tokenizer.definition), secrets.token_hex(8)
     model, names = parsed["model"], {}
+    _make_tags_text(parsed, tokenizer)
     merges = (m.split(" ") if isinstance(m, str) else m for m in model.get("merges", ()))
     in_merges = {piece for a, b in merges if "<" in a + b for piece in (a, b, a + b)}
     for token in parsed["added_tokens"]:

@@ -122,6 +122,9 @@ class Tokenizer:
         token: int | None = self._plain.token_to_id(spelling)
         return token
 
+    def is_control(self, spelling: str) -> bool:
+        return spelling in self._control_ids
+
     def is_silent(self, token: int) -> bool:
         """Whether `decode` leaves it out."""
         return token in self._silent_ids or self.spelling(token) is None

@@ -34,6 +34,7 @@ SPELLINGS = {
     "granite, as 3.1 writes": f"On my way.<tool_call>[{_MOVE}, {_BEEP}]",
     "mistral": f"On my way.[TOOL_CALLS][{_MOVE}, {_BEEP}]",
     "llama": _MOVE.replace("arguments", "parameters"),
+    "gemma 3": f"On my way. <tool_call>[{_MOVE}, {_BEEP}]</tool_call>",
     "gemma 4": "<|channel>thought\nHm.\n<channel|>On my way."
     "<|tool_call>call:move{metres:2}<tool_call|><|tool_call>call:beep{}<tool_call|>",
     "lfm2.5": "<think>Hm.</think>On my way."
@@ -113,7 +114,7 @@ def test_a_stop_string_does_not_cut_a_call(model_of, say, family):
     assert result.tool_calls[0] == ToolCall("move", '{"metres": 2}')
 
 
-@pytest.mark.parametrize("family", ["gemma 4", "lfm2.5"])
+@pytest.mark.parametrize("family", ["gemma 4", "lfm2.5", "qwen xml"])
 def test_strings_in_calls_are_the_same_under_speculation(model_of, family):
     tools = [{"type": "function", "function": {"name": "act", "parameters": COMMAND}}]
     options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
@@ -128,6 +129,24 @@ def test_the_token_that_awaits_results_ends_gemmas_answer(model_of):
     target = model_of("gemma 4")._target
     assert target.tokenizer.id_of("<|tool_response>") in target.manifest.end_ids
     assert target.tokenizer.id_of("<tool_call|>") not in target.manifest.end_ids
+
+
+def test_gemma_3s_turns_alternate_and_end_with_its_own_token(model_of, say):
+    say("Done.<end_of_turn>Not this.")
+    model, call = model_of("gemma 3"), {"function": {"name": "move", "arguments": "{}"}}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Go."},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "there"},
+        {"role": "user", "content": "Thanks."},
+    ]
+    result = model.generate(messages, tools=TOOLS)
+    assert (result.text, result.finish_reason) == ("Done.", "stop")
+    _, first, answer, last, _ = prompt_of(model).split("<start_of_turn>")
+    assert first.startswith("user\nBe brief.")
+    assert answer.startswith('model\n<tool_call>[{"name": "move"')
+    assert last == "user\nResult of move: there\n\nThanks.<end_of_turn>\n"
 
 
 def test_parameters_that_are_put_together_from_parts(model_of):

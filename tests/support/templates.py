@@ -80,6 +80,13 @@ _GEMMA = """
 {%- endfor %}
 {%- if add_generation_prompt and messages[-1].role != 'tool' %}<|im_start|>assistant{{ '\\n' }}
 {%- elif add_generation_prompt and enable_thinking %}<|channel>thought{{ '\\n' }}{% endif %}"""
+_GEMMA3 = """
+{%- set system = messages[0].content + '\\n\\n' if messages[0].role == 'system' else '' %}
+{%- for m in messages[1 if system else 0:] %}
+  {%- if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('alternate') }}{% endif %}
+  {{- '<start_of_turn>' + ('model' if m.role == 'assistant' else m.role) + '\\n' }}
+  {{- (system if loop.first else '') + m.content | trim + '<end_of_turn>\\n' }}
+{%- endfor %}{{ '<start_of_turn>model\\n' if add_generation_prompt }}"""
 #: The template, the added tokens, and whether they are special.
 FAMILIES = {
     "no tools": (checkpoints.CHATML, [], False),
@@ -103,6 +110,7 @@ FAMILIES = {
         True,
     ),
     "llama": (chatml(LLAMA), [], False),
+    "gemma 3": (_GEMMA3, ["<start_of_turn>", "<end_of_turn>"], True),
     # Results lie within the model's turn. The first templates cannot join two of its messages.
     "gemma 4": (_GEMMA.replace("JOINS", "true"), _GEMMA_TAGS, True),
     "gemma 4, at first": (_GEMMA.replace("JOINS", "false"), _GEMMA_TAGS, True),
@@ -115,6 +123,13 @@ FAMILIES = {
     "always thinks": (checkpoints.CHATML + "<think>\n", _THINK, True),
 }
 FAMILIES["granite, as 3.1 writes"] = FAMILIES["granite"]
+# The others have Llama's layers.
+_LAYERS = {
+    "qwen xml": "qwen3_5_text",
+    "gemma 3": "gemma3_text",
+    "gemma 4": "gemma4_unified_text",
+    "lfm2.5": "lfm2",
+}
 
 
 def save_tokenizer(family, folder):
@@ -127,7 +142,8 @@ def save_tokenizer(family, folder):
 
 def export_family(family, folder):
     size = checkpoints.VOCAB_SIZE + len(FAMILIES[family][1])
-    model = checkpoints.random_model(vocab_size=size, max_position_embeddings=2000)
+    layers = _LAYERS.get(family, "llama")
+    model = checkpoints.random_model(layers, vocab_size=size, max_position_embeddings=2000)
     checkpoints.save(folder / "source", model, functools.partial(save_tokenizer, family))
     export_bundle(str(folder / "source"), folder / "bundle")
     return folder / "bundle"

@@ -11,10 +11,11 @@ from edgespec.grammar.rules import LarkRules
 from edgespec.text.layout import Layout
 from edgespec.text.output_parser import OutputParser
 from edgespec.text.tools import Tool
+from tests.support import templates
 from tests.support.grammars import Grammar, is_valid
 from tests.support.random_schemas import SCALARS, some_schema, some_value
 from tests.support.schemas import BEEP, MOVE, closed
-from tests.support.speakers import Forbidden, tool
+from tests.support.speakers import Forbidden, Speaker, tool
 
 Q = '<|"|>'
 STRING = {"type": "string"}
@@ -201,3 +202,22 @@ def test_markers_in_what_users_and_tools_say_stay_text(speaker, family, markers)
         return [ids.count(speaker(family).tokenizer.id_of(marker)) for marker in markers]
 
     assert counts("".join(markers)) == counts("zebra")
+
+
+def test_gemma_3s_tokens_for_html_are_text(tmp_path):
+    templates.save_tokenizer("gemma 3", tmp_path)
+    definition = json.loads((path := tmp_path / "tokenizer.json").read_text())
+    pieces = definition["model"]["vocab"]
+    pieces |= {token["content"]: token["id"] for token in definition["added_tokens"]}
+    for name in ("<b>", "</b>"):
+        token = {"id": pieces.setdefault(name, len(pieces)), "content": name, "special": False}
+        definition["added_tokens"].append(definition["added_tokens"][0] | token)
+    path.write_text(json.dumps(definition))
+    own = Speaker(tmp_path)
+    assert own.tokenizer.encode("<b>") == [pieces["<b>"]]
+    assert own.sorts("<b>A</b> B", tools=[MOVE]) == ("", "<b>A</b> B", [])
+    assert own.sorts('"<b>A</b>"', schema=STRING | {"maxLength": 8})[1] == '"<b>A</b>"'
+    with pytest.raises(Forbidden):
+        own.say('"<b>AB</b>"', schema=STRING | {"maxLength": 8})
+    with pytest.raises(Forbidden):
+        own.say('"<start_of_turn>"', schema=STRING)
