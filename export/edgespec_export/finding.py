@@ -35,7 +35,8 @@ def find_model(model: str, revision: str | None = None, adapter: str | None = No
     return AdaptedModel(base, folder, f"{base.name}+{folder.name}", base.revision)
 
 
-def _find(model: str, revision: str | None, is_base: bool) -> ModelSource:
+def find_gguf(model: str, revision: str | None) -> GgufModel | None:
+    """None if it is named like a folder or a whole repository."""
     on_hub, path = hub_name(model), user_path(model)
     if revision is not None and not on_hub:
         raise ExportError(f"{model} is not on the Hub, so it has no revisions; omit --revision.")
@@ -44,7 +45,14 @@ def _find(model: str, revision: str | None, is_base: bool) -> ModelSource:
         return GgufModel(repository, choose_file(repository, on_hub), model)
     if not on_hub and (path.is_file() or (path.suffix == ".gguf" and not path.is_dir())):
         return GgufModel(Folder(path.parent), path.name)
+    return None
 
+
+def _find(model: str, revision: str | None, is_base: bool) -> ModelSource:
+    if file := find_gguf(model, revision):
+        if file.is_only_mtp:
+            raise _is_a_head(model)
+        return file
     folder = find_folder(model, revision)
     has_config = (folder.path / CONFIG).exists()
     if (folder.path / ADAPTER_CONFIG).exists():
@@ -61,10 +69,7 @@ def _find(model: str, revision: str | None, is_base: bool) -> ModelSource:
             "BUNDLE`, and give that as embedding_bundle, or to `edgespec info`."
         )
     if looks_like_head(folder):
-        raise ExportError(
-            f"{model} looks like a draft head's checkpoint, and no model; import it with `edgespec "
-            f"export {model} --for BUNDLE -o HEAD`, where BUNDLE is its target's."
-        )
+        raise _is_a_head(model)
     # Repositories of GGUF files often have a config.json too.
     if not (has_config and has_tokenizer(folder.path)) and not _has_weights(folder):
         if files := model_files(folder):
@@ -104,3 +109,10 @@ def find_folder(name: str, revision: str | None) -> Folder:
 
 def _has_weights(folder: Folder) -> bool:
     return any(name.startswith(MODEL_FILES) for name in folder.file_names())
+
+
+def _is_a_head(model: str) -> ExportError:
+    return ExportError(
+        f"{model} looks like a draft head's checkpoint, and no model; import it with `edgespec "
+        f"export {model} --for BUNDLE -o HEAD`, where BUNDLE is its target's."
+    )

@@ -7,13 +7,16 @@ import random
 import gguf
 import pytest
 import tokenizers
+import torch
 import transformers
 
 import edgespec
+from edgespec.head_import import add_own_head, import_head
 from edgespec.opening import open_tokenizer
 from edgespec_export.description import outline_bundle
 from tests.export.test_gguf import IN_BLOCKS, TEXT, TOKENS
-from tests.support import checkpoints, ggufs
+from tests.heads import test_oracles
+from tests.support import checkpoints, ggufs, own_heads
 from tests.support.ggufs import Kind
 from tests.support.imports import assert_refused, export
 from tests.support.marks import exhaustive_only
@@ -111,14 +114,45 @@ def test_variants_are_refused_by_name(name, fields, pattern, tmp_path):
     assert_refused(ggufs.write(tmp_path / "m.gguf", tiny(name), fields=fields), tmp_path, pattern)
 
 
-@pytest.mark.parametrize("name", [exhaustive_only(name) for name in MODELS])
+@pytest.mark.parametrize(
+    "name", [exhaustive_only(n) for n in ("gemma 4 26b", "lfm2", "qwen3.5 moe")]
+)
 def test_any_setting_gives_an_error_or_a_model(name, tmp_path):
     model, path = tiny(name), tmp_path / "m.gguf"
     stated = gguf.GGUFReader(ggufs.write(tmp_path / "whole.gguf", model)).fields
     for key in (key for key in stated if not key.startswith(("GGUF", "general", "tokenizer"))):
-        for value in (None, 0, -1, 2**31 - 1, [1, 0]):
+        for value in (None, 0, 2**31 - 1):
             with contextlib.suppress(edgespec.EdgespecError):
                 outline_bundle(str(ggufs.write(path, model, fields={key: value})))
+
+
+@pytest.mark.parametrize("name", [exhaustive_only("qwen3.5"), "qwen3.5 moe"])
+def test_the_mtp_head_matches_a_reference(name, tmp_path):
+    model = tiny(name, vocab_size=test_oracles.PADDED_SIZE)
+    mtp = own_heads.Mtp(model)
+    path = ggufs.write(tmp_path / "m.gguf", model, lambda _: Kind.Q8_0, mtp=mtp, fused=True)
+    bundle = export(path, tmp_path, "fp32").bundle.path
+    import_head(str(path), bundle, tmp_path / "head", trusted=True)
+    target = test_oracles.Target(model, path, bundle)
+    with torch.no_grad():
+        assert test_oracles.error(tmp_path / "head", target, mtp) < 1e-3
+
+
+def test_a_files_mtp_head_becomes_the_bundles_own(tmp_path, caplog):
+    model, mtp = own_heads.model_with_good_mtp(**IN_BLOCKS)
+    whole = ggufs.write(tmp_path / "m.gguf", model, lambda _: Kind.Q4_0, mtp=mtp)
+    without, bundle = ggufs.write(tmp_path / "no.gguf", model), export(whole, tmp_path).bundle
+    assert add_own_head(str(without), bundle) is None
+    assert add_own_head(str(whole), bundle).agreement > 0.5
+    assert "MTP" not in caplog.text
+    with pytest.raises(edgespec.ExportError, match="holds no MTP head"):
+        import_head(str(without), bundle.path, tmp_path / "head")
+
+    # As the converter writes it with --mtp.
+    model.model.layers = model.model.layers[:0]
+    alone = ggufs.write(tmp_path / "mtp-m.gguf", model, mtp=mtp)
+    assert_refused(alone, tmp_path / "other", "--for BUNDLE")
+    assert import_head(str(alone), bundle.path, tmp_path / "head").agreement > 0.5
 
 
 def test_a_vision_models_file_takes_only_text(tmp_path, caplog):

@@ -172,7 +172,7 @@ def _tensors(model, architecture, mtp):
         elif re.search(r"router|mlp\.gate\.", name):
             yield f"{layer}.ffn_gate_inp.weight", tensor
         else:
-            yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor
+            yield names.get_name(name, try_suffixes=(".weight", ".bias")) or name, tensor
 
 
 def _settings(model, architecture):

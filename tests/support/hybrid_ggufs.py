@@ -9,20 +9,21 @@ _BESIDE_MTP_LAYER = {
     "fc": "eh_proj",
     "pre_fc_norm_embedding": "enorm",
     "pre_fc_norm_hidden": "hnorm",
-    "norm": "shared_head.norm",
-    "layers.0": "",
+    "norm": "shared_head_norm",
 }
 
 
 def named_tensors(model, mtp):
-    """Under the names that the gguf package's map expects."""
+    """Under the names that the gguf package's map expects. It lacks MTP's, which are final."""
     scalars = [(f"{n}.weight", b) for n, b in model.named_buffers() if n.endswith("layer_scalar")]
     for name, tensor in [*model.named_parameters(), *scalars]:
         yield name.replace("dt_bias", "dt_proj.bias"), tensor.data
     for name, tensor in mtp.named_parameters() if mtp else ():
-        start = next(start for start in _BESIDE_MTP_LAYER if name.startswith(start))
-        own = name.replace(start, _BESIDE_MTP_LAYER[start], 1).lstrip(".")
-        yield f"model.layers.{model.config.num_hidden_layers}.{own}", tensor.data
+        layer = model.config.num_hidden_layers
+        if own := _BESIDE_MTP_LAYER.get(name.removesuffix(".weight")):
+            yield f"blk.{layer}.nextn.{own}.weight", tensor.data
+        else:
+            yield name.replace("layers.0", f"model.layers.{layer}"), tensor.data
 
 
 def vector(architecture, name, values):

@@ -10,6 +10,7 @@ from edgespec.bundle.manifest import MANIFEST_FILE
 from edgespec.errors import ExportError
 from edgespec.storage.hub_names import hub_name
 from edgespec.storage.paths import user_path
+from edgespec_export.finding import find_gguf
 from edgespec_export.heads.settings import Settings
 from edgespec_export.heads.signs import (
     ADAPTER_FOLDERS,
@@ -90,6 +91,13 @@ class HeadCheckpoint:
 
 
 def open_checkpoint(name: str, revision: str | None) -> HeadCheckpoint:
+    if file := find_gguf(name, revision):
+        if not file.has_mtp:
+            raise ExportError(
+                f"{name} holds no MTP head, the only kind that edgespec reads from GGUF; "
+                "give the head's original checkpoint."
+            )
+        return HeadCheckpoint(file.name, Settings(file.fields), file.mtp_tensors())
     folder = _find(name, revision)
     if not (folder.path / CONFIG).exists():
         return _checked(_two_adapters(name, folder))
@@ -123,16 +131,13 @@ def unsupported(name: str, what: str) -> ExportError:
 
 
 def _find(name: str, revision: str | None) -> Folder:
-    on_hub, path = hub_name(name), user_path(name)
-    if on_hub and not on_hub.is_gguf:
+    if hub_name(name):
         return Repository(name, revision)
-    if on_hub or not path.is_dir():
+    if not (path := user_path(name)).is_dir():
         raise ExportError(
             f"{name} is neither a folder nor a Hub id; give the folder that holds the draft "
             "head's config.json and its weights, or an id such as AngelSlim/Qwen3-1.7B_eagle3."
         )
-    if revision is not None:
-        raise ExportError(f"{name} is not on the Hub, so it has no revisions; omit --revision.")
     if (path / MANIFEST_FILE).exists() and not (path / CONFIG).exists():
         raise ExportError(
             f"{name} has been exported already; give the draft head's own checkpoint, and its "

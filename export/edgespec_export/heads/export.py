@@ -19,6 +19,7 @@ from edgespec_export.heads.methods import METHODS
 from edgespec_export.heads.signs import MTP_PREFIX, states_mtp
 from edgespec_export.heads.store import Store
 from edgespec_export.original import quiet_transformers
+from edgespec_export.sources.gguf.model import GgufModel
 
 _FLAGS = {"taps": "--taps", "norm_output": "--norm-output", "rope_base": "--rope-base"}
 
@@ -70,6 +71,8 @@ def plan_head(
 def has_own_head(model: str, revision: str | None) -> bool:
     """Whether a model's checkpoint holds an MTP head."""
     source = find_model(model, revision)
+    if isinstance(source, GgufModel):
+        return source.has_mtp
     if not (isinstance(source, Checkpoint) and states_mtp(source.fields)):
         return False
     return any(name.startswith(MTP_PREFIX) for name in source.tensors())

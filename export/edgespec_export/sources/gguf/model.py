@@ -13,6 +13,7 @@ import torch
 from edgespec.errors import ExportError
 from edgespec.storage.hub_names import HubName
 from edgespec_export.generation import GenerationConfig
+from edgespec_export.heads.signs import MTP_PREFIX
 from edgespec_export.hub import Folder
 from edgespec_export.source import ModelSource
 from edgespec_export.sources.base import WeightSource
@@ -20,7 +21,7 @@ from edgespec_export.sources.gguf import blocks
 from edgespec_export.sources.gguf.config import config_fields, sampling_fields
 from edgespec_export.sources.gguf.conversions import Conversions
 from edgespec_export.sources.gguf.file import Header, split_names, without_split_suffix
-from edgespec_export.sources.gguf.names import MTP, group_by_name
+from edgespec_export.sources.gguf.names import group_by_name
 from edgespec_export.sources.gguf.tokenizer import Vocabulary
 from edgespec_export.sources.gguf.weights import GgufSource
 from edgespec_export.tokenizer import SourceTokenizer, describe_tokenizer
@@ -80,7 +81,7 @@ class GgufModel(ModelSource):
 
     @property
     def has_mtp(self) -> bool:
-        return any(name.startswith(MTP) for name in self._tensors)
+        return any(name.startswith(MTP_PREFIX) for name in self._tensors)
 
     @property
     def is_only_mtp(self) -> bool:
@@ -116,7 +117,9 @@ def model_files(folder: Folder) -> list[str]:
 def choose_file(repository: Folder, name: HubName) -> str:
     files = model_files(repository)
     if name.file:
-        found = [name.file] if split_names(name.file)[0] in files else []
+        # A draft head is no model, but may be asked for.
+        is_there = split_names(name.file)[0] in files or name.file in repository.file_names()
+        found = [name.file] if is_there else []
     else:
         tag = re.compile(rf"(^|[-./_]){re.escape(name.tag or '')}[.-]", re.IGNORECASE)
         found = list(filter(tag.search, files))

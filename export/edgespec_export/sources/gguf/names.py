@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from edgespec.errors import ExportError
+from edgespec_export.heads.signs import MTP_PREFIX
 from edgespec_export.sources.gguf import blocks
 from edgespec_export.sources.gguf.file import Header, StoredTensor
 
-#: Of the tensors of Qwen3.5's MTP head.
-MTP = "mtp."
 #: These become settings of RoPE.
 _ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _OUTSIDE_LAYERS = {
@@ -132,9 +131,9 @@ def _own_name(stored: str, in_layers: Mapping[str, str], config: Mapping[str, An
     prefix, layer, name = "model.", int(match[1]), match[2]
     beyond = layer - config["num_hidden_layers"]
     if 0 <= beyond < config.get("mtp_num_hidden_layers", 0):
-        prefix, layer = MTP, beyond
+        prefix, layer = MTP_PREFIX, beyond
         if name in _BESIDE_MTP_LAYER:
-            return MTP + _BESIDE_MTP_LAYER[name]
+            return MTP_PREFIX + _BESIDE_MTP_LAYER[name]
     return f"{prefix}layers.{layer}.{in_layers[name]}" if name in in_layers else None
 
 

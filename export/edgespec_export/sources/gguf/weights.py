@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from edgespec_export.heads.signs import MTP_PREFIX
 from edgespec_export.sources.base import WeightSource
 from edgespec_export.sources.gguf import blocks
 from edgespec_export.sources.gguf.conversions import Conversions
 from edgespec_export.sources.gguf.file import Header, StoredTensor
-from edgespec_export.sources.gguf.names import MTP, group_by_name
+from edgespec_export.sources.gguf.names import group_by_name
 from edgespec_export.sources.quantised import Quantised
 
 
@@ -23,7 +24,9 @@ class GgufSource(WeightSource):
         # Copy-on-write, since torch has no tensors that are read-only.
         self._files = [np.memmap(path, mode="c") for path in paths]
         named = group_by_name(header, config).items()
-        self._tensors = {name: pieces for name, pieces in named if name.startswith(MTP) == mtp}
+        self._tensors = {
+            name: pieces for name, pieces in named if name.startswith(MTP_PREFIX) == mtp
+        }
         self._conversions = Conversions(config)
         self.shapes = {name: _joined_shape(pieces) for name, pieces in self._tensors.items()}
         self.stored_bytes = sum(tensor.nbytes for tensor in header.tensors.values())
