@@ -3,6 +3,7 @@
 python examples/kiosk_documents.py BUNDLE EMBEDDING_BUNDLE FOLDER
 """
 
+import contextlib
 import re
 import sys
 import textwrap
@@ -18,15 +19,20 @@ PASSAGES_PER_ANSWER = 3
 INSTRUCTIONS = "Answer in one or two sentences, from the notes. If they do not say, say so."
 
 
+def read_text(path: Path) -> str:
+    is_utf16 = path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
+    with contextlib.suppress(UnicodeError):
+        if "\0" not in (text := path.read_text("utf-16" if is_utf16 else "utf-8-sig")):
+            return text
+    raise SystemExit(f"{path} is not in UTF-8; save it in that encoding.")
+
+
 def read_passages(folder: Path) -> list[tuple[str, str]]:
     """Each paragraph, or a part of a long one, with the name of its file."""
     passages = []
-    for path in sorted(folder.rglob("*")):
+    for path in sorted(folder.rglob("[!.]*")):
         if path.suffix.lower() in (".txt", ".md") and path.is_file():
-            data = path.read_bytes()
-            is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-            text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-            for paragraph in re.split(r"\n\s*\n", text):
+            for paragraph in re.split(r"\n\s*\n", read_text(path)):
                 parts = textwrap.wrap(" ".join(paragraph.split()), PASSAGE_CHARACTERS)
                 passages += [(str(path.relative_to(folder)), part) for part in parts]
     return passages

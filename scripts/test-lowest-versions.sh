@@ -21,4 +21,5 @@ export PATH="$PWD/$folder/bin:$PATH"
 pip install -q --no-deps --no-build-isolation --config-settings build-dir=$folder/native -e .
 pytest -q -n 2 --dist worksteal --tb=short -k 'not generated_request' --ignore tests/server/test_page.py \
     tests/backends/test_onnxruntime.py tests/bench tests/bundle tests/cli tests/device \
+    tests/embeddings tests/encoders \
     tests/export tests/grammar tests/server tests/text tests/gpu/test_driver_use.py

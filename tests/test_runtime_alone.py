@@ -106,10 +106,13 @@ def test_a_bundle_runs_without_torch(wheel, bundle, checkpoint, like, exhaustive
     installer = ["pip", "--python", tmp_path / "venv", "install", "--no-compile"]
     if not exhaustive:
         installer = ["uv", "pip", "install", "--python", tmp_path / "venv"]
-    installed = subprocess.run(
-        [sys.executable, "-m", *installer, wheel, *pins], capture_output=True, text=True
-    )
-    assert installed.returncode == 0, installed.stderr
+
+    def install(requirement):
+        command = [sys.executable, "-m", *installer, requirement, *pins]
+        installed = subprocess.run(command, capture_output=True, text=True)
+        assert installed.returncode == 0, installed.stderr
+
+    install(wheel)
     for name in ("torch", "transformers", "export", "kernels"):
         assert "ModuleNotFoundError" in run("python", "-c", f"import {name}").stderr
 
@@ -124,6 +127,15 @@ def test_a_bundle_runs_without_torch(wheel, bundle, checkpoint, like, exhaustive
             edgespec.load(path).generate(PROMPT, max_tokens=60),
         )
         assert (result["token_ids"], result["text"]) == (expected.token_ids, expected.text)
+
+    vectors = REPOSITORY / "tests/data/embedding-v1"
+    assert "pip install '.[onnxruntime]'" in run("edgespec", "build", vectors).stderr
+    install(f"edgespec[onnxruntime] @ {wheel.as_uri()}")
+    embed = f"import edgespec; print(edgespec.load_embedder({str(vectors)!r}).embed('a').tolist())"
+    done = run("python", "-c", embed)
+    assert done.returncode == 0, done.stderr
+    expected = edgespec.load_embedder(vectors).embed("a")
+    assert json.loads(done.stdout) == pytest.approx(expected, abs=0.01)
 
     # As in the README: Python is started in the clone from which edgespec was installed.
     sources = shutil.copytree(REPOSITORY / "edgespec", tmp_path / "edgespec")

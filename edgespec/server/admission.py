@@ -22,8 +22,8 @@ MOST_BODY_BYTES, MOST_NESTING = 4 << 20, 64
 MOST_BODY_BYTES_WITH_IMAGES = 16 << 20
 # Of such larger bodies together, while they wait for their answers.
 _MOST_WAITING_BYTES = 48 << 20
-# Parsing takes about 100 bytes per value.
-_MOST_VALUES = 200_000
+# Parsing takes about 100 bytes per value. LangChain sends 300,000 token ids to embed at once.
+_MOST_VALUES = 310_000
 _BODY_TIMEOUT_S = 30
 # Of all bodies together. Small ones pass anyway: the limit on connections bounds those.
 _MOST_ARRIVING_BYTES, _SMALL_BODY_BYTES = 32 << 20, 128 << 10

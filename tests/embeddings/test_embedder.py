@@ -14,6 +14,7 @@ import edgespec
 from edgespec.storage.disk import sha256_of
 from tests.support.checkpoints import edit_manifest
 from tests.support.embeddings import MOST_TOKENS, TEXTS, WIDTH, cosines, mean_vectors
+from tests.support.marks import exhaustive_only
 from tests.support.targets import REPOSITORY
 from tests.test_fuzz import mutations
 
@@ -87,7 +88,9 @@ def test_embedding_format_1():
     np.testing.assert_allclose(vector[:4], [-0.3842, -0.4314, 0.0732, -0.3704], atol=2e-3)
 
 
-@pytest.mark.parametrize("name", ["encoder.json", "manifest.json"])
+@pytest.mark.parametrize(
+    "name", ["encoder.json", "manifest.json", "tokenizer.json", exhaustive_only("encoder.bin")]
+)
 def test_damage_that_has_the_right_checksum_gives_an_error_or_vectors(
     embedding_bundle, fresh_home, request, name
 ):
@@ -105,7 +108,7 @@ def test_damage_that_has_the_right_checksum_gives_an_error_or_vectors(
                 assert np.isfinite(embedder.embed("exit")).all()
         except edgespec.EdgespecError:
             refused += 1
-    assert refused > 5
+    assert refused > (5 if name.endswith(".json") else 0)
 
 
 def test_the_kiosk_example(bundle, embedding_bundle, tmp_path):
@@ -114,8 +117,13 @@ def test_the_kiosk_example(bundle, embedding_bundle, tmp_path):
     (tmp_path / "hours.txt").write_text("open 9-17\n\nshut on 1 may", "utf-16", newline="\r\n")
     (tmp_path / "floors/lift.md").write_text("where is\nthe lift", "utf-8-sig")
     (tmp_path / "map.png").write_bytes(b"\x89PNG")
+    (tmp_path / "._hours.txt").write_bytes(b"\0\5\x16\7\xff")
     with edgespec.load(bundle, embedding_bundle=embedding_bundle) as model:
         kiosk = example["Kiosk"](model, tmp_path)
         assert len(kiosk.passages) == 3
         assert kiosk.find("Shut on 1 May")[0] == ("hours.txt", "shut on 1 may")
         assert kiosk.answer("Where is the lift")[1] == ["floors/lift.md", "hours.txt"]
+    for data in ("caf\u00e9 ".encode("cp1252"), "tea".encode("utf-16-le")):
+        (tmp_path / "menu.txt").write_bytes(data)
+        with pytest.raises(SystemExit, match=r"menu\.txt is not in UTF-8"):
+            example["read_passages"](tmp_path)

@@ -58,6 +58,11 @@ def test_token_ids_of_openai_and_of_the_model(server, embedder):
     assert np.array_equal(vectors(server, [own, own]), embedder.embed(["the lift"] * 2))
 
 
+def test_the_largest_batch_that_langchain_sends(server):
+    request = {"input": [[101, *[5] * 298, 102]] * 1000, "truncate_prompt_tokens": 3}
+    assert len(server.http.post("/v1/embeddings", json=request).json()["data"]) == 1000
+
+
 def test_ids_that_two_tokenizers_could_have_written_are_refused(embedder):
     class AsRoberta:
         def are_own_ids(self, ids):

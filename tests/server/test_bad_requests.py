@@ -43,8 +43,8 @@ def assert_refused(response, status, *words):
         ({"top_logprobs": 2}, "logprobs"),
         ({"logit_bias": {"999": 1}}, "403"),
         ({"metadata": nested(64)}, "64 levels"),
-        ({"metadata": {"a": [0] * 200_001}}, "200000 values"),
-        ({"metadata": {"\\": [[[], '"']] * 70_000}}, "200000 values"),
+        ({"metadata": {"a": [0] * 310_001}}, "310000 values"),
+        ({"metadata": {"\\": [[[], '"']] * 110_000}}, "310000 values"),
         ({"messages": [{"role": "user", "content": [{}] * 190_000}]}, "16384"),
         ({"messages": [{"role": "user", "content": [{}] * 16_000}]}, "content.0.type"),
         (dict.fromkeys(map(str, range(190_000)), 1), "0 is not supported"),
@@ -112,7 +112,7 @@ def test_every_post_route_has_the_same_limits(server):
     for route in routes:
         assert_refused(server.http.post(route, content=b" " * (MOST_BODY_BYTES + 1)), 413)
         assert_refused(server.http.post(route, json=nested(65)), 400, "64 levels")
-        assert_refused(server.http.post(route, json=[0] * 200_001), 400, "200000 values")
+        assert_refused(server.http.post(route, json=[0] * 310_001), 400, "310000 values")
         assert_refused(server.http.post(route, content=b"{"), 400, "not JSON")
         assert_refused(server.http.post(route, headers={"Origin": "http://other.example"}), 403)
     server.order("hold")

@@ -1,8 +1,10 @@
 """Where ONNX Runtime's CPU provider has something much faster than the stock lowering."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgespec.backends.encoders.lowering import Lowering
 from edgespec.bundle.encoder import ops
@@ -18,16 +20,19 @@ class CpuLowering(Lowering):
         self._rounded: dict[tuple[str, Tensor], tuple[str, str]] = {}
 
     def linear(self, op: ops.Linear, x: str) -> str:
-        """In int8 it is over three times as fast. Scales by group would lose all of that."""
+        """In int8 it is twice as fast with AVX2. Scales by group would lose all of that."""
         if op.smoothing is None or op.weight.scales is None:
             return super().linear(op, x)
         model, node, read = self.model, self.model.node, self.weights.read
         if (x, op.smoothing) not in self._rounded:
             self._rounded[x, op.smoothing] = self._round(node("Mul", x, self.vector(op.smoothing)))
         integers, steps = self._rounded[x, op.smoothing]
-        values = read(op.weight.values)[:, : op.weight.inputs].T
-        scales, zero = model.constant(read(op.weight.scales)[:, 0]), model.constant(128, np.uint8)
-        operands = integers, self.stored(f"{op.output}.weight", values), 1.0, scales, zero
+        values, zero = read(op.weight.values), model.constant(128, np.uint8)
+        zeros = [zero]
+        if _may_saturate(values):
+            values, zeros = values.view(np.uint8) ^ np.uint8(128), [zero, zero]
+        weight = self.stored(f"{op.output}.weight", values[:, : op.weight.inputs].T)
+        operands = integers, weight, 1.0, model.constant(read(op.weight.scales)[:, 0]), *zeros
         y = node("Mul", node("MatMulIntegerToFloat", *operands, domain=_DOMAIN), steps)
         if op.outliers:
             chosen = node("Gather", x, model.integers(*op.outliers.channels), axis=2)
@@ -53,3 +58,9 @@ class CpuLowering(Lowering):
         masks = ["", model.cast(model.reshape(mask, 0, -1), np.int32)] if mask else []
         options = {"num_heads": op.heads, "scale": op.scale, "mask_filter_value": ops.MASKED_SCORE}
         return model.node("MultiHeadAttention", q, k, v, *masks, domain=_DOMAIN, **options)
+
+
+def _may_saturate(values: NDArray[Any]) -> bool:
+    """Without VNNI, x86 adds two products of uint8 and int8 in int16. It widens two uint8 first."""
+    sums = values[:, ::2].astype(np.int16) + values[:, 1::2]
+    return 255 * int(np.abs(sums).max()) >= 2**15

@@ -13,12 +13,18 @@ from edgespec.bundle.encoder.graph import EncoderGraph, Values
 from edgespec.bundle.encoder.stored import StoredEncoder
 from edgespec.bundle.tensors import Floats
 from edgespec.device.host import device_name
+from edgespec.errors import BackendError
 
 
 class OnnxRuntimeTarget(EncoderTarget):
     def __init__(self, builder: Builder) -> None:
         self._name, self._threads = builder.name, builder.threads
-        self._provider = Provider("cpu" if builder.name == "cpu" else None)
+        try:
+            self._provider = Provider("cpu" if builder.name == "cpu" else None)
+        except BackendError as error:
+            raise BackendError(
+                f"On the {builder.name} backend, images and embeddings need ONNX Runtime. {error}"
+            ) from error
         self.target = f"onnxruntime-{self._provider.device}"
         self._on_gpu = self._provider.device != "cpu"
         self.key = {

@@ -62,8 +62,6 @@ class Provider:
                 options.add_session_config_entry(key, value)
         if optimise:
             options.graph_optimization_level = library.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-            # Without VNNI, the quickest int8 products saturate.
-            options.add_session_config_entry("session.x64quantprecision", "1")
         # Where CUDA raises an error, onnxruntime prints it and tries again without.
         with self.explaining_errors(), contextlib.redirect_stdout(sys.stderr):
             providers = [(self.name, _OPTIONS[self.device])]

@@ -14,7 +14,7 @@ MOST_MESSAGES, MOST_TOOLS, MOST_BIASES = 4096, 128, 1024
 MOST_CHOICES, MOST_PARTS = 128, 16_384
 
 T = TypeVar("T")
-# Describing each of 200,000 faults would take seconds, and only the first is reported.
+# Describing each of 300,000 faults would take seconds, and only the first is reported.
 Items = Annotated[list[T], Field(fail_fast=True)]
 TokenIds = Annotated[Items[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)]
 Stop = Annotated[str, Field(max_length=LONGEST_STOP_STRING)]
