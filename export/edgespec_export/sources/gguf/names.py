@@ -141,7 +141,7 @@ def _unfused(header: Header, config: Mapping[str, Any]) -> Iterator[tuple[str, S
     """The converter may join matrices that read the same input."""
     for name, tensor in header.tensors.items():
         match = re.fullmatch(r"(blk\.\d+)\.(\w+)\.(weight|bias)", name)
-        parts = _parts(header, config, *match.groups()[:2], tensor) if match else {}
+        parts = _parts(header, config, match[1], match[2], tensor) if match else {}
         if not match or not parts:
             yield name, tensor
             continue
