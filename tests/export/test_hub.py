@@ -127,3 +127,22 @@ def test_an_adapters_repository_finds_its_base(hub, checkpoint, remote, tmp_path
     monkeypatch.setattr(export_cache, "export", lambda *_, **__: pytest.fail("exported again"))
     for hub.is_reachable in (True, False):
         assert open_bundle("owner/tuned").manifest.source.revision == commit
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "Mamba"),
+        ("lfm2", {"model_type": "lfm2_moe"}, "sigmoid routing"),
+        ("qwen3_5_text", {"linear_key_head_dim": 24}, "linear_key_head_dim"),
+    ],
+)
+def test_a_variant_is_refused_before_its_weights_are_fetched(
+    family, changes, named, hub, remote, tmp_path
+):
+    checkpoints.save(remote, checkpoints.random_model(family))
+    checkpoints.edit_json(remote / "config.json", **changes)
+    hub.publish("owner/name", remote)
+    assert_refused("owner/name", tmp_path, named)
+    assert "config.json" in hub.sent
+    assert "model.safetensors" not in hub.sent
