@@ -5,7 +5,7 @@ import pytest
 import edgespec
 from tests.images.conftest import tiny  # noqa: F401
 from tests.images.test_families import ASK, CHAT, assert_like_transformers
-from tests.support import vision
+from tests.support import own_heads, vision
 from tests.support.drafters import RandomTreeDrafter
 from tests.support.marks import exhaustive_only
 
@@ -21,10 +21,9 @@ def cases(families, sample):
     return pytest.mark.parametrize(("builder", "family"), chosen, indirect=["builder"])
 
 
-def load(bundle, builder, drafter):
-    return edgespec.load(
-        bundle, backend=builder.name, context=200, drafter=drafter, tree_size=8, record=False
-    )
+def load(bundle, builder, drafter, **options):
+    options |= {"context": 200, "tree_size": 8, "record": False}
+    return edgespec.load(bundle, backend=builder.name, drafter=drafter, **options)
 
 
 @cases(FAMILIES, [("cuda", "qwen3_vl"), ("cuda", "gemma3")])
@@ -46,3 +45,14 @@ def test_random_trees_and_chunks_change_no_bit(builder, tiny, family):  # noqa: 
         *_, last = model.steps(generation, None, "a", 32)
     assert last.result.logprobs == plain.logprobs
     assert last.result.steps < plain.steps
+
+
+@cases(["qwen3_5", "gemma4-e2b"], [])
+def test_nor_does_the_familys_own_head(builder, tiny, family, tmp_path):  # noqa: F811
+    original, bundle = tiny(family, "int8")
+    head = own_heads.random_head(tmp_path, original.model, bundle)
+    options = ASK | {"image_detail": "low", "max_tokens": 5}
+    with load(bundle, builder, "none") as model:
+        plain = model.generate(MESSAGES, **options)
+    with load(bundle, builder, "mtp", draft_head=head) as model:
+        assert model.generate(MESSAGES, **options).logprobs == plain.logprobs
