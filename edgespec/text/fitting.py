@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from edgespec.text.formats.base import Call, as_json
+from edgespec.text.formats.fallback import result_from_user
 from edgespec.text.history import Turn
 from edgespec.text.traits import Traits
 
@@ -64,8 +65,7 @@ def _with_shown_results(turns: list[Turn], traits: Traits) -> list[Turn]:
         if turn["role"] != "tool":
             follows_call = "tool_calls" in turn
         elif not (traits.shows_results if follows_call else traits.shows_lone_results):
-            text = f"Result of {turn.get('name', 'the call')}: {turn['content']}"
-            shown.append({"role": "user", "content": text})
+            shown.append(result_from_user(turn))
             continue
         shown.append(turn)
     return shown

@@ -9,7 +9,7 @@ from edgespec.errors import OptionError, PromptError, PromptTooLongError
 from edgespec.text.fitting import fitted, fitted_tools, with_instruction
 from edgespec.text.formats.base import CallFormat
 from edgespec.text.formats.detection import refusal
-from edgespec.text.formats.fallback import FALLBACK, describe_tools, retell
+from edgespec.text.formats.fallback import FALLBACK, describe_tools, retell, with_results_from_user
 from edgespec.text.history import Turn, normalised
 from edgespec.text.image_parts import MarkedImages
 from edgespec.text.reasoning import ReasoningStyle
@@ -98,6 +98,8 @@ class PromptEncoder:
             has_calls = any("tool_calls" in turn for turn in turns)
             form = (self.call_format if offered or has_calls else None) or FALLBACK
             write = retell if form is FALLBACK and not offered else form.write
+            if offered and form is FALLBACK:
+                turns = with_results_from_user(turns)
             if offered and (form is FALLBACK or not traits.lists_tools):
                 turns, offered = with_instruction(turns, describe_tools(offered, form)), []
             turns, offered = fitted(turns, traits, write), fitted_tools(offered, traits)

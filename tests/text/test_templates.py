@@ -111,6 +111,17 @@ def test_a_template_without_a_spelling_is_taught_one(encoder, render):
     assert "[TOOL_CALLS]function_name[ARGS]" in render(unlisted, "Go.", tools=[MOVE])
 
 
+def test_a_model_that_was_taught_gets_results_from_the_user_and_is_told_to_go_on(render):
+    results = [turn("tool", f"r{i}", tool_call_id=i) for i in "12"]
+    history = [turn("user", "Go."), calling("1", "2"), *results]
+    text = render(checkpoints.CHATML, history, tools=[MOVE])
+    assert "user\nResult of f1: r1<|im_end|>" in text
+    assert "user\nResult of f2: r2\nNow answer me in words, or call another function.<|" in text
+    later = [*history, turn("assistant", "There."), turn("user", "Thanks.")]
+    assert render(checkpoints.CHATML, later, tools=[MOVE]).startswith(text)
+    assert "Now answer" not in render(chatml(HERMES), history, tools=[MOVE])
+
+
 def test_named_templates_are_picked_as_transformers_picks_them(tmp_path, encoder):
     named = {"default": checkpoints.CHATML, "tool_use": chatml(HERMES), "rag": "no"}
     checkpoints.save_byte_level_tokenizer(tmp_path, named)
