@@ -18,7 +18,7 @@ from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles, DamagedBuildError
 from edgespec.backends.builder import Builder, code_digest, with_fallback
 from edgespec.backends.check import CHECK_CONTEXT, check_build, check_program
-from edgespec.backends.mapped_table import MappedTable, with_table_as_input, write_table_place
+from edgespec.backends.mapped_table import MappedTable, without_table, write_table_place
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.head_bundle import HeadBundle
 from edgespec.bundle.manifest import WEIGHTS_FILE
@@ -176,11 +176,9 @@ class _Cache:
         """The build enters the cache only once it has passed its check."""
         builder, source = self._builder, self._source
         start, stored = time.perf_counter(), source.read_graph()
-        graph = with_table_as_input(stored)
+        graph, weight_bytes = without_table(stored, source.weights)
         builder.require_operators(graph)
         builder.require_tools()
-        on_disk = stored.weight_bytes - graph.weight_bytes
-        weight_bytes = source.weights.path.stat().st_size - on_disk
         builder.require_memory(graph, weight_bytes, context)
         self._remove_builds_of_other_code()
         try:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from edgespec.backends.build_files import BuildFiles
 from edgespec.bundle.graph import Graph
 from edgespec.bundle.ops import Input, MappedEmbed
-from edgespec.bundle.tensors import Floats, Matrix, Tensor
+from edgespec.bundle.tensors import Floats, Matrix, Tensor, WeightFile
 from edgespec.errors import BackendError
 
 _PLACE_FILE = "table.json"
@@ -27,6 +27,12 @@ def with_table_as_input(graph: Graph) -> Graph:
         for op in graph.operators
     )
     return dataclasses.replace(graph, operators=tuple(operators))
+
+
+def without_table(stored: Graph, weights: WeightFile) -> tuple[Graph, int]:
+    """That graph, and the bytes of the file that it loads."""
+    graph = with_table_as_input(stored)
+    return graph, weights.path.stat().st_size - (stored.weight_bytes - graph.weight_bytes)
 
 
 def write_table_place(graph: Graph, folder: Path) -> None:

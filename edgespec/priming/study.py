@@ -10,6 +10,7 @@ from pathlib import Path
 from edgespec.backends.base import Backend
 from edgespec.backends.build_files import BuildFiles
 from edgespec.backends.cpu.build import CpuBuilder
+from edgespec.backends.mapped_table import MappedTable, without_table, write_table_place
 from edgespec.bundle import manifest as names
 from edgespec.bundle.manifest import Manifest
 from edgespec.bundle.tensors import WeightFile
@@ -73,10 +74,15 @@ def _open_on_cpu(folder: Path, context: int) -> Backend:
     # Running needs no onnx, which takes a fifth of a second to import.
     from edgespec.bundle.onnx_graph import read_graph
 
-    builder, weights = CpuBuilder(default_threads()), folder / names.WEIGHTS_FILE
-    graph, size = read_graph(folder / names.GRAPH_FILE), weights.stat().st_size
+    builder, weights = CpuBuilder(default_threads()), WeightFile(folder / names.WEIGHTS_FILE)
+    stored = read_graph(folder / names.GRAPH_FILE)
+    graph, size = without_table(stored, weights)
     builder.require_memory(graph, size, context)
     require_disk(folder, size, "choose another --output")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        builder.pack(graph, WeightFile(weights), Path(scratch))
-        return builder.open(BuildFiles.of(Path(scratch)), context)
+        builder.pack(graph, weights, Path(scratch))
+        write_table_place(stored, Path(scratch))
+        files = BuildFiles.of(Path(scratch))
+        backend = builder.open(files, context)
+        backend.table = MappedTable.of(files, weights.path)
+        return backend

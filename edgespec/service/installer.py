@@ -14,9 +14,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from edgespec.backends.check import CHECK_CONTEXT
+from edgespec.backends.mapped_table import without_table
 from edgespec.backends.select import GPU_BACKENDS, choose_builder, require_tunable
 from edgespec.bundle.head_bundle import HeadBundle
-from edgespec.bundle.manifest import MANIFEST_FILE, WEIGHTS_FILE
+from edgespec.bundle.manifest import MANIFEST_FILE
 from edgespec.bundle.own_head import NO_HEAD, head_within
 from edgespec.bundle.reader import Bundle, bundle_id
 from edgespec.drafters.select import readers_of
@@ -227,8 +228,7 @@ class Installer:
             builder = choose_builder(options.backend, threads=1)
             # Or `auto` would fall back here, and leave the engine to the service's first start.
             if builder.fallback and self._systemd and self._systemd.is_active():
-                size = bundle.manifest.files[WEIGHTS_FILE].bytes
-                builder.require_memory(bundle.read_graph(), size, context)
+                builder.require_memory(*without_table(bundle.read_graph(), bundle.weights), context)
             if progress:
                 tune_bundle(bundle, context, progress)
             with load_checked(copy, options) as model:

@@ -18,9 +18,11 @@ from edgespec.priming import study
 from edgespec.priming.dialogues import Dialogue, read_dialogues
 from edgespec.priming.fit import fitted_weights
 from edgespec.priming.table import prior_entries
+from tests.support import checkpoints
 from tests.support.checkpoints import edit_manifest
 from tests.support.commands import assert_one_sentence, in_process
 from tests.support.drafters import predicting
+from tests.support.marks import exhaustive_only
 from tests.support.targets import REPOSITORY
 
 VOCAB_SIZE = 60
@@ -233,3 +235,14 @@ def test_damage_is_reported_as_for_any_file(primed, damage, is_hidden, tmp_path)
         edit_manifest(path.parent, files=files)
     with pytest.raises(edgespec.BundleError, match=r"prior\.bin is damaged.*export it again"):
         edgespec.load(path.parent)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", exhaustive_only("qwen3_5_text")])
+def test_a_model_with_a_mapped_table_or_a_state_gets_its_prior(family, tmp_path):
+    folder = checkpoints.save(tmp_path / "model", checkpoints.random_model(family))
+    done = in_process("export", folder, "-o", tmp_path / "b", "--no-build")
+    assert "prior.bin" in Bundle(tmp_path / "b").manifest.files, done.stderr
+    text = studied(tmp_path / "b")[1]
+    with edgespec.load(tmp_path / "b", backend="cpu", drafter="none") as model:
+        alone = model.learn(text.tokens[:1], text.tokens[1:]).predictions
+    np.testing.assert_array_equal(text.predictions.ids, alone.ids)
