@@ -16,7 +16,7 @@ from edgespec_export.finding import find_model
 from edgespec_export.original import quiet_transformers
 from edgespec_export.refusals import refusal
 from edgespec_export.source import ModelSource
-from edgespec_export.tokenizer import SourceTokenizer
+from edgespec_export.tokenizer import SourceTokenizer, with_bos
 from edgespec_export.vision.decoder import add_image_inputs
 from edgespec_export.vision.export import find_tower, outline_encoder
 
@@ -54,6 +54,8 @@ def describe(
     if long_context:
         use_long_table(config)
     tokenizer = source.tokenizer(config)
+    if family.needs_bos:
+        tokenizer = with_bos(tokenizer)
     # Rows that only pad the vocabulary are left out, so that they can never be chosen.
     vocab_size = min(config.vocab_size, tokenizer.size)
     if vocab_size < TOP_K:

@@ -27,6 +27,8 @@ class Family:
     wrappers: Collection[str] = ()
     #: Where an imported matrix's input scales may go. `FoldedSource` says what each requires.
     folds: Collection[str] = FOLDS
+    #: Whether a text without BOS gives nonsense, whatever its tokenizer says.
+    needs_bos: bool = False
     #: Of its tensors' names, but for the head's.
     prefix: str = "model."
     load_original: Loader = load_with_transformers

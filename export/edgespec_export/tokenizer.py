@@ -55,6 +55,15 @@ def read_tokenizer(folder: Path, config: Any) -> SourceTokenizer:
         ) from error
 
 
+def with_bos(tokenizer: SourceTokenizer) -> SourceTokenizer:
+    """Gemma 4's leaves BOS to the chat template, which raw prompts and calibration bypass."""
+    original = tokenizer.original
+    if original.bos_token_id in (None, *original.encode("")):
+        return tokenizer
+    original.add_bos_token = True
+    return describe_tokenizer(original)
+
+
 def describe_tokenizer(original: Any) -> SourceTokenizer:
     definition = json.loads(original.backend_tokenizer.to_str())
     # A prompt is never cut or padded.

@@ -13,6 +13,8 @@ import edgespec
 from edgespec.bundle.ops import MappedEmbed, TreeDeltaNet
 from edgespec.bundle.reader import Bundle
 from edgespec.bundle.reference import run_graph
+from edgespec.opening import open_tokenizer
+from edgespec.text.prompt import PromptEncoder
 from edgespec_export import export_bundle, outline_bundle
 from edgespec_export.builder import Builder
 from edgespec_export.finding import find_model
@@ -123,6 +125,25 @@ def test_configs_as_they_are_published(variant, tmp_path, caplog):
     checkpoints.edit_json(folder / "config.json", removed, **added)
     assert_exports_as(folder, model, tmp_path)
     assert not [record for record in caplog.records if record.name.startswith("edgespec")]
+
+
+@pytest.mark.parametrize(("variant", "count"), [("gemma-4-12b", 1), ("lfm2", 0)])
+def test_gemma_gets_the_bos_that_its_tokenizer_leaves_to_the_template(variant, count, tmp_path):
+    template = "{{ bos_token }}" + checkpoints.CHATML
+
+    def save_tokenizer(folder):
+        checkpoints.save_byte_level_tokenizer(folder, template)
+        checkpoints.edit_json(folder / "tokenizer_config.json", bos_token="<|endoftext|>")
+
+    folder = checkpoints.save(tmp_path / "model", model_of(variant), save_tokenizer)
+    manifest = export_bundle(str(folder), tmp_path / "bundle", "fp32")
+    assert manifest.known_answer.prompt.count(0) == count
+    tokenizer = open_tokenizer(Bundle(tmp_path / "bundle"))
+    assert tokenizer.encode("Hi") == [0] * count + checkpoints.encode("Hi")
+    encoder = PromptEncoder(
+        tokenizer, (folder / "chat_template.jinja").read_text(), manifest.special_tokens, 99
+    )
+    assert encoder.encode("Hi").count(0) == 1
 
 
 def test_shared_layers_may_store_keys_and_values(tmp_path):

@@ -39,5 +39,6 @@ FAMILIES = [
         neutral=GELU,
         wrappers=["gemma3"],
         folds=["values"],
+        needs_bos=True,
     )
 ]

@@ -174,6 +174,7 @@ def _family(name: str, *fields: str) -> Family:
         neutral=GELU | {"use_bidirectional_attention": "vision"} | _ABSENT[name],
         wrappers=[name],
         folds=[],
+        needs_bos=True,
     )
 
 
