@@ -4,22 +4,24 @@ python -m benchmarks.gpu_estimate
 """
 
 import math
+import tempfile
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.backends.cuda.driver import Gpu
-from edgespec.backends.cuda.kv_cache import kv_cache_bytes
 from edgespec.backends.cuda.layout import FLOAT_BYTES, TILE_OUTPUTS, Layout
+from edgespec.backends.cuda.memory import cache_bytes_per_step
 from edgespec.backends.cuda.operands import StepShape
 from edgespec.backends.cuda.operators import OperatorLaunches, links_of
 from edgespec.backends.cuda.packing import plan_of
 from edgespec.backends.cuda.tuning import Tuning
-from edgespec.bundle.graph import Graph
-from edgespec.bundle.ops import Embed, Head, Linear, Operator, TreeAttention
-from edgespec.bundle.ops.fields import Role
-from edgespec.bundle.tensors import Matrix, Tensor, gate_and_up_group_size
+from edgespec.backends.plan import Plan
+from edgespec.bundle.ops import Head, Linear
+from edgespec.bundle.tensors import Matrix, Tensor
 from edgespec.device.board import JETSONS
-from edgespec.selftest.shapes import GROUP_SIZES, SHAPES, Shape
+from edgespec.selftest.random_model import RandomModel
+from edgespec.selftest.shapes import SHAPES, Shape
 
 CONTEXT = 2048
 _ORIN = JETSONS["agx-orin-64gb"]
@@ -29,8 +31,10 @@ GPUS = {
     Gpu("RTX 4090", 89, 128, 128, 100 << 10, 72 << 20, integrated=False): 1008e9,
 }
 MODELS = ("qwen3-1.7b", "qwen3-8b")
+#: Only for the Orin. Gemma 4 lacks its per-layer table, of which a step reads one row.
+FAMILIES = ("qwen3.5-0.8b", "qwen3.5-4b", "gemma3-1b", "gemma4-e2b", "lfm2-1.2b")
 
-_CACHE_BITS = 16
+_MAIN_KERNELS = ("linear", "head", "attend", "delta_net")
 _TAPS, _DRAFT_VOCABULARY = 3, 32_000
 # One keeps the last path, and two choose the token.
 _OTHER_LAUNCHES = 3
@@ -38,31 +42,50 @@ _OTHER_LAUNCHES = 3
 
 @dataclass(frozen=True)
 class Estimate:
+    #: A recurrent state counts twice, since a step also writes it.
     bytes_read: int
     #: A greedy step reads only the high nibbles of the head.
     greedy_bytes_read: int
     launches: int
-    #: The blocks of each product's and attention's main kernel.
+    #: The blocks of the main kernel of each product, attention and DeltaNet.
     working_blocks: dict[str, int]
 
 
+class _Weightless(RandomModel):
+    """Its matrices are in no file."""
+
+    def _new_matrix(
+        self, outputs: int, inputs: int, spread: float, bits: int, group_size: int
+    ) -> Matrix:
+        padded = inputs + -inputs % group_size
+        dtype = {4: "int32", 8: "int8"}.get(bits, f"float{bits}")
+        values = Tensor("", dtype, (outputs, padded // 8 if bits == 4 else padded), 0)
+        groups = Tensor("", "float16", (outputs, padded // group_size), 0)
+        return Matrix(bits, group_size, inputs, values, *[groups] * {4: 2, 8: 1}.get(bits, 0))
+
+
+def weightless_plan(shape: Shape, bits: int = 4) -> Plan:
+    with tempfile.TemporaryDirectory() as folder:
+        return plan_of(shape.model(Path(folder), bits, kind=_Weightless).graph)
+
+
 def estimate(shape: Shape, gpu: Gpu) -> Estimate:
-    step = StepShape.of(gpu, CONTEXT + KV_BLOCK_TOKENS, _CACHE_BITS)(Tuning.default(gpu, False), 1)
-    operators = _operators(shape)
-    plan = plan_of(Graph(tuple(operators.values()), _CACHE_BITS))
-    bytes_read, launches, working = 0, _OTHER_LAUNCHES, {}
-    for name, op, link in zip(operators, plan.operators, links_of(plan), strict=True):
-        repeats = 1 if op.kind in (Embed, Head) else shape.layers
+    plan = weightless_plan(shape)
+    step = StepShape.of(gpu, CONTEXT + KV_BLOCK_TOKENS, plan.cache_bits)(
+        Tuning.default(gpu, False), 1
+    )
+    bytes_read, launches, working = cache_bytes_per_step(plan, CONTEXT), _OTHER_LAUNCHES, {}
+    for index, (op, link) in enumerate(zip(plan.operators, links_of(plan), strict=True)):
         made = OperatorLaunches(op, {}, link, step).launches
-        launches += repeats * len(made)
-        if op.kind is TreeAttention:
-            bytes_read += repeats * kv_cache_bytes(op, CONTEXT, _CACHE_BITS)
-            sharing, *others = next(each.grid for each in made if each.kernel.startswith("attend"))
-            # The step's own row begins another KV block.
-            working[name] = min(sharing, CONTEXT // KV_BLOCK_TOKENS + 1) * math.prod(others)
-        elif op.kind is not Embed:
-            bytes_read += repeats * op.weight.bytes
-            working[name] = math.prod(made[0].grid)
+        launches += len(made)
+        if op.kind in (Linear, Head):
+            bytes_read += op.weight.bytes
+        for launch in (each for each in made if each.kernel.startswith(_MAIN_KERNELS)):
+            sharing, *others = launch.grid
+            if launch.kernel.startswith("attend"):
+                # The step's own row begins another KV block.
+                sharing = min(sharing, (op.window or CONTEXT) // KV_BLOCK_TOKENS + 1)
+            working[f"{op.kind.__name__} {index}"] = sharing * math.prod(others)
     head = Layout.of(plan.operators[-1].weight)
     low_nibbles = head.tiles * TILE_OUTPUTS * head.chunks * head.chunk_inputs // 2
     return Estimate(bytes_read, bytes_read - low_nibbles, launches, working)
@@ -71,31 +94,10 @@ def estimate(shape: Shape, gpu: Gpu) -> Estimate:
 def draft_head_bytes(shape: Shape, gpu: Gpu, rows: int = 8) -> int:
     """What a pass of EAGLE-3 reads: a layer with a second QKV matrix, fc, and a smaller LM head."""
     layer = replace(shape, layers=1, vocab_size=_DRAFT_VOCABULARY)
-    qkv = _operators(layer)["QKV"].given(Role.MATRIX)["weight"]
-    fc = replace(qkv, inputs=_TAPS * shape.hidden).rows(0, shape.hidden)
-    more = sum(Layout.for_packing(matrix).nbytes for matrix in (qkv, fc))
-    return estimate(layer, gpu).bytes_read + more + rows * (_TAPS + 1) * shape.hidden * FLOAT_BYTES
-
-
-def _operators(shape: Shape) -> dict[str, Operator]:
-    """With one layer, no residuals, and weights that are in no file."""
-
-    def matrix(outputs: int, inputs: int, bits: int = 4, group_size: int = 0) -> Matrix:
-        values = Tensor("", "int8", (outputs, inputs), 0)
-        return Matrix(bits, group_size or GROUP_SIZES[bits], inputs, values)
-
-    hidden, vector = shape.hidden, Tensor("", "float32", (1,), 0)
-    heads = shape.heads, shape.kv_heads, shape.head_dim
-    gate_and_up = matrix(2 * shape.inner, hidden, 4, gate_and_up_group_size(4, hidden))
-    return {
-        "embed": Embed("a", matrix(shape.vocab_size, hidden, bits=8)),
-        "QKV": Linear("a", "b", matrix(shape.qkv_width, hidden)),
-        "attention": TreeAttention("b", "c", *heads, 1.0, vector),
-        "output": Linear("c", "d", matrix(hidden, shape.heads * shape.head_dim)),
-        "gate and up": Linear("d", "e", gate_and_up, swiglu=True),
-        "down": Linear("e", "f", matrix(hidden, shape.inner)),
-        "head": Head("f", matrix(shape.vocab_size, hidden, bits=8), vector, 0.0),
-    }
+    qkv = Layout.of(weightless_plan(layer).operators[1].weight)
+    fc = replace(qkv, inputs=_TAPS * shape.hidden, outputs=shape.hidden)
+    states = rows * (_TAPS + 1) * shape.hidden * FLOAT_BYTES
+    return estimate(layer, gpu).bytes_read + qkv.nbytes + fc.nbytes + states
 
 
 def table() -> str:
@@ -104,8 +106,8 @@ def table() -> str:
         "| GB read, greedy | Least ms, greedy |",
         "|---|---|---|---|---|---|---|---|",
     ]
-    for model in MODELS:
-        for gpu, bandwidth in GPUS.items():
+    for model in (*MODELS, *FAMILIES):
+        for gpu, bandwidth in list(GPUS.items())[: 1 if model in FAMILIES else None]:
             step = estimate(SHAPES[model], gpu)
             cells = [model, f"{gpu.name}, {gpu.multiprocessors} SMs"]
             cells += map(str, [step.launches, min(step.working_blocks.values())])

@@ -29,6 +29,7 @@ from benchmarks import (
     write_dialogues,
 )
 from edgespec.backends.cuda.kv_cache import kv_cache_bytes
+from edgespec.backends.cuda.memory import cache_bytes_per_step
 from edgespec.backends.cuda.operands import StepShape
 from edgespec.backends.cuda.operators import OperatorLaunches, links_of
 from edgespec.backends.cuda.packing import plan_of
@@ -237,6 +238,18 @@ def test_the_estimate_counts_what_a_real_plan_has(tmp_path):
     cache = sum(kv_cache_bytes(op, gpu_estimate.CONTEXT, 16) for op in plan.attentions)
     assert step.bytes_read - cache == pytest.approx(weight_bytes_per_step(graph, 0), rel=0.1)
     assert step.bytes_read - step.greedy_bytes_read == shape.vocab_size * shape.hidden // 2
+
+
+def test_the_estimate_reads_only_a_window_and_moves_a_state_twice():
+    def cache_bytes(name, context):
+        return cache_bytes_per_step(
+            gpu_estimate.weightless_plan(gpu_estimate.SHAPES[name]), context
+        )
+
+    # Gemma 3 1B has 4 full layers, each with a key and a value of 256 halves and their scales.
+    assert cache_bytes("gemma3-1b", 2048) - cache_bytes("gemma3-1b", 1024) == 1024 * 4 * 1032
+    # Qwen3.5-0.8B has 18 DeltaNet layers, each with 16 states and 3 earlier inputs.
+    assert cache_bytes("qwen3.5-0.8b", 0) == 2 * 18 * 4 * (16 * 128 * 128 + 3 * 6144)
 
 
 def test_the_documented_estimate_is_current():

@@ -50,7 +50,16 @@ def _checks(lab: Lab) -> list[Check]:
     sizes = lab.sizes
     shape = sizes.shapes[sizes.main]
     at_length = f"{shape.heads} heads at {sizes.contexts[-1]} tokens"
-    int4_first = sorted(all_checks(lab, shape), key=lambda check: WEIGHT_BITS[check.weights])
+    checks = list(all_checks(lab, shape))
+    usual = {check.operator for check in checks}
+    of_families = {
+        (check.operator, check.weights, check.shape): check
+        for family in sizes.families.values()
+        for check in all_checks(lab, family)
+        if check.operator not in usual
+    }
+    checks += of_families.values()
+    int4_first = sorted(checks, key=lambda check: WEIGHT_BITS[check.weights])
     return [
         Check("TreeAttention", "int4", at_length, functools.partial(_long_attention, lab)),
         *int4_first[: sizes.most_checks],

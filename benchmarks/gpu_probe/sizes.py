@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from edgespec.selftest.random_layers import DeltaShape
 from edgespec.selftest.random_model import ExpertShape
 from edgespec.selftest.shapes import SHAPES, Shape
 from edgespec.tree import MAX_CHUNK_ROWS, MAX_TREE_ROWS
@@ -12,6 +13,8 @@ class Sizes:
     #: The targets are for the first.
     dense: dict[str, Shape]
     sparse: dict[str, Shape]
+    #: With recurrent state, windows or shared caches. They have a stage of their own.
+    families: dict[str, Shape]
     #: The targets are for the last.
     contexts: tuple[int, ...]
     #: Of the steps that are timed.
@@ -34,7 +37,7 @@ class Sizes:
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        return self.dense | self.sparse
+        return self.dense | self.sparse | self.families
 
     @property
     def capacity(self) -> int:
@@ -48,6 +51,7 @@ def _named(*names: str) -> dict[str, Shape]:
 REAL = Sizes(
     dense=_named("qwen3-8b", "qwen3-1.7b"),
     sparse=_named("granite-1b", "deco-1.2b"),
+    families=_named("qwen3.5-0.8b", "gemma4-e2b", "qwen3.5-4b", "gemma3-1b", "lfm2-1.2b"),
     contexts=(256, 2048),
     rows=(1, 4, 8, 16, 32, 64),
     prompt_rows=MAX_CHUNK_ROWS,
@@ -63,6 +67,9 @@ _SMALLEST = Shape(hidden=128, inner=128, layers=1, heads=2, kv_heads=1, head_dim
 REHEARSAL = Sizes(
     dense={"smallest": _SMALLEST},
     sparse={"smallest-sparse": replace(_SMALLEST, experts=ExpertShape(4, 40, top_k=2))},
+    families={
+        "smallest-recurrent": replace(_SMALLEST, pattern="D", delta=DeltaShape(1, 1, 16, 16))
+    },
     contexts=(8,),
     rows=(1, 16, 64),
     prompt_rows=MAX_TREE_ROWS + 1,

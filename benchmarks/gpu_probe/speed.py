@@ -8,7 +8,7 @@ from benchmarks.gpu_probe.session import Session
 from benchmarks.gpu_probe.sizes import Sizes
 from benchmarks.gpu_probe.steps import KINDS, draft, medians, part_timer, random_tokens, run_step
 from edgespec.backends.cuda.backend import GpuBackend
-from edgespec.backends.cuda.kv_cache import kv_cache_bytes
+from edgespec.backends.cuda.memory import cache_bytes_per_step
 from edgespec.bundle.graph import Graph
 from edgespec.decoding.row_costs import time_step
 from edgespec.sampling import GREEDY
@@ -23,22 +23,24 @@ def measure(session: Session, lab: Lab) -> None:
     """What the targets ask for comes first, in case time runs out."""
     sizes = lab.sizes
     session.figure("target", value={"model": sizes.main, "context": sizes.contexts[-1]})
-    for name in sizes.shapes:
+    for name in sizes.dense | sizes.sparse:
         note = functools.partial(session.figure, "models", name)
         with lab.opened(name) as backend:
             if name in sizes.dense:
-                _measure_steps(note, backend, sizes, lab.model(name).graph)
-            note("prefill", value=_measure_prefill(backend, sizes))
+                measure_steps(note, backend, sizes, lab.model(name).graph)
+            note("prefill", value=measure_prefill(backend, sizes))
 
 
-def _measure_steps(
+def measure_steps(
     note: Callable[..., None], backend: GpuBackend, sizes: Sizes, graph: Graph
 ) -> None:
-    backend.append(random_tokens(backend, sizes.contexts[-1]))
+    text = random_tokens(backend, sizes.contexts[-1])
+    backend.rewind(0)
+    backend.append(text)
     bandwidth, plan = backend.read_bandwidth(), backend.plan
     note("bandwidth_bytes_per_s", value=bandwidth)
     for context in reversed(sizes.contexts):
-        backend.rewind(context)
+        backend.append(text[backend.rewind(context) : context])
         timers = {
             (rows, rule is GREEDY): functools.partial(
                 time_step, backend, draft(backend, rows), rule
@@ -50,7 +52,7 @@ def _measure_steps(
         # A greedy step reads only half of the head, so the other kind is the measure.
         one_row = seconds[1, False]
         weights = weight_bytes_per_step(graph, expert_share=0)
-        cache = sum(kv_cache_bytes(op, context, plan.cache_bits) for op in plan.attentions)
+        cache = cache_bytes_per_step(plan, context)
         steps = {
             rows: {
                 "ms": 1e3 * seconds[rows, False],
@@ -70,7 +72,7 @@ def _measure_steps(
         note("contexts", context, "operator_ms", value=parts)
 
 
-def _measure_prefill(backend: GpuBackend, sizes: Sizes) -> dict[str, object]:
+def measure_prefill(backend: GpuBackend, sizes: Sizes) -> dict[str, object]:
     prompt = random_tokens(backend, sizes.prompt_rows)
     timers = {
         name: functools.partial(time_prefill, backend, prompt, with_head)
@@ -88,5 +90,6 @@ def _by_operator(backend: GpuBackend, rows: int, sizes: Sizes) -> dict[str, floa
         return {}
     run_step(backend, rows)
     with backend.device.current():
-        timers = {kind: part_timer(backend, rows, kind) for kind in KINDS}
+        present = {op.kind for op in backend.plan.operators}
+        timers = {kind: part_timer(backend, rows, kind) for kind in KINDS if KINDS[kind] & present}
         return {kind: 1e3 * s for kind, s in medians(timers, sizes.timing_s / 2).items()}

@@ -29,11 +29,12 @@ STAGES = [
         "instructions": 20,
         "correctness": 90,
         "limits": 20,
-        "speed": 100,
-        "rival": 50,
-        "as_orin": 50,
-        "tuner": 60,
-        "tools": 60,
+        "speed": 80,
+        "rival": 40,
+        "as_orin": 40,
+        "tuner": 50,
+        "tools": 50,
+        "families": 60,
     }.items()
 ]
 

@@ -11,7 +11,17 @@ from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.device import Device, Launch
 from edgespec.backends.cuda.executor import PlanExecutor
 from edgespec.backends.cuda.tuning import Tuning
-from edgespec.bundle.ops import Head, Linear, TreeAttention
+from edgespec.bundle.ops import (
+    Gate,
+    Head,
+    Linear,
+    Norm,
+    Operator,
+    SharedAttention,
+    TreeAttention,
+    TreeConvolution,
+    TreeDeltaNet,
+)
 from edgespec.decoding.row_costs import bushy_tree
 from edgespec.selftest.timing import take_turns
 from edgespec.tree import MAX_TREE_ROWS, Tree
@@ -19,7 +29,14 @@ from edgespec.tree import MAX_TREE_ROWS, Tree
 Key = TypeVar("Key")
 Timer = Callable[[], float]
 
-KINDS = {"products": Linear, "attention": TreeAttention, "head": Head}
+KINDS: dict[str, set[type[Operator]]] = {
+    "products": {Linear},
+    "attention": {TreeAttention, SharedAttention},
+    "convolution": {TreeConvolution},
+    "delta_net": {TreeDeltaNet},
+    "norms_and_gates": {Norm, Gate},
+    "head": {Head},
+}
 # Long enough that a wait's own cost does not count.
 _BURST_S, _MOST_REPEATS = 0.01, 100
 SPIN_S = 0.05
@@ -84,5 +101,5 @@ def part_timer(backend: GpuBackend, rows: int, kind: str, tuning: Tuning | None 
     tuning = tuning or backend.tuning
     by_operator = backend.executor.launches(backend.shape(tuning, tuning.graph_for(rows)))
     pairs = zip(backend.plan.operators, by_operator, strict=True)
-    first, *others = (each for op, some in pairs if op.kind is KINDS[kind] for each in some)
+    first, *others = (each for op, some in pairs if op.kind in KINDS[kind] for each in some)
     return graph_timer(backend.device, [replace(first, overlaps=False), *others])

@@ -40,6 +40,7 @@ def _check_rows(stages: dict[str, Any]) -> list[tuple[str, str, str, str]]:
         ("Tensor cores behave as assumed", "instructions", ""),
         ("Kernels match their definitions", "correctness", "Definition"),
         ("Equal bits at any rows, and over replays", "correctness", "Equal bits"),
+        ("Equal bits with Qwen3.5, Gemma and LFM2", "families", "Equal bits"),
         ("compute-sanitizer is clean", "tools", "compute-sanitizer"),
     ]:
         checks = [c for c in _at(stages, stage, "checks") or [] if c["name"].startswith(prefix)]

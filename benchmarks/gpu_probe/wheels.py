@@ -22,7 +22,7 @@ BUILD_TOOLS = ("scikit_build_core", "packaging", "pathspec", "ninja")
 # Ours only where the system has none: its own suit its driver and its PyTorch.
 LIBRARIES = (
     *("boltons", "msgspec", "numpy", "platformdirs", "psutil", "tokenizers"),
-    *("cuda_bindings", "cuda_pathfinder"),
+    *("cuda_bindings", "cuda_pathfinder", "jinja2", "markupsafe"),
 )
 _GLIBC_MINORS = range(17, 29)
 

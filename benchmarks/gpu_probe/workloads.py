@@ -12,6 +12,8 @@ from benchmarks.gpu_probe.steps import draft, random_tokens, run_step
 from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.bandwidth import read_launch
 from edgespec.sampling import GREEDY, Rule, Sampling
+from edgespec.selftest import random_layers
+from edgespec.selftest.random_layers import DeltaShape
 from edgespec.selftest.random_model import ExpertShape, RandomModel
 from edgespec.selftest.shapes import GROUP_SIZES
 
@@ -24,6 +26,11 @@ def tiny_model(lab: Lab, folder: Path) -> RandomModel:
     head_dim = lab.sizes.shapes[lab.sizes.main].head_dim
     model = RandomModel(folder, BITS, GROUP_SIZES[BITS], 256, 300, table_bits=8)
     model.add_shared_direction().add_attention(4, 1, head_dim, qk_norm=True).add_mlp(200)
+    stream, delta = model.newest, DeltaShape(1, 2)
+    model.add_linear(delta.convolved_width + delta.output_width, expands=True)
+    random_layers.add_delta_net(model, delta, stream)
+    random_layers.add_shared_attention(model, random_layers.kv_caches(model), 0, window=100)
+    random_layers.add_gate(model, stream, model.hidden, residual=stream)
     model.add_experts(ExpertShape(7, 24)).add_experts(ExpertShape(4, 40, top_k=2))
     return model.finish(model.table)
 
@@ -36,12 +43,13 @@ def every_kernel(lab: Lab) -> None:
             assert isinstance(backend, GpuBackend)
             context = random_tokens(backend, sizes.contexts[0] - 1)
             backend.append(context)
+            go_back = backend.bookmark(len(context))
             sampled = Rule(Sampling(temperature=0.7, top_k=20, top_p=0.8), logit_bias={1: 2.0})
             for turn, rows in enumerate(sizes.rows):
                 tree = draft(backend, rows)
                 backend.verify(tree, sampled if turn % 2 else GREEDY)
                 backend.keep(tree.path_to(rows - 1))
-            backend.rewind(len(context))
+            go_back()
             backend.prefill(random_tokens(backend, 65), 0, sampled)
 
 

@@ -49,11 +49,11 @@ class Shape:
     def qkv_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
-    def model(self, folder: Path, bits: int, cache_bytes: int = 0) -> RandomModel:
+    def model(
+        self, folder: Path, bits: int, cache_bytes: int = 0, kind: type[RandomModel] = RandomModel
+    ) -> RandomModel:
         """With a tied table, which stays int8 in an int4 model."""
-        model = RandomModel(
-            folder, bits, GROUP_SIZES[bits], self.hidden, self.vocab_size, max(bits, 8)
-        )
+        model = kind(folder, bits, GROUP_SIZES[bits], self.hidden, self.vocab_size, max(bits, 8))
         if self.experts and not self.experts.top_k:
             model.add_shared_direction()
         enough = model.writer.path.stat().st_size + _CACHE_MULTIPLE * cache_bytes

@@ -45,11 +45,13 @@ class Search:
         self._backend, self._executor, self._clock = backend, backend.executor, clock
         self._launch_digests: dict[StepShape, bytes] = {}
         self._past = min(_MOST_PAST, backend.context // 2)
-        length = self._past + min(MAX_CHUNK_ROWS, backend.context - self._past)
+        # One more row must fit behind the prompt.
+        length = self._past + min(MAX_CHUNK_ROWS, backend.context - self._past - 1)
         tokens = list(itertools.islice(itertools.cycle(text), length))
         self._context, self._prompt = tokens[: self._past], tokens[self._past :]
         backend.rewind(0)
         backend.append(self._context)
+        self._go_back = backend.bookmark(self._past)
         root = Tree.chain(self._prompt[:1])
         self._tree = grow_likely_tree(backend, root, MAX_TREE_ROWS, len(self._prompt))
 
@@ -110,6 +112,7 @@ class Search:
         self._load_kernels(field)
         for tuning in field:
             self._step(tuning, rows)  # which captures its graph
+            self._undo(rows)
         times: list[list[float]] = [[] for _ in field]
         end = self._clock() + seconds
         # They take turns, so that a change of clocks or load reaches all alike.
@@ -120,6 +123,7 @@ class Search:
                 start = self._clock()
                 self._step(tuning, rows)
                 own.append(self._clock() - start)
+                self._undo(rows)
         return [statistics.median(own) for own in times]
 
     def _load_kernels(self, field: list[Tuning]) -> None:
@@ -135,7 +139,6 @@ class Search:
     def _step(self, tuning: Tuning, rows: int) -> list[Predictions]:
         backend, predictions = self._backend, []
         backend.retune(tuning)
-        backend.rewind(self._past)
         if rows < MAX_CHUNK_ROWS:
             return [backend.verify(self._tree.first(rows), GREEDY)]
         for start in range(0, len(self._prompt), backend.prefill_rows):
@@ -144,19 +147,23 @@ class Search:
             backend.keep(range(len(chunk)))
         return predictions
 
+    def _undo(self, rows: int) -> None:
+        """Only a prompt is kept. This is not timed, since it may upload a recurrent state."""
+        if rows == MAX_CHUNK_ROWS:
+            self._go_back()
+
     def bits(self, tuning: Tuning, rows: int) -> bytes:
         """A digest of such a step's predictions and logits. A prompt's are those of a next row."""
         backend, tree = self._backend, self._tree.first(1 if rows == MAX_CHUNK_ROWS else rows)
         self._load_kernels([tuning])
         predictions = self._step(tuning, rows)
-        if rows == MAX_CHUNK_ROWS:
-            backend.rewind(self._past + len(self._prompt) - 1)
         backend.verify(tree)
         arrays = [
             *(each.ids for each in predictions),
             *(each.probabilities for each in predictions),
             *map(backend.logits, range(len(tree))),
         ]
+        self._undo(rows)
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()
 
 

@@ -6,8 +6,12 @@ import re
 
 import pytest
 
+from benchmarks.gpu_estimate import FAMILIES, weightless_plan
 from edgespec.backends.cuda import arguments, compiler
+from edgespec.backends.cuda.memory import MemoryPlan
+from edgespec.backends.cuda.tuning import Tuning
 from edgespec.errors import BackendError
+from edgespec.selftest.shapes import SHAPES
 from tests.support import sass, versions
 from tests.support.kernel_variants import GPUS, ORIN, launches, variants
 from tests.support.marks import exhaustive_only
@@ -62,6 +66,15 @@ def test_every_launch_fits_the_shared_memory_and_small_products_fit_twice(gpu, e
         is_small = re.match(r"(linear|head)<\d+, \d+, (8|16),", kernel)
         is_small = is_small or (gpu.integrated and kernel.startswith("attend"))
         assert launch.shared_bytes <= gpu.block_shared_bytes(2 if is_small else 1), kernel
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_real_shape_needs_only_those_kernels_and_fits_every_gpu(family):
+    plan = weightless_plan(SHAPES[family])
+    for gpu in GPUS.values():
+        needs = MemoryPlan.of(plan, gpu, 32768, [Tuning.default(gpu, has_experts=False)]).launches
+        assert needs.keys() <= launches(gpu).keys()
+        assert max(each.shared_bytes for each in needs.values()) <= gpu.block_shared_bytes(1)
 
 
 @pytest.mark.parametrize("architecture", ["sm_87", "sm_89"])

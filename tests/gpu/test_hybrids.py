@@ -1,5 +1,6 @@
 """The CUDA kernels of Gemma, LFM2 and Qwen3.5: against NumPy, and the guarantee with state."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -14,7 +15,9 @@ from edgespec.sampling import GREEDY
 from edgespec.selftest.compare import compare
 from edgespec.selftest.compare_programs import compare_reader
 from edgespec.selftest.random_program import like_assistant, like_kangaroo
-from edgespec.tree import Tree
+from edgespec.tree import MAX_CHUNK_ROWS, Tree
+from edgespec.tuner.run import TunerBuilder
+from edgespec.tuner.search import Search
 from tests.support import guarantee, hybrids
 from tests.support.graphs import (
     RandomModel,
@@ -222,6 +225,15 @@ def test_a_soft_cap_does_not_hide_a_logit_that_overflows(cuda, tmp_path):
     rows[5] = 3e38 * np.sign(model.weights.dequantise(model.table)[1])
     backend = cuda(model.finish(model.float_matrix(rows), soft_cap=30))
     assert np.isnan(backend.verify(Tree.chain([1])).probabilities[0, 0])
+
+
+def test_the_tuner_goes_back_on_a_recurrent_model(cuda, tmp_path):
+    model = hybrids.convolution(RandomModel(tmp_path, 8)).finish()
+    with contextlib.closing(model.open(TunerBuilder(splits=False), 300)) as backend:
+        search, default = Search(backend, [1, 2, 3]), backend.tuning
+        before = search.bits(default, 8)
+        assert search.bits(default, MAX_CHUNK_ROWS) == search.bits(default, MAX_CHUNK_ROWS)
+        assert search.bits(default, 8) == before
 
 
 def test_without_the_handover_no_bit_moves(cuda, tmp_path, monkeypatch):

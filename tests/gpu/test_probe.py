@@ -8,14 +8,24 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from benchmarks.gpu_probe import correctness, equal_bits, instructions, rival, tools, wheels
+from benchmarks.gpu_probe import (
+    correctness,
+    equal_bits,
+    families,
+    instructions,
+    rival,
+    tools,
+    wheels,
+)
 from benchmarks.gpu_probe.lab import Lab
 from benchmarks.gpu_probe.session import Session
+from benchmarks.gpu_probe.sizes import REHEARSAL
 from benchmarks.gpu_probe.stages import STAGES, Settings
 from benchmarks.gpu_probe.table import table
 from benchmarks.gpu_probe.torch_operators import Int4Product
@@ -23,7 +33,7 @@ from edgespec.backends.cuda import packing
 from edgespec.backends.cuda.backend import GpuBackend
 from edgespec.backends.cuda.memory import KERNELS_OF_EVERY_MODEL
 from edgespec.selftest.checks import all_checks
-from edgespec.selftest.shapes import SHAPES
+from edgespec.selftest.shapes import SHAPES, TINY_FAMILIES
 from tests.support import kernel_variants
 from tests.support.targets import REPOSITORY
 
@@ -83,6 +93,9 @@ def test_the_whole_probe(session, emulator, tmp_path):
         )
         assert set(steps["operator_ms"]["64"]) == {"products", "attention", "head"}
         assert sparse["prefill"]["with_head_tokens_per_s"] > 0
+    (recurrent,) = figures["families"]["models"].values()
+    assert {"convolution", "delta_net"} < set(recurrent["contexts"]["8"]["operator_ms"]["16"])
+    assert row_of(text, "Equal bits with Qwen3.5, Gemma and LFM2") == "6 of 6 all met"
     assert 0 < stages["rival"]["checks"][0]["error"] < 0.01
     races = figures["rival"]["models"]["smallest"]
     assert set(races) == {"int4_products", "attention", "fp16_products"}
@@ -109,6 +122,17 @@ def test_the_whole_probe(session, emulator, tmp_path):
     assert row_of(text, "Speed of int4 products / PyTorch's, 16 rows") == "1.50 >= 1.2 met"
     assert row_of(text, "Kernels match their definitions") == "3 of 3 all unfinished"
     assert row_of(text, "Tensor cores behave as assumed") == "13 of 14 all FAILED"
+
+
+@pytest.mark.exhaustive
+def test_the_families_stage_on_each_family(session, monkeypatch):
+    """A rehearsal has only DeltaNet."""
+    sizes = replace(REHEARSAL, families=TINY_FAMILIES)
+    monkeypatch.setattr("benchmarks.gpu_probe.lab.REHEARSAL", sizes)
+    families.run(session)
+    assert (len(session.results["checks"]), problems(session)) == (6 * len(TINY_FAMILIES), {})
+    gemma = session.results["figures"]["models"]["Gemma 4"]["contexts"]["8"]["operator_ms"]
+    assert set(gemma["1"]) == {"products", "attention", "norms_and_gates", "head"}
 
 
 def flushing_subnormals(launch, device, a, b, c):
@@ -246,7 +270,7 @@ def test_a_tool_that_watches_nothing_never_passes(session, install_tool, says, f
 
 
 def test_the_wheels_hold_each_of_our_dependencies_that_the_stages_import():
-    stages = ", ".join(["as_orin", "correctness", "inventory", "limits", "speed", "tools", "tuner"])
+    stages = "as_orin, correctness, families, inventory, limits, speed, tools, tuner"
     script = f"import sys; from benchmarks.gpu_probe import {stages}; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True)
     required = [line for line in importlib.metadata.requires("edgespec") if "extra ==" not in line]

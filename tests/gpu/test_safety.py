@@ -127,6 +127,8 @@ def recurrent(open_model, folder):
     backend = open_model(hybrids.per_layer_gate(hybrids.convolution(model)).finish())
     backend.append([1, 2])
     yield all_logits(backend, Tree([1, 2, 3, 4], [-1, 0, 0, 2]))
+    # In a graph of 32 rows, some blocks have none.
+    yield backend.prefill(list(range(17)), 16).probabilities
 
 
 def coarse_head(open_model, folder):

@@ -28,7 +28,7 @@ from tests.support.marks import exhaustive_only
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("fresh_home")]
 
 OPERATORS = {"Embed", "Head", "Linear", "TreeAttention", "SparseExperts", "Whole", "Speculation"}
-OPERATORS |= {"Norm", "Input"}
+OPERATORS |= {"Norm", "Input", "Assistant"}
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +69,8 @@ def test_it_passes_and_writes_its_report(
     elif backend == "cuda":
         request.getfixturevalue("cuda")
     if backend == "cuda" and not exhaustive:
-        operators = OPERATORS - {"Speculation"}  # which takes longer than all the rest
+        # Speculation takes longer than all the rest, and the assistant has no int4.
+        operators = OPERATORS - {"Speculation", "Assistant"}
         only_checks(monkeypatch, is_in_the_sample)
         shorten_the_timing(monkeypatch, rows=(1, 64))
     assert not selftest(backend, tmp_path / "report.json")

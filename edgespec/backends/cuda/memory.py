@@ -15,9 +15,10 @@ from edgespec.backends.cuda.driver import Gpu
 from edgespec.backends.cuda.layout import FLOAT_BYTES
 from edgespec.backends.cuda.operands import StepShape
 from edgespec.backends.cuda.operators import GPU_OPERATORS, OperatorLaunches, links_of
-from edgespec.backends.cuda.recurrent_launches import replay_launch
+from edgespec.backends.cuda.recurrent_launches import Side, replay_launch
 from edgespec.backends.cuda.tuning import Tuning
 from edgespec.backends.plan import PACKED_FILE, Plan
+from edgespec.bundle.ops import SharedAttention, TreeAttention
 from edgespec.bundle.ops.fields import has_output
 from edgespec.bundle.tensors import BORROWED
 from edgespec.device.host import drop_page_cache
@@ -118,6 +119,15 @@ def kernels_of(plan: Plan, gpu: Gpu, tunings: list[Tuning]) -> set[str]:
     modes = (False, True) if plan.experts else (False,)
     every = (MemoryPlan.of(plan, gpu, 1, tunings, dense).launches for dense in modes)
     return KERNELS_OF_EVERY_MODEL.union(*every)
+
+
+def cache_bytes_per_step(plan: Plan, context: int) -> int:
+    """The keys and values that a row sees; and each recurrent state, read and written."""
+    attentions = (op for op in plan.operators if op.kind in (TreeAttention, SharedAttention))
+    return sum(
+        kv_cache.kv_cache_bytes(op, min(op.window or context, context), plan.cache_bits)
+        for op in attentions
+    ) + sum(2 * Side.of(op).state_bytes for op in plan.recurrent)
 
 
 class ModelMemory:
