@@ -91,7 +91,8 @@ class Settings:
     def load_options(self) -> LoadOptions:
         options = {key: value for key, value in vars(self).items() if key in _LOAD_KEYS}
         head = self.draft_head or (self.bundle and needed_head(self.bundle, [self.drafter]))
-        return LoadOptions(**options | {"draft_head": head or None})
+        options["draft_head"] = head or None
+        return LoadOptions(**options)
 
 
 def read_settings(
