@@ -17,6 +17,7 @@ from edgespec.training.texts import Text
 from edgespec_export import export_bundle
 from edgespec_export.training import METHODS, Example, taps_for
 from edgespec_export.training.batches import Packer
+from edgespec_export.training.cats import _TEACHERS_BEST
 from edgespec_export.training.methods import choose_vocabulary, make_head
 from edgespec_export.training.optimiser import Optimiser
 from edgespec_export.training.saving import save_checkpoint
@@ -72,6 +73,7 @@ def test_the_imported_head_guesses_as_the_trained_one(method, target, tmp_path):
         exhaustive_only("qwen3_5_text", "eagle3"),
         exhaustive_only("lfm2", "eagle"),
         exhaustive_only("gemma3_text", "cats"),
+        exhaustive_only("gemma4_unified_text", "cats"),
         exhaustive_only("gemma4_unified_text", "kangaroo"),
     ],
 )
@@ -82,7 +84,12 @@ def test_heads_for_hybrid_families(family, method, tmp_path):
     with torch.no_grad():
         logits = model(torch.tensor([TEXTS[0].tokens])).logits[0, 1:, head.frozen.vocabulary]
         taught = head.teacher(batch)[: len(TEXTS[0].answer)]
-    torch.testing.assert_close(taught, logits.softmax(-1)[: len(taught)], rtol=0.1, atol=0)
+    logits = logits[: len(taught)]
+    if method == "cats":
+        # It learns only the best. The stored states are rounded, so near ties may fall either way.
+        best, logits = logits.topk(_TEACHERS_BEST).values, logits.where(taught > 0, -torch.inf)
+        torch.testing.assert_close(logits.topk(_TEACHERS_BEST).values, best, rtol=0, atol=0.1)
+    torch.testing.assert_close(taught, logits.softmax(-1), rtol=0.1, atol=0)
 
 
 def assert_guesses_as_trained(method, target, tmp_path):

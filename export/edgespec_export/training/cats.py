@@ -31,7 +31,7 @@ class Cats(Head):
         return [Guess(self.drafter(batch)), Guess(self.verifier(batch), label="verifier")]
 
     def teacher(self, batch: Batch) -> torch.Tensor:
-        logits = self.logits(self.final_state(batch.teacher))
+        logits = self.teacher_logits(batch)
         best, ids = logits.topk(min(_TEACHERS_BEST, logits.shape[1]), sorted=False)
         return torch.zeros_like(logits).scatter_(1, ids, best.softmax(-1).to(logits.dtype))
 

@@ -88,10 +88,13 @@ class Head(torch.nn.Module):  # type: ignore[misc]
         return functional.linear(states, self._centred_rows)
 
     def teacher(self, batch: Batch) -> torch.Tensor:
+        return self.teacher_logits(batch).softmax(-1)
+
+    def teacher_logits(self, batch: Batch) -> torch.Tensor:
         states, cap = self.final_state(batch.teacher), self.frozen.soft_cap
         if cap:
-            return (cap * torch.tanh(functional.linear(states, self.frozen.rows) / cap)).softmax(-1)
-        return self.logits(states).softmax(-1)
+            return cap * torch.tanh(functional.linear(states, self.frozen.rows) / cap)
+        return self.logits(states)
 
     def pulls(self, batch: Batch) -> list[Pull]:
         return self.cross_entropy(self(batch), batch)
