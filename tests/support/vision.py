@@ -144,7 +144,8 @@ class Qwen(Tiny):
     def __init__(self, model_type):
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 3, 2]}
         text = {"head_dim": 20, "num_hidden_layers": 3, "rope_parameters": rope}
-        vision = _SIZES | {"depth": 3, "num_heads": 2, "patch_size": 4, "out_hidden_size": 72}
+        vision = _SIZES | {"depth": 3, "num_heads": 2, "patch_size": 4}
+        vision["out_hidden_size"] = checkpoints.SIZES["hidden_size"]
         is_deep, self.text_family = model_type == "qwen3_vl", f"{model_type}_text"
         super().__init__(
             model_type,
@@ -226,7 +227,14 @@ class Gemma4(Tiny):
         return self.encode(_expanded(text, "<image>", spellings)), found
 
     def token_types(self, ids):
-        return {"mm_token_type_ids": _image_rows(ids)}
+        """The 12B's `forward` would take Gemma 3's masks, and not those that its class defines."""
+        types, empty = {"mm_token_type_ids": _image_rows(ids)}, torch.empty(*ids.shape, 0)
+        if not self._is_flat:
+            return types
+        masks = self.model.create_masks_for_generate(
+            self.model.config, empty, None, None, None, **types
+        )
+        return types | {"attention_mask": masks}
 
 
 def _expanded(text, placeholder, spellings):

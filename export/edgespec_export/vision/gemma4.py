@@ -126,7 +126,6 @@ class Gemma4Unified(Gemma4):
     """Each token is one large patch, so Gemma 4's processor cuts it too."""
 
     modules = ("embed_vision.",)
-    full_layers_are_causal = False
 
     def _describe(self) -> Vision:
         vision = super()._describe()
