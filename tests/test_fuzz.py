@@ -28,6 +28,7 @@ from tests.support import heads
 from tests.support.checkpoints import config_of, edit_manifest
 from tests.support.graphs import VOCAB_SIZE, RandomModel
 from tests.support.marks import exhaustive_only
+from tests.support.pictures import noise
 from tests.support.targets import REPOSITORY
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -78,11 +79,7 @@ def refusals(path, whole, rounds, use):
     return refused
 
 
-@pytest.mark.parametrize(
-    "name", ["manifest.json", "model.onnx", "weights.bin", "tokenizer.json", "chat_template.jinja"]
-)
-def test_a_bundle_whose_checksums_hide_the_damage(name, rounds, tmp_path):
-    bundle = shutil.copytree(DATA / "bundle-v1", tmp_path / "bundle")
+def hidden_damage_refusals(bundle, name, rounds, ask):
     files = json.loads((bundle / "manifest.json").read_text())["files"]
 
     def use():
@@ -90,9 +87,44 @@ def test_a_bundle_whose_checksums_hide_the_damage(name, rounds, tmp_path):
         entry = {name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}}
         with contextlib.suppress(ValueError, RecursionError):
             edit_manifest(bundle, **{"files": files | entry} if name in files else {})
-        answer(bundle)
+        ask(bundle)
 
-    assert refusals(bundle / name, (bundle / name).read_bytes(), rounds, use) > 0
+    return refusals(bundle / name, (bundle / name).read_bytes(), rounds, use)
+
+
+@pytest.mark.parametrize(
+    "name", ["manifest.json", "model.onnx", "weights.bin", "tokenizer.json", "chat_template.jinja"]
+)
+def test_a_bundle_whose_checksums_hide_the_damage(name, rounds, tmp_path):
+    bundle = shutil.copytree(DATA / "bundle-v1", tmp_path / "bundle")
+    assert hidden_damage_refusals(bundle, name, rounds, answer) > 0
+
+
+def answer_about_a_picture(bundle):
+    with edgespec.load(bundle, drafter="none", threads=1, record=False) as model:
+        model.generate("Hello", images=[noise()], image_detail="low", max_tokens=2)
+
+
+@pytest.mark.parametrize("family", ["qwen", exhaustive_only("gemma")])
+def test_the_vision_section_of_a_manifest(family, rounds, tmp_path):
+    bundle = shutil.copytree(DATA / f"vision-v3-{family}", tmp_path / "bundle")
+    whole = json.dumps(json.loads((bundle / "manifest.json").read_text())["vision"]).encode()
+
+    def use():
+        try:
+            edit_manifest(bundle, vision=json.loads((tmp_path / "vision").read_bytes()))
+        except (ValueError, RecursionError):
+            return
+        answer_about_a_picture(bundle)
+
+    assert refusals(tmp_path / "vision", whole, rounds, use) > 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["encoder.json", "encoder.bin", "model.onnx"])
+def test_a_vision_bundle_whose_checksums_hide_the_damage(name, rounds, tmp_path):
+    bundle = shutil.copytree(DATA / "vision-v3-qwen", tmp_path / "bundle")
+    assert hidden_damage_refusals(bundle, name, rounds, answer_about_a_picture) > 0
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from edgespec.device.host import device_name
 from edgespec.device.records import read_records
 from edgespec.load_options import LoadOptions
 from edgespec.opening import open_model
+from tests.support.pictures import noise
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -35,6 +36,18 @@ def test_bundle_format_3_with_head_format_2(family, tokens):
     with edgespec.load(DATA / f"bundle-v3-{family}", drafter="mtp", tree_size=4) as model:
         result = model.generate(list(range(30, 42)), raw=True, max_tokens=6, temperature=0)
     assert result.token_ids == tokens
+
+
+@pytest.mark.parametrize(
+    ("family", "tokens", "logprob"),
+    [("qwen", [413, 265, 243, 265, 67, 22], -3.939), ("gemma", [312] * 6, -4.112)],
+)
+def test_vision_in_format_3(family, tokens, logprob):
+    """M-RoPE and DeepStack; image rows that see each other. The values are transformers'."""
+    with edgespec.load(DATA / f"vision-v3-{family}", drafter="none") as model:
+        result = model.generate("Hello", images=[noise()], max_tokens=6, logprobs=0)
+    assert result.token_ids == tokens
+    assert result.logprobs[0].logprob == pytest.approx(logprob, abs=0.01)
 
 
 def test_head_format_1():
