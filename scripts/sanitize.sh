@@ -10,7 +10,7 @@ cmake -S kernels -B "$folder" -G Ninja -DEDGESPEC_SANITIZE="$kinds" >/dev/null
 cmake --build "$folder" --target edgespec
 
 tests="tests/backends/test_operators.py tests/backends/test_guarantee.py
-    tests/backends/test_experts.py tests/backends/test_kv_blocks.py"
+    tests/backends/test_experts.py tests/backends/test_kv_blocks.py tests/backends/test_hybrids.py"
 left_out="arm or neon or instruction_sets or without_warnings or million"
 if [ "$kinds" = thread ]; then
     runtime=libtsan.so
