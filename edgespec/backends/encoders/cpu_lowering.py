@@ -32,8 +32,9 @@ class CpuLowering(Lowering):
         if _may_saturate(values):
             values, zeros = values.view(np.uint8) ^ np.uint8(128), [zero, zero]
         weight = self.stored(f"{op.output}.weight", values[:, : op.weight.inputs].T)
-        operands = integers, weight, 1.0, model.constant(read(op.weight.scales)[:, 0]), *zeros
-        y = node("Mul", node("MatMulIntegerToFloat", *operands, domain=_DOMAIN), steps)
+        scales = model.constant(read(op.weight.scales)[:, 0])
+        sums = node("MatMulIntegerToFloat", integers, weight, 1.0, scales, *zeros, domain=_DOMAIN)
+        y = node("Mul", sums, steps)
         if op.outliers:
             chosen = node("Gather", x, model.integers(*op.outliers.channels), axis=2)
             weight = self.stored(f"{op.output}.outliers", read(op.outliers.weight).T)
@@ -56,7 +57,8 @@ class CpuLowering(Lowering):
         """Without a mask this is flash attention, which never holds all scores."""
         model = self.model
         masks = ["", model.cast(model.reshape(mask, 0, -1), np.int32)] if mask else []
-        options = {"num_heads": op.heads, "scale": op.scale, "mask_filter_value": ops.MASKED_SCORE}
+        options: dict[str, Any] = {"num_heads": op.heads, "scale": op.scale}
+        options["mask_filter_value"] = ops.MASKED_SCORE
         return model.node("MultiHeadAttention", q, k, v, *masks, domain=_DOMAIN, **options)
 
 

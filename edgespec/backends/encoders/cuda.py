@@ -105,9 +105,10 @@ def _offsets(graph: EncoderGraph) -> dict[Matrix | Tensor, int]:
 
 def _place_values(graph: EncoderGraph, allocate: Callable[[str], int]) -> dict[str, int]:
     """A value takes the place of an earlier one of its size, once nothing needs that."""
-    places, free = {name: allocate(name) for name in graph.inputs}, collections.defaultdict(list)
+    places = {name: allocate(name) for name in graph.inputs}
+    free: dict[int, list[int]] = collections.defaultdict(list)
     for op, done in zip(graph.operations, graph.last_reads(), strict=True):
-        spare: list[int] = free[graph.most_bytes(op.output)]
+        spare = free[graph.most_bytes(op.output)]
         places[op.output] = spare.pop() if spare else allocate(op.output)
         for name in sorted(done):
             free[graph.most_bytes(name)].append(places[name])

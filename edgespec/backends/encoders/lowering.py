@@ -76,7 +76,7 @@ class Lowering:
         return x
 
     def linear(self, op: ops.Linear, x: str) -> str:
-        floats = op.floats(self.weights).T.astype(self.products)
+        floats: NDArray[Any] = op.floats(self.weights).T.astype(self.products)
         y = self.model.node("MatMul", self.narrowed(x), self.stored(f"{op.output}.weight", floats))
         return self.affine(self.widened(y), None, op.bias)
 

@@ -52,8 +52,8 @@ def open_encoder(builder: Builder, bundle: CheckedFolder[Any], *, rebuild: bool 
 
 def encoder_target(builder: Builder) -> EncoderTarget:
     module, name = _TARGETS[builder.name]
-    make: Callable[[Builder], EncoderTarget]
-    make = getattr(importlib.import_module(f"edgespec.backends.encoders.{module}"), name)
+    imported = importlib.import_module(f"edgespec.backends.encoders.{module}")
+    make: Callable[[Builder], EncoderTarget] = getattr(imported, name)
     return make(builder)
 
 
