@@ -73,6 +73,13 @@ def feed_from(source: WeightSource, model: Any) -> None:
                 module.register_forward_hook(functools.partial(_assign, name, empty.detach))
 
 
+def resident_bytes(source: WeightSource) -> int:
+    """Of the stored tensors, less the share of a table that is read a few rows at a time."""
+    sizes = {name: math.prod(shape) for name, shape in source.shapes.items()}
+    total = sum(sizes.values())
+    return source.stored_bytes * (total - sizes.get(PER_LAYER_TABLE, 0)) // total
+
+
 def widening_bytes(source: WeightSource) -> int:
     """Of the largest module as float32. All of a layer's experts are one."""
     sizes: collections.Counter[str] = collections.Counter()

@@ -16,7 +16,7 @@ from edgespec_export.blueprint import Blueprint, MatrixRecipe, VectorRecipe
 from edgespec_export.calibration import Calibration, calibration_bytes
 from edgespec_export.copying import CopyPlan
 from edgespec_export.float_weights import FloatWeights, is_finite
-from edgespec_export.lazy_model import widening_bytes
+from edgespec_export.lazy_model import resident_bytes, widening_bytes
 from edgespec_export.original import OriginalModel
 from edgespec_export.quantise import FLOAT32, Arrays, Scheme, quantise
 from edgespec_export.sample_texts import SampleTexts
@@ -44,7 +44,7 @@ class WeightExport:
         """The larger of what the original model and calibration take."""
         matrices = [self.blueprint.matrices[name] for name in self.plan.to_int4]
         tokens = sum(map(len, self.texts.chunks())) if matrices else 0
-        original = self.source.stored_bytes + widening_bytes(self.source)
+        original = resident_bytes(self.source) + widening_bytes(self.source)
         return max([original, *(calibration_bytes(matrix, tokens) for matrix in matrices)])
 
     def spend(self, bits: float) -> None:

@@ -17,8 +17,7 @@ from edgespec.opening import open_tokenizer
 from edgespec.text.prompt import PromptEncoder
 from edgespec_export import export_bundle, outline_bundle
 from edgespec_export.builder import Builder
-from edgespec_export.finding import find_model
-from edgespec_export.lazy_model import PER_LAYER_TABLE, widening_bytes
+from edgespec_export.lazy_model import PER_LAYER_TABLE
 from edgespec_export.quantise import FLOAT32
 from tests.export.test_families import TOKENS, YARN, logits_of, original_logits
 from tests.support import checkpoints
@@ -247,12 +246,15 @@ def test_the_per_layer_table_is_never_whole_as_float32(tmp_path, monkeypatch):
     model = checkpoints.random_model("gemma4_text", hidden_size_per_layer_input=128)
     folder = checkpoints.save(tmp_path / "model", model.to(torch.bfloat16))
     table = model.state_dict()[PER_LAYER_TABLE]
-    assert widening_bytes(find_model(str(folder)).open_weights(None)) < table.numel()
+    reserved = []
+    monkeypatch.setattr("edgespec_export.export.require_memory", lambda n, *_: reserved.append(n))
     widened, widen = [], torch.Tensor.float
     monkeypatch.setattr(torch.Tensor, "float", lambda t: widened.append(t.shape) or widen(t))
     monkeypatch.setattr("edgespec_export.float_weights._WEIGHTS_AT_A_TIME", 1 << 13)
     export_bundle(str(folder), tmp_path / "bundle")
     assert 1 < max(shape[0] for shape in widened if shape[1:] == table.shape[1:]) < len(table) / 2
+    others = (folder / "model.safetensors").stat().st_size - table.nbytes
+    assert others < reserved[0] < others + table.nbytes / 2
 
 
 def test_an_adapter_for_a_multimodal_checkpoint(tmp_path):
