@@ -17,6 +17,10 @@ BundleArgument = Annotated[
 ServiceConfigFlag = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Replaces the service's configuration.")
 ]
+WarmPromptsFlag = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="JSON: system prompts and tools to compute at the start."),
+]
 ServiceEmbeddingsFlag = Annotated[
     Path | None, typer.Option(metavar="BUNDLE", help="A second model, for /v1/embeddings.")
 ]

@@ -8,6 +8,7 @@ from edgespec.cli.flags import (
     DraftHeadFlag,
     ServiceConfigFlag,
     ServiceEmbeddingsFlag,
+    WarmPromptsFlag,
 )
 from edgespec.cli.output import emit
 
@@ -19,6 +20,7 @@ def kit(
     config: ServiceConfigFlag = None,
     draft_head: DraftHeadFlag = None,
     embedding_bundle: ServiceEmbeddingsFlag = None,
+    warm_prompts: WarmPromptsFlag = None,
     source: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="edgespec's clone. Default: where it was installed from."),
@@ -27,5 +29,5 @@ def kit(
     """Gather all that a Jetson without a network needs to install the service."""
     from edgespec.service.kit import make_kit
 
-    make_kit(bundle, output, jetpack, source, config, draft_head, embedding_bundle)
+    make_kit(bundle, output, jetpack, source, config, draft_head, embedding_bundle, warm_prompts)
     emit(f"Copy {output} to the board, and there run `sudo ./install.sh` in it.")

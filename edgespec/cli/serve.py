@@ -55,12 +55,7 @@ def serve(
         typer.Option(metavar="HOST[:PORT]", help="Fetch images from this host. Repeatable."),
     ] = None,
     image_detail: flags.ImageDetailFlag = None,
-    warm_prompts: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", help="JSON: system prompts and tools to compute at the start."
-        ),
-    ] = None,
+    warm_prompts: flags.WarmPromptsFlag = None,
     keep_learning: Annotated[
         bool,
         typer.Option("--keep-learning", help="Save what the drafter learns, with visitors' words."),

@@ -10,6 +10,7 @@ from edgespec.cli.flags import (
     DraftHeadFlag,
     ServiceConfigFlag,
     ServiceEmbeddingsFlag,
+    WarmPromptsFlag,
 )
 from edgespec.cli.output import emit, progress_display
 
@@ -39,6 +40,7 @@ def install(
     config: ServiceConfigFlag = None,
     draft_head: DraftHeadFlag = None,
     embedding_bundle: ServiceEmbeddingsFlag = None,
+    warm_prompts: WarmPromptsFlag = None,
     root: RootFlag = None,
     python: PythonFlag = None,
     tune: Annotated[
@@ -58,7 +60,7 @@ def install(
     with progress_display() as show:
         progress = functools.partial(show, "Tuning") if tune else None
         model = _installer(root).install(
-            bundle, config, python, progress, draft_head, embedding_bundle, health
+            bundle, config, python, progress, draft_head, embedding_bundle, health, warm_prompts
         )
     _report(model, root)
 

@@ -1,5 +1,7 @@
 """`warm_prompts`: a JSON file of system prompts and tools, computed before the first request."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +39,24 @@ def warm(model: Model, path: Path, requests: list[ChatRequest]) -> int:
     """Returns the number of tokens. Raises OptionError."""
     tokens = 0
     for index, request in enumerate(requests):
-        try:
+        with _naming(path, index):
             tokens += model.warm(request.turns()[:-1], **request.keywords())
-        except (OptionError, PromptError) as error:
-            raise OptionError(f"{_place(path, index)}: {error}") from error
     return tokens
+
+
+def check_warm_prompts(model: Model, path: Path) -> None:
+    """Raises the OptionError that would end a start, and computes nothing."""
+    for index, request in enumerate(read_warm_prompts(path)):
+        with _naming(path, index):
+            model.input_processor.start_of_prompts(request.turns()[:-1], request.keywords())
+
+
+@contextlib.contextmanager
+def _naming(path: Path, index: int) -> Iterator[None]:
+    try:
+        yield
+    except (OptionError, PromptError) as error:
+        raise OptionError(f"{_place(path, index)}: {error}") from error
 
 
 def _place(path: Path, index: int) -> str:

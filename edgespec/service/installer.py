@@ -23,12 +23,13 @@ from edgespec.bundle.reader import Bundle, bundle_id
 from edgespec.drafters.select import readers_of
 from edgespec.errors import OptionError, SetupError, TooLittleMemoryError, import_extra
 from edgespec.load_options import LoadOptions
+from edgespec.model import Model
 from edgespec.opening import resolve_context
 from edgespec.server.settings import PATH_KEYS, Settings, read_settings, read_toml
 from edgespec.server.startup import load_checked
 from edgespec.service.health_check import HealthCheck
 from edgespec.service.layout import UNIT_NAME, Installed, Layout, template
-from edgespec.service.release import Release, embeddings_within, head_to_serve
+from edgespec.service.release import Release, embeddings_within, head_to_serve, warm_prompts_within
 from edgespec.service.systemctl import Systemd
 from edgespec.service.unit import HIDDEN, as_drop_in, unit_text, with_next_config, with_usual_config
 from edgespec.storage.atomic import replacing_file, replacing_folder
@@ -57,6 +58,7 @@ class Installer:
         draft_head: Path | None = None,
         embedding_bundle: Path | None = None,
         check: HealthCheck | None = None,
+        warm_prompts: Path | None = None,
     ) -> str:
         """Returns the model's name. With `tuning_progress`, it tunes first."""
         layout = self._layout
@@ -71,6 +73,9 @@ class Installer:
         draft_head = head_to_serve(source, draft_head, config)
         embedding_bundle = embedding_bundle or embeddings_within(source)
         settings, config_text = service_settings(config, draft_head), read_text(config).encode()
+        warm_prompts = warm_prompts or warm_prompts_within(source)
+        in_config = layout.named(settings.warm_prompts) if settings.warm_prompts else None
+        warm_file = user_path(warm_prompts) if warm_prompts else in_config
         if tuning_progress:
             if not self._systemd:
                 raise OptionError(
@@ -84,7 +89,7 @@ class Installer:
             scratch = Path(tempfile.mkdtemp(prefix=".checking-", dir=layout.caches))
             cache = scratch / "edgespec"
             release, before = (
-                Release(source, draft_head, embedding_bundle, cache),
+                Release(source, draft_head, embedding_bundle, warm_prompts, cache),
                 layout.installed(),
             )
             bundle = release.bundle
@@ -99,6 +104,7 @@ class Installer:
                 python,
                 has_head=bool(draft_head),
                 has_embeddings=bool(embedding_bundle),
+                has_warm_prompts=bool(warm_prompts),
             )
             copy = self._copy(release)
             head, embeddings = head_within(copy), embeddings_within(copy)
@@ -110,7 +116,7 @@ class Installer:
                     draft_head=head or settings.draft_head,
                     embedding_bundle=embeddings or settings.embedding_bundle,
                 )
-                backend = self._prepare(bundle, copy, options, tuning_progress)
+                backend = self._prepare(bundle, copy, options, tuning_progress, warm_file)
                 could_gain = backend in GPU_BACKENDS and not tuning_path(bundle).exists()
                 self._switch(unit, config_text, scratch, release.id, backend, was_active, check)
                 if could_gain:
@@ -127,10 +133,11 @@ class Installer:
                     tree_size=1,
                     draft_head=head,
                     embedding_bundle=embeddings,
-                    context=CHECK_CONTEXT,
+                    context=settings.context if warm_file else CHECK_CONTEXT,
                     cache=cache,
                 )
-                load_checked(copy, options).close()
+                with load_checked(copy, options) as model:
+                    _check_warm_prompts(model, warm_file)
                 self._write_next_config(config_text)
                 # A system that has booted before makes users and groups only if this is missing.
                 layout.updated_stamp.unlink(missing_ok=True)
@@ -204,7 +211,12 @@ class Installer:
         return target
 
     def _prepare(
-        self, bundle: Bundle, copy: Path, options: LoadOptions, progress: Progress | None
+        self,
+        bundle: Bundle,
+        copy: Path,
+        options: LoadOptions,
+        progress: Progress | None,
+        warm_file: Path | None,
     ) -> str:
         """Tunes, builds and checks in the scratch cache. Returns the backend that passed.
 
@@ -232,6 +244,7 @@ class Installer:
             if progress:
                 tune_bundle(bundle, context, progress)
             with load_checked(copy, options) as model:
+                _check_warm_prompts(model, warm_file)
                 return model.backend
 
         backend = self._beside_service(attempt)
@@ -363,6 +376,15 @@ def service_settings(config: Path, draft_head: Path | None = None) -> Settings:
         method = HeadBundle(user_path(draft_head), reads_weights=False).manifest.design.method
         settings.load_options().check_head_method(method)
     return settings
+
+
+def _check_warm_prompts(model: Model, path: Path | None) -> None:
+    """A mistake in them would end the service's start, with a status that is not restarted."""
+    if path:
+        # Late, since it needs the server's packages, and a kit is made without them.
+        from edgespec.server.warm_prompts import check_warm_prompts
+
+        check_warm_prompts(model, path)
 
 
 def _refuse_fallback(checked: str, serving: str | None) -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 from edgespec.errors import OptionError, SetupError, import_extra
 from edgespec.service.installer import service_settings
 from edgespec.service.layout import template
-from edgespec.service.release import Release, embeddings_within, head_to_serve
+from edgespec.service.release import Release, embeddings_within, head_to_serve, warm_prompts_within
 from edgespec.storage.atomic import replacing_folder
 from edgespec.storage.disk import sha256_of
 
@@ -42,17 +42,23 @@ def make_kit(
     config: Path | None,
     draft_head: Path | None = None,
     embedding_bundle: Path | None = None,
+    warm_prompts: Path | None = None,
 ) -> None:
     if (major := jetpack.partition(".")[0]) not in JETPACKS or jetpack == "6.0":
         raise OptionError(f"There is no kit for JetPack {jetpack}; give 6.1, 6.2 or one of 7.")
     if output.exists() and any(output.iterdir()) and not _is_only_a_kit(output):
         raise OptionError(f"{output} holds other files; choose an empty or new --output.")
     draft_head = head_to_serve(bundle_path, draft_head, config)
-    if config:
-        service_settings(config, draft_head)
+    warm_prompts = warm_prompts or warm_prompts_within(bundle_path)
+    named = config and service_settings(config, draft_head).warm_prompts
+    if named and not warm_prompts:
+        logger.warning(
+            "The kit does not hold %s; put it on each board, or pass --warm-prompts.", named
+        )
     import_extra("scikit_build_core", "kit", "A kit")
     uv = import_extra("uv", "kit", "A kit").find_uv_bin()
-    release = Release(bundle_path, draft_head, embedding_bundle or embeddings_within(bundle_path))
+    embedding_bundle = embedding_bundle or embeddings_within(bundle_path)
+    release = Release(bundle_path, draft_head, embedding_bundle, warm_prompts)
     source = source or _own_source()
     python, limits = JETPACKS[major]
 

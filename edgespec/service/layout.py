@@ -62,6 +62,10 @@ class Layout:
         found = re.search(r'^ExecStart="(.+?)" ', read_value(self.unit), re.MULTILINE)
         return found[1].replace("%%", "%") if found else None
 
+    def named(self, path: str) -> Path:
+        """Where a file lies that the configuration names by its absolute path."""
+        return self._inside(path.lstrip("/"))
+
     def _inside(self, name: str) -> Path:
         """An image's absolute links would lead into the machine that builds it."""
         path = self.root / name

@@ -10,7 +10,7 @@ import edgespec
 from edgespec.bundle.own_head import HEAD_FOLDER
 from edgespec.errors import OptionError
 from edgespec.service.layout import BUNDLES, CONFIG, NEXT_CONFIG, Installed, template
-from edgespec.service.release import EMBEDDING_FOLDER
+from edgespec.service.release import EMBEDDING_FOLDER, WARM_FILE
 
 # What the sandbox hides.
 HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
@@ -23,6 +23,7 @@ def unit_text(
     *,
     has_head: bool = False,
     has_embeddings: bool = False,
+    has_warm_prompts: bool = False,
 ) -> str:
     """Without `python`, the unit runs this installation."""
     folders = (
@@ -35,11 +36,13 @@ def unit_text(
     )
     head = f"/{BUNDLES}/{bundles.bundle}/{HEAD_FOLDER}"
     embeddings = f"/{BUNDLES}/{bundles.bundle}/{EMBEDDING_FOLDER}"
+    prompts = f"/{BUNDLES}/{bundles.bundle}/{WARM_FILE}"
     values = {
         "MODEL": re.sub(r"[^\w ./+-]", "_", model, flags=re.ASCII)[:100],
         "BUNDLE": bundles.bundle or "",
         "HEAD_FLAG": f" --draft-head {head}" if has_head else "",
         "EMBEDDING_FLAG": f" --embedding-bundle {embeddings}" if has_embeddings else "",
+        "WARM_FLAG": f" --warm-prompts {prompts}" if has_warm_prompts else "",
         "PREVIOUS": bundles.previous or "",
         "PYTHON": _escaped(python or sys.executable),
         "HIDDEN_FOLDERS": " ".join(f'"{_escaped(str(folder))}"' for folder in hidden),
