@@ -52,3 +52,13 @@ def test_a_tool_loop_ends_with_a_typed_answer(frameworks, roomy_server, framewor
 def test_with_only_the_base_url_they_use_responses(frameworks, roomy_server, framework):
     """Text too: whole, streamed, and after a history."""
     test_a_tool_loop_ends_with_a_typed_answer(frameworks, roomy_server, framework)
+
+
+def test_the_benchmark_passes_only_right_answers_that_used_their_tool(frameworks, roomy_server):
+    arguments = roomy_server.url, roomy_server.folder / "control"
+    lines = versions.run_module("tests.support.steered_frameworks", frameworks, [], *arguments)
+    verdicts = ["text: pass, 0", "typed output: pass, 0", "tool loop: pass, 1"]
+    verdicts += ["tool loop: FAIL, 1", "tool loop: FAIL, 0"]
+    assert [line.partition(" calls, ")[0] for line in lines] == [
+        f"{name}, {verdict}" for name in ("pydantic-ai", "openai-agents") for verdict in verdicts
+    ]
