@@ -44,7 +44,8 @@ class Answer:
 
 def ask(client: httpx.Client, body: Body, begun: list[float] | None = None) -> Answer:
     """The time of each event is added to `begun`."""
-    sent_at, times, text, figures = time.perf_counter(), [] if begun is None else begun, "", {}
+    figures: Body = {}
+    sent_at, times, text = time.perf_counter(), [] if begun is None else begun, ""
     for event in events(client, body):
         times.append(time.perf_counter())
         text += "".join(choice["delta"].get("content", "") for choice in event["choices"])
@@ -62,7 +63,7 @@ class Bench:
         self._bundle, self._flags = bundle, ["--no-record", *flags]
         opened = open_bundle(bundle)
         self._tokenizer = open_tokenizer(opened)
-        self._endless = {"logit_bias": dict.fromkeys(map(str, opened.manifest.end_ids), -100)}
+        self._endless: Body = {"logit_bias": dict.fromkeys(map(str, opened.manifest.end_ids), -100)}
         self._chance, self._numbers = random.Random(0), itertools.count()
 
     @contextlib.contextmanager
@@ -122,7 +123,7 @@ class Bench:
         with self.serving() as client, ThreadPoolExecutor(1) as pool:
             while interrupted < count and tried < 2 * count:
                 question = ROBOT_REQUESTS[(tried := tried + 1) % len(ROBOT_REQUESTS)]
-                options = {"max_tokens": _SHORT_TOKENS, "temperature": 1, "seed": tried}
+                options: Body = {"max_tokens": _SHORT_TOKENS, "temperature": 1, "seed": tried}
                 body, times = chat(question, **options, **self._endless), list[float]()
                 pending = pool.submit(ask, client, body, times)
                 while not (times or pending.done()):
