@@ -1,17 +1,16 @@
 """One picture of a prompt. It is scaled only if the encoder has to read it."""
 
 import hashlib
+from contextlib import nullcontext
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from edgespec.bundle.vision import Vision
-from edgespec.images.reading import decoded
+from edgespec.images.reading import decoded, strips
 from edgespec.images.sources import Source
 from edgespec.images.tiling import tiling_of
-
-_HASHED_LINES = 256
 
 
 class Picture:
@@ -30,7 +29,9 @@ class Picture:
         self.columns, self.rows = (n // vision.preprocessing.token_side for n in self._tiling.tile)
 
     def tiles(self) -> list[NDArray[np.uint8]]:
-        with decoded(self._source, self._name) as image:
+        # Pixels are upright already, though faulty metadata may still say otherwise.
+        kept = self._source
+        with decoded(kept, self._name) if isinstance(kept, bytes) else nullcontext(kept) as image:
             tiles = self._tiling.cut(image, self._vision.preprocessing.resample)
         return [np.asarray(tile) for tile in tiles]
 
@@ -49,9 +50,7 @@ class Picture:
 
 
 def _digest(image: Image.Image, shape: str) -> bytes:
-    """In strips, so that a large picture is not held twice."""
     digest = hashlib.sha256(shape.encode())
-    for top in range(0, image.height, _HASHED_LINES):
-        bottom = min(top + _HASHED_LINES, image.height)
-        digest.update(image.crop((0, top, image.width, bottom)).tobytes())
+    for _, strip in strips(image):
+        digest.update(strip.tobytes())
     return digest.digest()

@@ -16,6 +16,7 @@ from edgespec.images.sources import MOST_PIXELS, Source, check_size
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "PPM", "TIFF")
 # Larger pictures are decoded one at a time, which bounds the memory of a server's threads.
 _LARGE_PIXELS = 4_000_000
+_STRIP_LINES = 256
 _decoding_large, _filtering_warnings = threading.Lock(), threading.Lock()
 
 
@@ -38,6 +39,12 @@ def decoded(source: Source, name: str) -> Iterator[Image.Image]:
             with contextlib.suppress(Exception):
                 ImageOps.exif_transpose(image, in_place=True)
         yield _as_rgb(image, name)
+
+
+def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Each with its top. They spare copies of a whole large picture."""
+    for top in range(0, image.height, _STRIP_LINES):
+        yield top, image.crop((0, top, image.width, min(top + _STRIP_LINES, image.height)))
 
 
 def _open(source: Source, name: str) -> Image.Image:
@@ -70,11 +77,20 @@ def _explaining_damage(name: str) -> Iterator[None]:
 def _as_rgb(image: Image.Image, name: str) -> Image.Image:
     if image.mode == "F":
         raise ImageError(f"{name} has float pixels of no known range; save it with 8 or 16 bits.")
+    with _explaining_damage(name):
+        if image.mode == "RGB" and not image.has_transparency_data:
+            return image
+        rgb = Image.new("RGB", image.size)
+        for top, strip in strips(image):
+            rgb.paste(_converted(strip), (0, top))
+        return rgb
+
+
+def _converted(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):
         # Pillow's own conversion would clip 16 bits at 255.
         image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
-    with _explaining_damage(name):
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image if image.mode == "RGB" else image.convert("RGB")
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes
@@ -21,6 +22,8 @@ Source = bytes | Image.Image
 MOST_PIXELS = 64_000_000
 MOST_FILE_BYTES = 256 * 10**6
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+# Unquoting takes over 200 bytes for each escape, so it gets pieces that end before one.
+_PIECE = re.compile(r".{1,16384}[^%]*", re.DOTALL)
 
 
 def source_of(given: object, name: str) -> Source:
@@ -74,7 +77,7 @@ def _from_url(url: str, name: str) -> bytes:
             "give it as data:image/jpeg;base64,..."
         )
     try:
-        data = unquote_to_bytes(payload)
+        data = b"".join(map(unquote_to_bytes, _PIECE.findall(payload)))
         if header.lower().rstrip().endswith(";base64"):
             # Clients leave out the padding, and too much of it does no harm.
             return base64.b64decode(data.translate(_URL_SAFE) + b"==")

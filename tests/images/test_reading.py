@@ -3,6 +3,8 @@
 import base64
 import io
 import random
+import struct
+import tracemalloc
 import urllib.parse
 
 import numpy as np
@@ -10,6 +12,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from edgespec import ImageError
+from edgespec.bundle.vision import Preprocessing, Vision
+from edgespec.images.picture import Picture
 from edgespec.images.reading import count_pixels, decoded
 from edgespec.images.sources import source_of
 from tests.support.pictures import data_url, header_only, noise, saved
@@ -114,6 +118,41 @@ def test_exif_turns_a_picture_upright(kind):
         opened = Image.open(io.BytesIO(file))
         for given in (file, opened, opened):
             assert np.abs(pixels_of(given) - PIXELS).max() <= 3, orientation
+
+
+def test_a_picture_whose_exif_cannot_be_rewritten_is_turned_once():
+    # Orientation 6, and a resolution that is stored as text.
+    tags = struct.pack("<IHHHIIHHI4sI", 8, 2, 274, 3, 1, 6, 282, 2, 3, b"72", 0)
+    file = saved(Image.fromarray(STORED[6](PIXELS)), exif=b"Exif\0\0II*\0" + tags)
+    vision = Vision(Preprocessing("square", 0, [0] * 3, [1] * 3, 8, 1, side=8), 0, 0, "", "", 0)
+    for given in (file, Image.open(io.BytesIO(file))):
+        (tile,) = Picture(given, "It", vision, 1).tiles()
+        assert np.array_equal(tile, CLEAN.resize((8, 8), 0))
+
+
+def test_escapes_in_a_data_url_take_little_memory():
+    data = random.Random(0).randbytes(100_000)
+    url = "data:," + urllib.parse.quote(data)
+    tracemalloc.start()
+    try:
+        assert source_of(url, "It") == data
+        assert tracemalloc.get_traced_memory()[1] < 10 * len(url)
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "CMYK", "1"])
+def test_a_tall_picture_is_converted_without_copies_of_the_whole(mode, monkeypatch):
+    pixels = np.random.default_rng(0).integers(0, 256, (700, 9, 4), np.uint8)
+    picture = Image.fromarray(pixels).convert(mode)
+    white = Image.new("RGBA", picture.size, "white")
+    expected = Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+    heights, convert = [], Image.Image.convert
+    monkeypatch.setattr(
+        Image.Image, "convert", lambda i, *how: heights.append(i.height) or convert(i, *how)
+    )
+    assert np.array_equal(pixels_of(picture), expected)
+    assert max(heights) < picture.height
 
 
 def test_what_is_transparent_is_white():
