@@ -44,6 +44,9 @@ class Bodies(ABC, Generic[Event]):
     @abstractmethod
     def whole(self) -> Json: ...
 
+    def response(self) -> Response:
+        return json_response(self.whole())
+
     def stream(self, event: Event) -> bytes:
         """Server-sent events."""
         raise NotImplementedError
@@ -93,7 +96,7 @@ class JobResponse(Response):
             else:
                 bodies.add(event)
                 if bodies.is_complete:
-                    await json_response(bodies.whole())(scope, receive, send)
+                    await bodies.response()(scope, receive, send)
             if bodies.is_complete:
                 return
         if self._has_begun:

@@ -1,11 +1,15 @@
 """/v1/embeddings, with the real client against a real server."""
 
+import json
+import tracemalloc
+
 import numpy as np
 import openai
 import pytest
 import tiktoken
 
 from edgespec.errors import PromptError
+from edgespec.server.routes.embeddings import EmbeddingBodies
 from edgespec.server.routes.token_ids import own_ids
 from edgespec.server.settings import read_settings
 from tests.support.embeddings import MOST_TOKENS, TEXTS, VOCABULARY
@@ -39,6 +43,20 @@ def test_texts_in_base64_and_as_floats(server, embedder):
     options = {"dimensions": 7, "extra_body": {"prompt_name": "query", "priority": -1}}
     expected = embedder.embed(["exit"], dimensions=7, prompt_name="query")
     assert np.array_equal(vectors(server, "exit", **options), expected)
+
+
+def test_floats_are_written_batch_by_batch_and_held_only_as_text():
+    batch = np.random.default_rng(0).random((20, 1000), np.float32)
+    bodies = EmbeddingBodies("any", [[1]] * len(batch), "float")
+    tracemalloc.start()
+    try:
+        bodies.add((list(range(len(batch))), batch))
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    body = bodies.response().body
+    assert held < 1.2 * len(body)
+    assert [each["embedding"] for each in json.loads(body)["data"]] == batch.tolist()
 
 
 def test_usage_and_the_list_of_models(server, embedder):

@@ -3,6 +3,7 @@
 import base64
 from typing import Annotated, Any, Literal, cast
 
+import msgspec
 import numpy as np
 from fastapi import FastAPI
 from pydantic import Field
@@ -74,10 +75,14 @@ class EmbeddingBodies(Bodies[Batch]):
         usage = {"prompt_tokens": self._tokens, "total_tokens": self._tokens}
         return {"object": "list", "data": data, "model": self._model, "usage": usage}
 
+    def response(self) -> Response:
+        return Response(msgspec.json.encode(self.whole()), media_type="application/json")
+
     def _encoded(self, vector: Floats) -> object:
         if self._is_base64:
             return base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()
-        return vector.tolist()
+        # Now, since writing millions of numbers at the end would hold up every other request.
+        return msgspec.Raw(msgspec.json.encode(vector.tolist()))
 
 
 def add_routes(app: FastAPI, state: State) -> None:
