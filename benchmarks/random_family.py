@@ -60,7 +60,7 @@ def write_checkpoint(folder: Path, name: str) -> None:
         eos_token_id=2,
     )
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(_TOKENIZER).save_pretrained(folder)
     _fill_vocabulary(folder / "tokenizer.json", shape.vocab_size)

@@ -66,6 +66,6 @@ class MappedTable:
     def _read(self, tensor: Tensor, tokens: Sequence[int]) -> NDArray[Any]:
         rows = np.empty((len(tokens), tensor.shape[1]), tensor.dtype)
         for row, token in zip(rows, tokens, strict=True):
-            if os.preadv(self._file, [row], tensor.offset + token * row.nbytes) != row.nbytes:
+            if os.preadv(self._file, [row.data], tensor.offset + token * row.nbytes) != row.nbytes:
                 raise BackendError(f"{self._path} has been cut short; copy the bundle again.")
         return rows

@@ -68,7 +68,7 @@ class _BareKeys(Notation):
     def listed_key(self, names: Sequence[str]) -> str | None:
         bare = [literal(name) for name in names if re.fullmatch(BARE_KEY, name)]
         odd = [name for name in names if not re.fullmatch(BARE_KEY, name)]
-        ways = [*bare, *filter(None, [odd and self.listed(odd)])]
+        ways = [*bare, *filter(None, [self.listed(odd) if odd else None])]
         return f"{self._lark.rule(*ways)} {literal(self.separator)}" if ways else None
 
     def other_key(self, demands: Demands) -> str | None:

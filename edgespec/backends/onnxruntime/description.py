@@ -1,6 +1,5 @@
 """What opening a build must know of its graph, which is not read again."""
 
-import math
 from dataclasses import dataclass
 
 from edgespec.backends.onnxruntime.layout import PASS_ROWS, PIECE_WEIGHTS
@@ -69,5 +68,5 @@ def _recurrent_bytes(graph: Graph) -> int:
         if isinstance(op, TreeConvolution | TreeDeltaNet):
             keys = op.value_heads * op.key_dim if isinstance(op, TreeDeltaNet) else 0
             # The last pass's records are let go only when the next has made its own.
-            floats += math.prod(op.cache_type(32)[1]) + 2 * PASS_ROWS * (op.output_width + keys)
-    return 4 * floats
+            floats += 2 * PASS_ROWS * (op.output_width + keys)
+    return graph.state_bytes + 4 * floats

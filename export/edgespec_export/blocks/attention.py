@@ -129,5 +129,5 @@ def _window(layer: Layer) -> int:
     if not (reads_types and hasattr(type(config), "sliding_window")):
         model.limit_context(size if "sliding_attention" in (types or ["sliding_attention"]) else 0)
         return 0
-    slides = size and layer.kind in (None, "sliding_attention")
-    return int(size) if slides and size < model.blueprint.max_context else 0
+    slides = layer.kind in (None, "sliding_attention")
+    return int(size) if slides and size and size < model.blueprint.max_context else 0

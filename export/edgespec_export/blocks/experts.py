@@ -59,7 +59,7 @@ def top_k_experts(
     """
     routing = routing or Routing(layer.gain(NORM))
     model, name, gain = layer.model, layer.name("experts"), routing.gain
-    added = x if residual is True else residual
+    added, scales = x if residual is True else residual, routing.gate_scales
     count, width = model.size(count_field), model.size(width_field)
     require_count(count_field, count.length, MAX_EXPERTS)
     require_count(width_field, width.length)
@@ -86,7 +86,7 @@ def top_k_experts(
         down=model.matrix(f"{name}.down", parts((form.down,), model.hidden, width), "experts"),
         top_k=top_k,
         normalise_gates=normalise_gates,
-        gate_scales=routing.gate_scales and model.vector(f"{name}.scales", routing.gate_scales),
+        gate_scales=model.vector(f"{name}.scales", scales) if scales else None,
         norm=norm,
         epsilon=x.epsilon,
         residual=added.value if added else None,
