@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from edgespec_ros.encodings import rgb_of
 from edgespec_ros.errors import NodeError
 
-# 1280 x 720. In base64, even its noise leaves room for the chat in a request's 4 MiB.
+# 1280 x 720. In base64, even its noise leaves room for the chat in a request's body.
 _SENT_PIXELS = 921_600
 _MOST_PIXELS = 50_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF")
