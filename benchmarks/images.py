@@ -51,8 +51,8 @@ class Timed:
 def frames() -> Iterator[str]:
     """As data URLs of JPEG files: crops of matplotlib's sample photograph, and drawn shapes."""
     chance = random.Random(0)
-    with cbook.get_sample_data("grace_hopper.jpg") as file:
-        photograph = Image.open(file).convert("RGB")
+    path = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
+    photograph = Image.open(path).convert("RGB")
     for index in itertools.count():
         if index % 2:
             frame = Image.new("RGB", _SIZE, "white")
@@ -73,7 +73,7 @@ def ask(client: httpx.Client, frame: str, question: str, tokens: int, detail: st
     image = {"type": "image_url", "image_url": {"url": frame, "detail": detail}}
     messages = [{"role": "user", "content": [image, {"type": "text", "text": question}]}]
     body = {"messages": messages, "max_tokens": tokens, "temperature": 0}
-    start, first, usage = time.perf_counter(), None, {}
+    start, first, usage = time.perf_counter(), None, dict[str, int]()
     for event in events(client, body):
         if first is None and any(map(_has_begun, event.get("choices", ()))):
             first = time.perf_counter()

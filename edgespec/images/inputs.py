@@ -33,12 +33,12 @@ def encoder_inputs(
     # A last strip that is narrower than a patch is left out, as a convolution would.
     height, width = (side // how.patch for side in pixels.shape[:2])
     cut = pixels[: height * how.patch, : width * how.patch]
-    patches = _in_blocks(cut, how.patch).reshape(height, width, -1)
-    patches = _in_blocks(patches, how.merge).reshape(height * width, -1)
+    grid = _in_blocks(cut, how.patch).reshape(height, width, -1)
+    patches = _in_blocks(grid, how.merge).reshape(height * width, -1)
     mean, std = (np.tile(np.array(v, np.float32), how.patch**2) for v in (how.mean, how.std))
     inputs = {PATCHES: (patches / np.float32(255) - mean) / std}
 
-    places = _in_blocks(np.stack(np.mgrid[:height, :width], -1), how.merge).reshape(-1, 2)
+    places = _in_blocks(np.mgrid[:height, :width].transpose(1, 2, 0), how.merge).reshape(-1, 2)
     y, x = places.T
     if GRID_TABLE in tables:
         inputs[POSITIONS] = _stretched(tables[GRID_TABLE][:], height, width)[y, x]

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from edgespec.errors import ImageError, first_line
 from edgespec.images.sources import MOST_PIXELS, Source, check_size
@@ -61,7 +61,7 @@ def _open(source: Source, name: str) -> Image.Image:
 def _explaining_damage(name: str) -> Iterator[None]:
     try:
         yield
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise ImageError(
             f"{name} is damaged, or in another format than JPEG, PNG, WebP, GIF, BMP, PPM and "
             "TIFF; save it as JPEG."

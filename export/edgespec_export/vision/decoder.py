@@ -25,7 +25,7 @@ def add_image_inputs(blueprint: Blueprint, tower: Tower) -> None:
         at = next(at for at, op in enumerate(operators) if op.output == stream)
         text, rows = f"{stream}.text", f"{stream}.images"
         adding: list[Operator] = [
-            dataclasses.replace(operators[at], output=text),  # type: ignore[type-var]
+            dataclasses.replace(operators[at], output=text),
             Input(rows, width, column + index * width),
             Norm(rows, stream, width, residual=text),
         ]

@@ -27,7 +27,7 @@ _LAYER_NORM_EPSILON = 1e-5
 
 class Gemma4(Tower):
     processor_class = "Gemma4ImageProcessorPil"
-    modules = ("vision_tower.", "embed_vision.")
+    modules: tuple[str, ...] = ("vision_tower.", "embed_vision.")
     full_layers_are_causal = True
 
     def _describe(self) -> Vision:
