@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from edgespec.errors import first_line
 from edgespec.server.access import Access
 from edgespec.server.logs import describe_failure
+from edgespec.server.places import MOST_LARGE_BYTES
 from edgespec.server.refusals import ApiError
 from edgespec.server.state import State
 
@@ -20,10 +21,10 @@ logger = logging.getLogger(__name__)
 MOST_BODY_BYTES, MOST_NESTING = 4 << 20, 64
 #: For a vision model, so that a phone's photograph fits.
 MOST_BODY_BYTES_WITH_IMAGES = 16 << 20
-# Of such larger bodies together, while they wait for their answers.
-_MOST_WAITING_BYTES = 48 << 20
 # Parsing takes about 100 bytes per value. LangChain sends 300,000 token ids to embed at once.
 _MOST_VALUES = 310_000
+# What a value counts as in the queue, where a byte of text is held about three times too.
+_BYTES_PER_VALUE = 32
 _BODY_TIMEOUT_S = 30
 # Of all bodies together. Small ones pass anyway: the limit on connections bounds those.
 _MOST_ARRIVING_BYTES, _SMALL_BODY_BYTES = 32 << 20, 128 << 10
@@ -35,7 +36,7 @@ class AdmissionMiddleware:
     def __init__(self, app: ASGIApp, state: State, routes: Sequence[BaseRoute]) -> None:
         self._app, self._state, self._access = app, state, Access(state.settings)
         self._routes = routes
-        self._arriving_bytes = self._waiting_bytes = self._being_checked = 0
+        self._arriving_bytes = self._unchecked_bytes = self._being_checked = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_begun = False
@@ -72,19 +73,13 @@ class AdmissionMiddleware:
             body = await asyncio.wait_for(reading, _BODY_TIMEOUT_S)
         except asyncio.TimeoutError as error:
             raise ApiError(408, "slow_body", "The body took too long; send it again.") from error
-        large = len(body) if len(body) > MOST_BODY_BYTES else 0
-        if self._waiting_bytes + large > _MOST_WAITING_BYTES:
-            raise ApiError(429, "queue_full", "Too many large bodies wait; try again shortly.")
-        self._waiting_bytes += large
-        try:
-            await self._queue(body, scope, receive, send)
-        finally:
-            self._waiting_bytes -= large
+        await self._queue(body, scope, receive, send)
 
     async def _queue(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        priority = await self._check(body)
+        priority, values = await self._check(body)
         self._state.ready_model()
-        with self._state.places.take(priority):
+        with self._state.places.take(priority) as hold:
+            hold(max(len(body), values * _BYTES_PER_VALUE))
             unread = [{"type": "http.request", "body": body}]
 
             async def replaying() -> Message:
@@ -93,26 +88,30 @@ class AdmissionMiddleware:
             # curl -d calls its JSON a form.
             others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
             as_json = {**scope, "headers": [*others, (b"content-type", b"application/json")]}
+            as_json["state"] = {**scope.get("state", {}), "hold": hold}
             await self._app(as_json, replaying, send)
 
-    async def _check(self, body: bytes) -> int:
-        """Returns the request's priority."""
+    async def _check(self, body: bytes) -> tuple[int, int]:
         if len(body) <= _SMALL_BODY_BYTES:
             return _check_json(body)
         self._state.places.check_any_left(besides=self._being_checked)
+        large = len(body) if len(body) > MOST_BODY_BYTES else 0
+        if self._unchecked_bytes + large > MOST_LARGE_BYTES:
+            raise _too_many_arriving()
         self._being_checked += 1
+        self._unchecked_bytes += large
         try:
             return await asyncio.to_thread(_check_json, body)
         finally:
             self._being_checked -= 1
+            self._unchecked_bytes -= large
 
     async def _read_body(self, headers: Headers, receive: Receive, most: int) -> bytes:
         body, announced = bytearray(), int(headers.get("content-length", 0))
         try:
             while max(announced, len(body)) <= most:
                 if len(body) > _SMALL_BODY_BYTES and self._arriving_bytes > _MOST_ARRIVING_BYTES:
-                    message = "Too many large bodies are arriving; try again shortly."
-                    raise ApiError(429, "queue_full", message)
+                    raise _too_many_arriving()
                 event = await receive()
                 if event["type"] == "http.disconnect":
                     raise ApiError(408, "slow_body", "The body did not arrive; send it again.")
@@ -126,6 +125,10 @@ class AdmissionMiddleware:
         raise ApiError(413, "body_too_large", message)
 
 
+def _too_many_arriving() -> ApiError:
+    return ApiError(429, "queue_full", "Too many large bodies are arriving; try again shortly.")
+
+
 def _count_values(body: bytes) -> int:
     """Before parsing, which would hold up every thread for a second on a million of them."""
     unescaped = body.replace(rb"\\", b"").replace(rb"\"", b"")
@@ -133,9 +136,9 @@ def _count_values(body: bytes) -> int:
     return sum(map(bare.count, (b",", b"[", b"{"))) - bare.count(b"[]") - bare.count(b"{}")
 
 
-def _check_json(body: bytes) -> int:
-    """Returns the priority. One that is not valid is left for the route to refuse."""
-    if _count_values(body) > _MOST_VALUES:
+def _check_json(body: bytes) -> tuple[int, int]:
+    """Returns the priority and the number of values. The route refuses a bad priority."""
+    if (values := _count_values(body)) > _MOST_VALUES:
         message = f"The body has over {_MOST_VALUES} values; shorten it."
         raise ApiError(400, "too_many_values", message)
     try:
@@ -153,4 +156,4 @@ def _check_json(body: bytes) -> int:
         message = f"The body is nested over {MOST_NESTING} levels deep; flatten it."
         raise ApiError(400, "nested_too_deeply", message)
     priority = parsed.get("priority") if isinstance(parsed, dict) else None
-    return priority if type(priority) is int else 0
+    return priority if type(priority) is int else 0, values

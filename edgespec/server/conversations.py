@@ -28,6 +28,10 @@ class Conversations:
         messages: list[dict[str, Any]] = json.loads(text)
         return messages
 
+    def size(self, caller: str, name: str) -> int:
+        with self._lock:
+            return len(self._by_caller.get(caller, OrderedDict()).get(name, b""))
+
     def add(self, caller: str, name: str, messages: Sequence[Mapping[str, Any]]) -> bool:
         """Whole, so that it outlasts the responses before it. Returns whether it is kept."""
         text = json.dumps(messages, ensure_ascii=False).encode()

@@ -8,13 +8,14 @@ from typing import Any
 
 from edgespec.errors import ImageError, first_line
 from edgespec.images.prompt import LateFile, image_of, image_parts
+from edgespec.server.places import Hold
 from edgespec.text.prompt import Prompt
 
 #: Of all the downloads of one request.
 MOST_FETCHED_BYTES, _FETCH_TIMEOUT_S = 16 << 20, 10.0
 
 
-def allow_fetching(prompt: Prompt, hosts: Collection[str]) -> None:
+def allow_fetching(prompt: Prompt, hosts: Collection[str], hold: Hold) -> None:
     """An image is fetched when it is opened, so not if its turn is truncated away first.
 
     Its part then holds a data URL, since a camera's address gives another picture next time.
@@ -27,7 +28,9 @@ def allow_fetching(prompt: Prompt, hosts: Collection[str]) -> None:
         deadline = time.monotonic() + seconds_left
         data = _fetch(address, hosts, deadline, bytes_left)
         seconds_left, bytes_left = deadline - time.monotonic(), bytes_left - len(data)
-        image["url"] = f"data:;base64,{base64.b64encode(data).decode()}"
+        url = f"data:;base64,{base64.b64encode(data).decode()}"
+        hold(len(url))
+        image["url"] = url
         return data
 
     parts: list[Any] = image_parts(prompt)

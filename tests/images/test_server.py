@@ -31,9 +31,8 @@ class Camera(http.server.ThreadingHTTPServer):
             self.send_response({"/moved": 302, "/missing": 404}.get(self.path, 200))
             self.send_header("Location", "/frame")
             self.end_headers()
-            self.wfile.write(
-                bytes(MOST_FETCHED_BYTES + 1) if self.path == "/film" else saved(PICTURE)
-            )
+            padding = {"/film": MOST_FETCHED_BYTES, "/large": 13 << 20}.get(self.path, 0)
+            self.wfile.write(saved(PICTURE) + bytes(padding))
 
         def log_message(self, *_):
             pass
@@ -169,6 +168,31 @@ def test_a_stored_response_keeps_the_frame_that_it_saw(server, camera):
     camera.asked.clear()
     assert second_answer(f"http://{camera.host}/frame") == second_answer(data_url(PICTURE))
     assert camera.asked == ["/frame"]
+
+
+def test_fetched_images_and_restored_chats_count_while_they_wait(server, camera):
+    address = f"http://{camera.host}/large"
+    messages = asking(QUESTION, url_part(address))
+    asked = [{"role": "user", "content": [{"type": "input_image", "image_url": address}]}]
+    first = server.client.responses.create(model="any", input=asked, max_output_tokens=1)
+    again = {"input": "And?", "previous_response_id": first.id, "max_output_tokens": 1}
+    server.order("hold")
+    try:
+        with server.ask_and_wait(messages=messages), server.ask_and_wait(messages=messages):
+            wait_for(lambda: server.health()["waiting"] == 1)
+            for route, body in [
+                ("/v1/chat/completions", {"messages": messages}),
+                ("/v1/responses", again),
+                ("/tokenize", {"messages": messages}),
+            ]:
+                refused = server.http.post(route, json=body)
+                assert (refused.status_code, "large requests" in refused.text) == (429, True)
+            assert server.http.post(
+                "/tokenize", json={"messages": messages, "priority": -1}
+            ).is_success
+    finally:
+        server.order("")
+    wait_for(lambda: server.http.post("/v1/responses", json=again).is_success)
 
 
 def test_a_response_sees_a_tools_picture_as_a_chat_does(server):

@@ -9,6 +9,7 @@ from edgespec.decoding.options import GenerationKeywords
 from edgespec.decoding.results import Chunk, Result
 from edgespec.server.image_hosts import allow_fetching
 from edgespec.server.job_response import Json
+from edgespec.server.places import Hold
 from edgespec.server.scheduler import Job
 from edgespec.server.state import State
 from edgespec.text.prompt import Prompt
@@ -34,12 +35,12 @@ _CPU_CHUNK_ROWS = 32
 
 
 def make_generation(
-    state: State, prompt: Prompt, keywords: GenerationKeywords, *, raw: bool = False
+    state: State, prompt: Prompt, keywords: GenerationKeywords, hold: Hold, *, raw: bool = False
 ) -> Generation:
     """With the operator's settings for what the request leaves open."""
     settings = state.settings
     if state.model.takes_images:
-        allow_fetching(prompt, settings.image_hosts)
+        allow_fetching(prompt, settings.image_hosts, hold)
     truncation = keywords.get("truncation") or settings.truncation
     own = GenerationKeywords(
         cactus_delta=settings.cactus_delta,

@@ -231,4 +231,4 @@ def _tool_calls(result: Result) -> list[Json]:
 def add_routes(app: FastAPI, state: State) -> None:
     @app.post("/v1/chat/completions", responses=ANSWERS)
     async def chat_completions(request: ChatRequest, http: Request) -> Response:
-        return await answer_choices(state, request, http.state.peer, ChatBodies, raw=False)
+        return await answer_choices(state, request, http, ChatBodies, raw=False)

@@ -8,6 +8,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
 from fastapi.sse import format_sse_event
+from starlette.requests import Request
 from starlette.responses import Response
 
 from edgespec.decoding.generation import Generation
@@ -16,7 +17,7 @@ from edgespec.decoding.options import GenerationKeywords
 from edgespec.decoding.results import Chunk, Result
 from edgespec.model import Model
 from edgespec.server.job_response import Bodies, Json
-from edgespec.server.peers import Peer
+from edgespec.server.places import Hold
 from edgespec.server.refusals import ApiError
 from edgespec.server.routes.answers import answer_steps, figures, make_generation
 from edgespec.server.routes.jobs import queued
@@ -134,29 +135,32 @@ class ChoiceBodies(Bodies[Chunk]):
 
 
 async def answer_choices(
-    state: State, request: AnswerRequest, peer: Peer, shape: type[ChoiceBodies], *, raw: bool
+    state: State, request: AnswerRequest, http: Request, shape: type[ChoiceBodies], *, raw: bool
 ) -> Response:
     def prepare(job: Job) -> tuple[Steps, ChoiceBodies]:
-        caller = peer.caller(request.caller_labels())
-        return _choices(state, request, job, caller, raw=raw), shape(state.model, request)
+        caller = http.state.peer.caller(request.caller_labels())
+        steps = _choices(state, request, job, caller, http.state.hold, raw=raw)
+        return steps, shape(state.model, request)
 
     return await queued(state, request, prepare)
 
 
-def _choices(state: State, request: AnswerRequest, job: Job, caller: str, *, raw: bool) -> Steps:
+def _choices(
+    state: State, request: AnswerRequest, job: Job, caller: str, hold: Hold, *, raw: bool
+) -> Steps:
     """Bad input is refused at once, in whichever prompt it is."""
     prompts, keywords = request.prompts(), request.keywords()
     seed, streams = keywords.get("seed"), bool(request.stream)
 
     def make(prompt: int, choice: int) -> Generation:
         own = GenerationKeywords(seed=None if seed is None else (seed + choice) % 2**64)
-        return make_generation(state, prompts[prompt], keywords | own, raw=raw)
+        return make_generation(state, prompts[prompt], keywords | own, hold, raw=raw)
 
     if keywords.get("logprobs") is not None:
         state.model.input_processor.grammars.token_bytes(0)  # a failure must precede the answer
     first = make(0, 0)
     for prompt in prompts[1:]:
-        make_generation(state, prompt, {}, raw=raw)
+        make_generation(state, prompt, {}, hold, raw=raw)
 
     def steps() -> Steps:
         yield from answer_steps(state, first, job, caller, streams=streams)

@@ -90,4 +90,4 @@ class CompletionBodies(ChoiceBodies):
 def add_routes(app: FastAPI, state: State) -> None:
     @app.post("/v1/completions", responses=ANSWERS)
     async def completions(request: CompletionRequest, http: Request) -> Response:
-        return await answer_choices(state, request, http.state.peer, CompletionBodies, raw=True)
+        return await answer_choices(state, request, http, CompletionBodies, raw=True)

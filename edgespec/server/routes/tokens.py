@@ -1,8 +1,9 @@
 """/tokenize and /detokenize, in vLLM's form."""
 
+import functools
 from typing import Annotated, Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from pydantic import Field
 from starlette.responses import Response
 
@@ -10,6 +11,7 @@ from edgespec.decoding.options import GenerationKeywords
 from edgespec.errors import OptionError
 from edgespec.server.image_hosts import allow_fetching
 from edgespec.server.job_response import Json
+from edgespec.server.places import Hold
 from edgespec.server.refusals import json_response
 from edgespec.server.routes.chat import Messages, Tools, dumped
 from edgespec.server.routes.jobs import prepared
@@ -34,7 +36,7 @@ class DetokenizeRequest(QueuedRequest):
     tokens: Items[Annotated[int, Field(ge=0, lt=2**31)]]
 
 
-def _tokenize(state: State, request: TokenizeRequest) -> Json:
+def _tokenize(state: State, request: TokenizeRequest, hold: Hold) -> Json:
     model, is_raw = state.model, request.prompt is not None
     if is_raw == (request.messages is not None):
         raise OptionError("The request needs either prompt or messages; give one of them.")
@@ -55,7 +57,7 @@ def _tokenize(state: State, request: TokenizeRequest) -> Json:
     )
     prompt = request.prompt if is_raw else dumped(request.messages)
     if model.takes_images:
-        allow_fetching(prompt or [], state.settings.image_hosts)
+        allow_fetching(prompt or [], state.settings.image_hosts, hold)
     bare = (request.add_special_tokens if is_raw else request.add_generation_prompt) is False
     tokens = (
         model.input_processor.tokenize(prompt, keywords, raw=is_raw, bare=bare) if prompt else []
@@ -78,8 +80,9 @@ def _detokenize(state: State, request: DetokenizeRequest) -> Json:
 
 def add_routes(app: FastAPI, state: State) -> None:
     @app.post("/tokenize", responses=ERRORS)
-    async def tokenize(request: TokenizeRequest) -> Response:
-        return json_response(await prepared(state, request, lambda: _tokenize(state, request)))
+    async def tokenize(request: TokenizeRequest, http: Request) -> Response:
+        work = functools.partial(_tokenize, state, request, http.state.hold)
+        return json_response(await prepared(state, request, work))
 
     @app.post("/detokenize", responses=ERRORS)
     async def detokenize(request: DetokenizeRequest) -> Response:

@@ -34,10 +34,13 @@ def add_routes(app: FastAPI, state: State) -> None:
     async def responses(request: ResponseRequest, http: Request) -> Response:
         def prepare(job: Job) -> tuple[Steps, ResponseBodies]:
             caller = http.state.peer.caller(request.caller_labels())
-            messages = earlier_messages(caller, request.previous_response_id) + request.messages()
+            previous, hold = request.previous_response_id, http.state.hold
+            if previous:
+                hold(conversations.size(caller, previous))
+            messages = earlier_messages(caller, previous) + request.messages()
             chat = request.as_chat(messages)
             turns, keywords = chat.turns(), chat.keywords()
-            generation = make_generation(state, turns, keywords)
+            generation = make_generation(state, turns, keywords, hold)
             if keywords.get("logprobs") is not None:
                 state.model.input_processor.grammars.token_bytes(0)  # it must fail now, if at all
 
