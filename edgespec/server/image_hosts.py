@@ -1,5 +1,6 @@
 """Images that a request gives by their address. Only hosts that the operator lists are asked."""
 
+import asyncio
 import base64
 import functools
 import time
@@ -26,7 +27,14 @@ def allow_fetching(prompt: Prompt, hosts: Collection[str], hold: Hold) -> None:
     def fetch(address: str, image: dict[str, object]) -> bytes:
         nonlocal seconds_left, bytes_left
         deadline = time.monotonic() + seconds_left
-        data = _fetch(address, hosts, deadline, bytes_left)
+        try:
+            # httpx's own limits are for each read, so a trickle would never meet them.
+            data = asyncio.run(asyncio.wait_for(_fetch(address, hosts, bytes_left), seconds_left))
+        except asyncio.TimeoutError as error:
+            raise ImageError(
+                f"The images take over {_FETCH_TIMEOUT_S:.0f} s to fetch; check their hosts, and "
+                "give the address of a small still picture."
+            ) from error
         seconds_left, bytes_left = deadline - time.monotonic(), bytes_left - len(data)
         url = f"data:;base64,{base64.b64encode(data).decode()}"
         hold(len(url))
@@ -45,7 +53,7 @@ def _is_address(given: object) -> bool:
     return isinstance(given, str) and given[:8].lower().startswith(("http://", "https://"))
 
 
-def _fetch(address: str, hosts: Collection[str], deadline: float, most_bytes: int) -> bytes:
+async def _fetch(address: str, hosts: Collection[str], most_bytes: int) -> bytes:
     # Most servers never get here, and need not pay for the import.
     import httpx
 
@@ -58,22 +66,23 @@ def _fetch(address: str, hosts: Collection[str], deadline: float, most_bytes: in
                 f"The server fetches no image from {host:.100}; send it as a data URL, or list "
                 "that host in the configuration's image_hosts."
             )
-        data, timeout = bytearray(), max(deadline - time.monotonic(), 0.001)
+        data = bytearray()
         # Redirects are not followed, and compression is not undone, so neither evades a limit.
         headers = {"Accept-Encoding": "identity"}
-        with httpx.stream(
-            "GET", url, headers=headers, timeout=timeout, trust_env=False
-        ) as response:
+        async with (
+            httpx.AsyncClient(headers=headers, timeout=None, trust_env=False) as client,
+            client.stream("GET", url) as response,
+        ):
             if response.status_code != 200:
                 raise ImageError(
                     f"{host} answered {response.status_code} for an image; give its final address."
                 )
-            for piece in response.iter_raw():
+            async for piece in response.aiter_raw():
                 data += piece
-                if len(data) > most_bytes or time.monotonic() > deadline:
+                if len(data) > most_bytes:
                     raise ImageError(
-                        f"The images from {host} take over {MOST_FETCHED_BYTES} bytes or "
-                        f"{_FETCH_TIMEOUT_S:.0f} s; give the address of a small still picture."
+                        f"The images from {host} take over {MOST_FETCHED_BYTES} bytes; "
+                        "give the address of a small still picture."
                     )
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         raise ImageError(

@@ -1,9 +1,11 @@
 """Images over HTTP, with OpenAI's client and on the page."""
 
+import contextlib
 import functools
 import http.server
 import runpy
 import threading
+import time
 
 import numpy as np
 import openai
@@ -11,6 +13,8 @@ import pytest
 from PIL import Image
 
 import edgespec
+from edgespec.errors import ImageError
+from edgespec.server import image_hosts
 from edgespec.server.admission import MOST_BODY_BYTES, MOST_BODY_BYTES_WITH_IMAGES
 from edgespec.server.image_hosts import MOST_FETCHED_BYTES
 from edgespec.server.settings import read_settings
@@ -28,11 +32,22 @@ class Camera(http.server.ThreadingHTTPServer):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             self.server.asked.append(self.path)
+            if self.path.startswith("/slow"):
+                self.trickle(b"\r\n" if self.path == "/slow-body" else b"Padding: ")
+                return
             self.send_response({"/moved": 302, "/missing": 404}.get(self.path, 200))
             self.send_header("Location", "/frame")
             self.end_headers()
             padding = {"/film": MOST_FETCHED_BYTES, "/large": 13 << 20}.get(self.path, 0)
             self.wfile.write(saved(PICTURE) + bytes(padding))
+
+        def trickle(self, start):
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(b"HTTP/1.0 200 OK\r\n" + start)
+                for _ in range(1000):
+                    self.wfile.write(b"a")
+                    time.sleep(0.02)
+                self.server.asked.append("to the end")
 
         def log_message(self, *_):
             pass
@@ -139,6 +154,17 @@ def test_only_listed_hosts_are_asked(server, camera, expected):
         for address in (other.host, f"{camera.host}@{other.host}"):
             assert "image_hosts" in refusal(server, url_part(f"http://{address}/frame"))
         assert other.asked == []
+
+
+@pytest.mark.parametrize("path", ["/slow-headers", "/slow-body"])
+def test_a_host_that_trickles_is_left_at_the_limit(camera, monkeypatch, path):
+    monkeypatch.setattr(image_hosts, "_FETCH_TIMEOUT_S", 1.0)
+    camera.asked.clear()
+    part = url_part(f"http://{camera.host}{path}")
+    image_hosts.allow_fetching([{"role": "user", "content": [part]}], [camera.host], print)
+    with pytest.raises(ImageError, match="over 1 s"):
+        part["image_url"]["url"].read()
+    assert "to the end" not in camera.asked
 
 
 def test_a_long_chat_fetches_only_its_latest_frames_and_each_once(server, camera):
