@@ -53,7 +53,18 @@ class TextInputs:
         is_framed = ids == self._before + self._inside(ids) + self._after
         return is_framed and max(ids) < self.vocab_size
 
-    def of_own_ids(self, texts: Sequence[list[int]], limit: Limit) -> list[list[int]]:
+    def of_own_ids(
+        self, texts: Sequence[list[int]], limit: Limit, prompt_name: str | None
+    ) -> list[list[int]]:
+        """A prompt is checked and not added, since its last token may depend on the text."""
+        prompt = self._prompt(prompt_name)
+        start = self._before + self._tokenizer.encode(prompt.rstrip(), add_special_tokens=False).ids
+        if any(ids[: len(start)] != start for ids in texts):
+            which = "this model's default prompt" if prompt_name is None else "prompt_name's prompt"
+            raise PromptError(
+                f"These token ids do not start with {which}, {prompt!r:.200}; put it before each "
+                "text that you tokenise, or send text."
+            )
         return [self._framed(index, self._inside(ids), limit) for index, ids in enumerate(texts)]
 
     def _inside(self, ids: list[int]) -> list[int]:

@@ -1,5 +1,7 @@
 """/v1/embeddings, with the real client against a real server."""
 
+import copy
+import dataclasses
 import json
 import tracemalloc
 
@@ -74,6 +76,24 @@ def test_token_ids_of_openai_and_of_the_model(server, embedder):
     assert np.array_equal(vectors(server, encoding.encode("a")), embedder.embed(["a"]))
     own = ids_of("[CLS]", "the", "lift", "[SEP]")
     assert np.array_equal(vectors(server, [own, own]), embedder.embed(["the lift"] * 2))
+
+
+def test_the_models_own_ids_must_start_with_the_prompt(server, embedder):
+    (bare,), (asking,) = (
+        embedder.inputs.of_texts(["exit"], embedder.inputs.limit(False), name)
+        for name in (None, "query")
+    )
+    named = {"extra_body": {"prompt_name": "query"}}
+    expected = embedder.embed(["exit"], prompt_name="query")
+    assert np.array_equal(vectors(server, asking, **named), expected)
+    with pytest.raises(openai.BadRequestError, match="do not start with prompt_name"):
+        vectors(server, [asking, bare], **named)
+
+    inputs = copy.copy(embedder.inputs)
+    inputs._manifest = dataclasses.replace(inputs._manifest, default_prompt="query")
+    assert own_ids(inputs, [asking], inputs.limit(False), None) == [asking]
+    with pytest.raises(PromptError, match="default prompt"):
+        own_ids(inputs, [bare], inputs.limit(False), None)
 
 
 def test_the_largest_batch_that_langchain_sends(server):

@@ -25,7 +25,7 @@ def own_ids(
             f"These token ids could be this model's or OpenAI's cl100k_base; {_TEXT_INSTEAD}."
         )
     if are_own:
-        return inputs.of_own_ids(given, limit)
+        return inputs.of_own_ids(given, limit, prompt_name)
     if texts is None:
         raise PromptError(
             "These token ids are neither a text in OpenAI's cl100k_base, nor this model's with "
