@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from edgespec.images.reading import decoded
 from edgespec_ros.errors import NodeError
 from edgespec_ros.frames import url_of_compressed, url_of_raw
 
@@ -90,6 +91,16 @@ def test_a_small_compressed_frame_is_sent_as_it_is():
         message = compressed(Image.fromarray(NOISE), kind)
         assert opened(url := url_of_compressed(message)).format == kind
         assert base64.b64decode(url.partition(",")[2]) == message.data
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "options"),
+    [("RGBA", (200, 0, 50, 100), {}), ("LA", (9, 0), {}), ("P", 0, {"transparency": 0})],
+)
+def test_a_large_frames_transparency_is_treated_as_the_server_would(mode, colour, options):
+    message = compressed(Image.new(mode, (1300, 720), colour), "PNG", **options)
+    with decoded(message.data, "The frame") as expected:
+        assert opened(url_of_compressed(message)).getpixel((9, 9)) == expected.getpixel((9, 9))
 
 
 def test_a_large_frame_is_shrunk_to_fit_a_request():

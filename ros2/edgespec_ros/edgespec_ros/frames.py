@@ -54,6 +54,10 @@ def _as_rgb(picture: Image.Image) -> Image.Image:
     # Pillow's own conversion would clip 16 bits, and not scale them.
     if picture.mode.startswith("I"):
         picture = picture.convert("I").point(lambda value: value * (1 / 256))
+    elif picture.mode in ("RGBA", "LA", "PA") or "transparency" in picture.info:
+        # Over white, as the server does with a frame that is sent as it is.
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
     return picture.convert("RGB")
 
 
