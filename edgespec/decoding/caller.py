@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from edgespec.backends.base import KV_BLOCK_TOKENS
 from edgespec.tree import common_length
 
+#: Ends the name of a caller who should not take a remembered caller's drafter.
+PASSING = "\0passing"
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -13,6 +16,10 @@ class Caller:
     name: str | None = None
     #: The control tokens between messages, which no message's text can hold.
     borders: Collection[int] = ()
+
+    @property
+    def is_passing(self) -> bool:
+        return self.name is not None and self.name.endswith(PASSING)
 
     def reusable(self, known: list[int], wanted: list[int]) -> int:
         """How much of `known` may stand for the start of `wanted`. Both begin at a KV block.

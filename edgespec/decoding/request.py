@@ -81,12 +81,11 @@ class Request:
     def _choose_speculator(self) -> Speculator:
         generation, speculators = self.generation, self._speculators
         # Under Cactus the draft steers the text, so one visitor's words must not reach another's.
+        is_alone = generation.cactus_delta or self._caller.is_passing
         drafter, sizer = (
-            speculators.for_one_answer()
-            if generation.cactus_delta
-            else speculators.of(self._caller.name)
+            speculators.for_one_answer() if is_alone else speculators.of(self._caller.name)
         )
-        is_recorded = speculators.lessons and drafter.learns and not generation.cactus_delta
+        is_recorded = speculators.lessons and drafter.learns and not is_alone
         if generation.constraint and drafter.most_rows > 1:
             drafter = GrammarDrafter(drafter, generation.constraint)
         return RecordingDrafter(drafter) if is_recorded else drafter, sizer

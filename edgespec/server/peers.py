@@ -12,6 +12,11 @@ from asyncio import BaseTransport
 from collections.abc import Sequence
 from pathlib import Path
 
+from edgespec.decoding.caller import PASSING
+
+#: With this label, a request leaves the callers' drafters and lessons as they are.
+HEALTH_CHECK_USER = "edgespec-health-check"
+
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 _End = tuple[_Address, int]
@@ -25,7 +30,8 @@ class Peer:
 
     def caller(self, labels: Sequence[str | None]) -> str:
         """A short name, which differs if the address, the Unix user or one of the labels does."""
-        return hashlib.sha256(json.dumps([*self._identity, *labels]).encode()).hexdigest()
+        name = hashlib.sha256(json.dumps([*self._identity, *labels]).encode()).hexdigest()
+        return name + PASSING if HEALTH_CHECK_USER in labels else name
 
     @functools.cached_property
     def _identity(self) -> tuple[str | None, int | None]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import httpx
 
 from edgespec.errors import SetupError, first_line
+from edgespec.server.peers import HEALTH_CHECK_USER
 from edgespec.server.settings import Settings, read_settings
 
 # A full queue, or the heat of a build, passes.
@@ -16,7 +17,7 @@ _PATIENCE_S, _RETRY_S = 60.0, 2.0
 _COMMAND_S = 600
 _TIMED_OUT = 124
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_QUESTION = {"prompt": "Hello", "max_tokens": 4}
+_QUESTION = {"prompt": "Hello", "max_tokens": 4, "user": HEALTH_CHECK_USER}
 
 
 @dataclass(frozen=True)
