@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from edgespec.errors import OptionError, SetupError, import_extra
+from edgespec.server.settings import Settings
 from edgespec.service.installer import service_settings
 from edgespec.service.layout import template
 from edgespec.service.release import Release, embeddings_within, head_to_serve, warm_prompts_within
@@ -50,11 +51,8 @@ def make_kit(
         raise OptionError(f"{output} holds other files; choose an empty or new --output.")
     draft_head = head_to_serve(bundle_path, draft_head, config)
     warm_prompts = warm_prompts or warm_prompts_within(bundle_path)
-    named = config and service_settings(config, draft_head).warm_prompts
-    if named and not warm_prompts:
-        logger.warning(
-            "The kit does not hold %s; put it on each board, or pass --warm-prompts.", named
-        )
+    if config:
+        _warn_of_files_left_out(service_settings(config, draft_head), warm_prompts)
     import_extra("scikit_build_core", "kit", "A kit")
     uv = import_extra("uv", "kit", "A kit").find_uv_bin()
     embedding_bundle = embedding_bundle or embeddings_within(bundle_path)
@@ -81,6 +79,17 @@ def make_kit(
         if config:
             shutil.copy(config, kit / "edgespec.toml")
         (kit / _SUMS_FILE).write_text("".join(f"{sha256_of(kit / n)}  {n}\n" for n in _files(kit)))
+
+
+def _warn_of_files_left_out(settings: Settings, warm_prompts: Path | None) -> None:
+    if settings.warm_prompts and not warm_prompts:
+        logger.warning(
+            "The kit does not hold %s; put it on each board, or pass --warm-prompts.",
+            settings.warm_prompts,
+        )
+    for key in ("drafter_state", "datastore", "draft_model"):
+        if path := getattr(settings, key):
+            logger.warning("The kit does not hold %s, the %s; put it on each board.", path, key)
 
 
 def _files(folder: Path) -> list[str]:

@@ -110,3 +110,14 @@ def test_mistakes(command, bundle, tmp_path):
     assert_one_sentence(command("kit", bundle, "--jetpack=7", "-o", tmp_path), "other files")
     flags = ["--jetpack=7", "--source", tmp_path, "-o", tmp_path / "a"]
     assert_one_sentence(command("kit", bundle, *flags), "--source")
+
+
+def test_it_names_the_drafters_files_that_it_leaves_out(bundle, tmp_path, caplog):
+    files = {"drafter_state": "/srv/state.npz", "datastore": "/srv/corpus.npz"}
+    config = tmp_path / "edgespec.toml"
+    config.write_text(
+        'drafter = "sam-recycling"\n' + "".join(f'{k} = "{v}"\n' for k, v in files.items())
+    )
+    with pytest.raises(SetupError, match="not edgespec's source"):
+        kit.make_kit(bundle, tmp_path / "kit", "6.2", tmp_path, config)
+    assert all(f"does not hold {path}, the {key}" in caplog.text for key, path in files.items())
