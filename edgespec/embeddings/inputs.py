@@ -30,7 +30,8 @@ class TextInputs:
         start = probe.special_tokens_mask.index(0)
         end = len(probe.ids) - probe.special_tokens_mask[::-1].index(0)
         #: The special tokens around every text, such as [CLS] and [SEP].
-        self._before, self._after = probe.ids[:start], probe.ids[end:]
+        self._before: list[int] = probe.ids[:start]
+        self._after: list[int] = probe.ids[end:]
         self._frame = len(self._before + self._after)
         if not 0 < self._frame < self.max_tokens:
             raise ValueError("it puts no special tokens around a text, or they leave no room")
