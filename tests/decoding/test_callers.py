@@ -112,7 +112,7 @@ def test_callers_share_nothing_of_a_draft_models_cache(bundle):
     model = edgespec.load(bundle, draft_model=bundle)
     small = model._decoder.drafter._small.model
     kept, rewind = [], small.rewind
-    small.rewind = lambda length: (kept.append(length), rewind(length))
+    small.rewind = lambda length: kept.append(length) or rewind(length)
     for caller in "aab":
         model.generate("Why?", max_tokens=1, caller=caller)
     assert [length > 0 for length in kept] == [False, True, False]
