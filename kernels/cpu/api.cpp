@@ -89,7 +89,7 @@ int es_cpu_restore_kv_block(EsCpuModel* model, int32_t length, const void* from)
   return guarded([&] { model->restore_kv_block(length, from); });
 }
 
-int es_cpu_logits(const EsCpuModel* model, int32_t row, const float** logits) {
+int es_cpu_logits(EsCpuModel* model, int32_t row, const float** logits) {
   return guarded([&] { *logits = model->logits(row); });
 }
 

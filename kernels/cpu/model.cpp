@@ -13,6 +13,8 @@ static_assert(kChunk % kTileRowsMultiple == 0);
 constexpr int kMostPanelsPerTask = 4, kLeastTasksPerThread = 6;
 // One pass over so few rows takes less time than a parallel phase does.
 constexpr int kMostRowsWithoutPhase = 4;
+// A row of logits is as long as the vocabulary, so 64 of them would take up to 67 MB.
+constexpr int kHeldLogits = 1 << 22;
 
 }  // namespace
 
@@ -101,8 +103,7 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
   place_rows(parents, rows);
   rows_ = rows;
   first_logit_row_ = first_logit_row;
-  // A row of logits is as long as the vocabulary, so 64 of them would take up to 40 MB.
-  logit_batch_ = parents ? int{ES_MAX_TREE_ROWS} : int{ES_CHAIN_LOGIT_ROWS};
+  is_tree_ = parents;
   if (experts_) experts_->experts_read = 0;
   attention_.begin(places_.data(), rows, length_, states.is_image);
   if (recurrence_) recurrence_->begin(parents_.data(), rows, !parents);
@@ -218,21 +219,39 @@ void CpuModel::run(const SparseExperts& op, Pass& pass) {
 }
 
 void CpuModel::run(const Head& op, Pass& pass) {
-  // The short batch goes first, so that the last full one keeps its logits.
-  for (int first = first_logit_row_, count; first < rows_; first += count) {
-    LinearJob job = linear_job(op, first);
-    job.rows = count = (job.rows - 1) % logit_batch_ + 1;
-    job.output = logits_.as<float>();
-    job.output_stride = logit_stride();
-    multiply(job);
-    pool_.parallel(job.rows, [&](size_t row) {
-      const size_t result = (first - first_logit_row_ + row) * ES_TOP_K;
-      float* logits = job.output + row * job.output_stride;
-      if (op.soft_cap > 0) kernels_.cap_logits(logits, plan_.vocab_size, op.soft_cap);
-      kernels_.top_k(logits, plan_.vocab_size, pass.top_ids + result,
-                     pass.top_probabilities + result);
-    });
-  }
+  const int fitting = kHeldLogits / plan_.vocab_size / ES_CHAIN_LOGIT_ROWS;
+  const int batch =
+      std::min(std::max(is_tree_ ? fitting : 1, 1) * ES_CHAIN_LOGIT_ROWS, rows_ - first_logit_row_);
+  const auto predict = [&](int begin, int end) {
+    for (int first = begin; first < end; first += batch) {
+      const int count = std::min(batch, end - first);
+      multiply_head(op, first, count, logits_of(0));
+      pool_.parallel(count, [&](size_t row) {
+        const size_t result = (first - first_logit_row_ + row) * ES_TOP_K;
+        cap(op, logits_of(row));
+        kernels_.top_k(logits_of(row), plan_.vocab_size, pass.top_ids + result,
+                       pass.top_probabilities + result);
+      });
+    }
+  };
+  // The batch that goes last keeps its logits. A tree's likely rows are its first.
+  held_begin_ = is_tree_ ? first_logit_row_ : rows_ - batch;
+  held_end_ = held_begin_ + batch;
+  predict(first_logit_row_, held_begin_);
+  predict(held_end_, rows_);
+  predict(held_begin_, held_end_);
+}
+
+void CpuModel::multiply_head(const Head& op, int first_row, int rows, float* logits) {
+  LinearJob job = linear_job(op, first_row);
+  job.rows = rows;
+  job.output = logits;
+  job.output_stride = logit_stride();
+  multiply(job);
+}
+
+void CpuModel::cap(const Head& op, float* logits) const {
+  if (op.soft_cap > 0) kernels_.cap_logits(logits, plan_.vocab_size, op.soft_cap);
 }
 
 LinearJob CpuModel::linear_job(const Projection& op, int first_row) const {
@@ -333,10 +352,16 @@ void CpuModel::restore_kv_block(int length, const void* from) {
   rows_ = 0;
 }
 
-const float* CpuModel::logits(int row) const {
-  const int first = std::max(first_logit_row_, rows_ - logit_batch_);
-  require(row >= first && row < rows_, "the last step has no logits for that row");
-  return logits_.as<float>() + static_cast<size_t>(row - first) * logit_stride();
+const float* CpuModel::logits(int row) {
+  require(row >= std::max(first_logit_row_, held_begin_) && row < rows_,
+          "the last step has no logits for that row");
+  if (row < held_end_) return logits_of(row - held_begin_);
+  // The Head's input is still there, and a row's bits do not depend on its batch.
+  const Head& op = std::get<Head>(plan_.operators.back());
+  float* spare = logits_of(held_end_ - held_begin_);
+  multiply_head(op, row, 1, spare);
+  cap(op, spare);
+  return spare;
 }
 
 void CpuModel::use_threads(int count) {

@@ -38,7 +38,7 @@ class CpuModel {
   size_t kv_block_bytes() const { return plan_.cache_kv_block_bytes; }
   void save_kv_block(int kv_block, void* to) const;
   void restore_kv_block(int length, const void* from);
-  const float* logits(int row) const;
+  const float* logits(int row);
   int experts_read() const { return experts_ ? experts_->experts_read : 0; }
   void use_threads(int count);
   double cpu_seconds() { return pool_.cpu_seconds(); }
@@ -66,6 +66,8 @@ class CpuModel {
 
   LinearJob linear_job(const Projection& op, int first_row) const;
   void multiply(const LinearJob& job);
+  void multiply_head(const Head& op, int first_row, int rows, float* logits);
+  void cap(const Head& op, float* logits) const;
   template <class Task>
   void each_row(int first_row, const Task& task);
 
@@ -76,6 +78,7 @@ class CpuModel {
     return buffers_.as<float>() + rows_before * plan_.row_stride;
   }
   int logit_stride() const { return stride_for(plan_.vocab_size); }
+  float* logits_of(size_t slot) const { return logits_.as<float>() + slot * logit_stride(); }
 
   const Plan plan_;
   const KernelTable& kernels_;
@@ -94,7 +97,9 @@ class CpuModel {
   bool has_state_ = true;
 
   // The last step.
-  int rows_ = 0, first_logit_row_ = 0, logit_batch_ = 0;
+  int rows_ = 0, first_logit_row_ = 0;
+  bool is_tree_ = false;
+  int held_begin_ = 0, held_end_ = 0;  // the rows whose logits are in `logits_`
   std::vector<int32_t> parents_;
   std::vector<RowPlace> places_;
 };

@@ -127,9 +127,9 @@ ES_API int es_cpu_kv_block_bytes(const EsCpuModel* model, int64_t* bytes);
 ES_API int es_cpu_save_kv_block(const EsCpuModel* model, int32_t kv_block, void* to);
 ES_API int es_cpu_restore_kv_block(EsCpuModel* model, int32_t length, const void* from);
 
-// The logits of a row of the last step, valid until the next. Of a chain, only the last
-// ES_CHAIN_LOGIT_ROWS keep theirs.
-ES_API int es_cpu_logits(const EsCpuModel* model, int32_t row, const float** logits);
+// The logits of a row of the last step, valid until the next call. Of a chain, only the last
+// ES_CHAIN_LOGIT_ROWS keep theirs. With a large vocabulary, a tree's later rows are computed again.
+ES_API int es_cpu_logits(EsCpuModel* model, int32_t row, const float** logits);
 
 // How many experts the last step read, over all layers.
 ES_API int es_cpu_experts_read(const EsCpuModel* model, int32_t* count);

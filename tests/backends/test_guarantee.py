@@ -7,7 +7,7 @@ import pytest
 
 from edgespec.native import binding
 from tests.support import experts, guarantee, targets
-from tests.support.graphs import all_logits, random_tokens, random_tree
+from tests.support.graphs import RandomModel, all_logits, random_tokens, random_tree
 from tests.support.guarantee import decode_plainly, two_layers
 from tests.support.marks import exhaustive_only
 
@@ -74,3 +74,17 @@ def test_instruction_sets_agree_on_experts(bits, other, tmp_path, monkeypatch):
 def test_a_row_that_is_not_finite_spoils_only_its_descendants(isa, bits, poison, tmp_path):
     model = guarantee.with_token_7_poisoned(tmp_path, bits, poison)
     guarantee.assert_token_7_spoils_only_its_descendants(model.backend(isa))
+
+
+@pytest.mark.parametrize(("rows", "first"), [(64, 0), (37, 0), (40, 5)])
+def test_rows_beyond_those_held_of_a_large_vocabulary_keep_their_bits(rows, first, tmp_path):
+    model = RandomModel(tmp_path, 8, hidden=16, vocab_size=150_000).add_attention(2, 1, 8)
+    backend = model.finish(soft_cap=30).backend(binding.supported_isas()[0], threads=2)
+    tree = random_tree(np.random.default_rng(rows), rows)
+    predictions = backend.verify(tree, first_logit_row=first)
+    logits = {row: backend.logits(row) for row in reversed(range(first, rows))}
+    for row, found in logits.items():
+        backend.rewind(0)
+        expected = decode_plainly(backend, [tree.tokens[r] for r in tree.path_to(row)])[-1]
+        assert found.tobytes() == expected.tobytes()
+        assert predictions.ids[row - first, 0] == expected.argmax()

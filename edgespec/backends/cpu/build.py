@@ -42,7 +42,9 @@ _WORKING_BYTES = 64 << 20
 # The residual stream, an operator's input and output, and the queries.
 _ROW_BUFFERS = 4
 # Larger trees seldom pay on a CPU.
-_USUAL_LOGIT_ROWS = 32
+_USUAL_TREE_ROWS = 32
+# As in kernels/cpu/model.cpp.
+_HELD_LOGITS = 1 << 22
 _DELTA_RECORD_BYTES = 1088
 
 
@@ -136,11 +138,12 @@ class CpuBuilder(Builder):
 def cpu_footprint(graph: Graph, context: int) -> Footprint:
     """Working memory counts only as far as a chunk and a tree touch it."""
     widest = max(op.output_width for op in graph.operators[:-1])
-    floats = _ROW_BUFFERS * CpuBackend.prefill_rows * widest + _USUAL_LOGIT_ROWS * graph.vocab_size
+    logits = min(_USUAL_TREE_ROWS * graph.vocab_size, _HELD_LOGITS)
+    floats = _ROW_BUFFERS * CpuBackend.prefill_rows * widest + logits
     return Footprint(
         graph.weight_bytes,
         cache_slots(context) * cache_bytes_per_token(graph),
-        4 * floats + _recurrent_bytes(graph.recurrent, _USUAL_LOGIT_ROWS),
+        4 * floats + _recurrent_bytes(graph.recurrent, _USUAL_TREE_ROWS),
     )
 
 
