@@ -26,7 +26,7 @@ class Tokenizer:
         """No message can spell a special token, or one of the `control_ids`."""
         # It is rarely needed again, and as a string it takes several megabytes.
         self._packed_definition = zlib.compress(definition.encode(), 1)
-        self._plain = tokenizers.Tokenizer.from_str(definition)
+        self._plain = parse_tokenizer(json.loads(definition))
         added = self._plain.get_added_tokens_decoder()
         names: dict[int, str] = {index: token.content for index, token in added.items()}
         self._silent_ids = {index for index, token in added.items() if token.special}
@@ -141,7 +141,7 @@ class Tokenizer:
         definition["post_processor"] = None
         for token in definition["added_tokens"]:
             token["content"] = aliases.get(token["content"], token["content"])
-        return tokenizers.Tokenizer.from_str(json.dumps(definition)), aliases
+        return parse_tokenizer(definition), aliases
 
     def _translate(self, aliased: Any, aliases: dict[str, str], ids: list[int]) -> list[int]:
         """Ids of the aliased tokenizer as ours. Renaming may have renumbered the added tokens."""
@@ -161,6 +161,20 @@ class Tokenizer:
         index = model.get("unk_id")
         piece: str | None = model.get("unk_token") if index is None else model["vocab"][index][0]
         return piece
+
+
+def parse_tokenizer(definition: dict[str, Any]) -> Any:
+    """The library's parser scatters a BPE model over the heap: 26 MB more for 250,000 tokens."""
+    options = {key: value for key, value in definition["model"].items() if value is not None}
+    if options.pop("type", None) != "BPE":
+        return tokenizers.Tokenizer.from_str(json.dumps(definition))
+    empty = {"added_tokens": [], "model": {"type": "BPE", "vocab": {}, "merges": []}}
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition | empty))
+    merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in options.pop("merges")]
+    tokenizer.model = tokenizers.models.BPE(merges=merges, **options)
+    added = [{k: v for k, v in each.items() if k != "id"} for each in definition["added_tokens"]]
+    tokenizer.add_tokens([tokenizers.AddedToken(**each) for each in added])
+    return tokenizer
 
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:

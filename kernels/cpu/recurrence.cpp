@@ -16,15 +16,14 @@ Recurrence::Recurrence(const Plan& plan, const KernelTable& kernels, ThreadPool&
     : plan_(plan),
       kernels_(kernels),
       pool_(pool),
-      states_(2 * bytes()),
-      records_(sizeof(float) * ES_MAX_TREE_ROWS * plan.record_floats),
-      scratch_(sizeof(DeltaScratch) * pool.threads()),
-      state_(states_.as<float>()),
-      next_(state_ + plan.state_floats) {
-  states_.prefer_huge_pages();
+      state_(bytes()),
+      records_(std::max(bytes(), sizeof(float) * ES_MAX_TREE_ROWS * plan.record_floats)),
+      scratch_(sizeof(DeltaScratch) * pool.threads()) {
+  state_.prefer_huge_pages();
 }
 
 void Recurrence::begin(const int32_t* parents, int rows, bool is_chain) {
+  if (is_chain) replay();
   replayed_.swap(kept_);
   kept_.clear();
   visits_.clear();
@@ -56,7 +55,7 @@ void Recurrence::walk(int row, int advancing, int from, int to, bool is_last_rea
 }
 
 RecurrentMemory Recurrence::memory_of(const Recurrent& op) const {
-  return {state_ + op.state_offset, next_ + op.state_offset,
+  return {state_.as<float>() + op.state_offset, records_.as<float>() + op.state_offset,
           records_.as<float>() + op.record_offset, plan_.record_floats};
 }
 
@@ -81,15 +80,17 @@ void Recurrence::keep(const int32_t* path, int count) {
   if (count == 0) return;
   if (!step_.is_chain) return kept_.assign(path, path + count);
   require(count == step_.rows, "a recurrent model keeps all of a chain or none");
-  std::swap(state_, next_);
+  std::memcpy(state_.as<void>(), records_.as<void>(), bytes());
 }
 
 void Recurrence::clear() {
   kept_.clear();
-  std::memset(state_, 0, bytes());
+  std::memset(state_.as<void>(), 0, bytes());
 }
 
-void Recurrence::save(void* to) {
+// Without a step, which frees the records.
+void Recurrence::replay() {
+  if (kept_.empty()) return;
   begin(nullptr, 0, false);
   for (const Operator& any : plan_.operators) {
     if (const auto* op = std::get_if<TreeConvolution>(&any)) run(*op, nullptr, nullptr);
@@ -97,12 +98,16 @@ void Recurrence::save(void* to) {
       run(*op, nullptr, nullptr, nullptr, nullptr);
     }
   }
-  std::memcpy(to, state_, bytes());
+}
+
+void Recurrence::save(void* to) {
+  replay();
+  std::memcpy(to, state_.as<void>(), bytes());
 }
 
 void Recurrence::restore(const void* from) {
   kept_.clear();
-  std::memcpy(state_, from, bytes());
+  std::memcpy(state_.as<void>(), from, bytes());
 }
 
 }  // namespace edgespec

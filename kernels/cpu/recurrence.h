@@ -12,7 +12,7 @@ namespace edgespec {
 //
 // A tree leaves the state alone, and records what each row would do to it. The next step replays
 // the rows that were kept, on the state that it must read anyway. A chain is too long for records,
-// so it leaves its last state in a second buffer, and keeping it swaps the two.
+// so it leaves its last state in their memory instead, and keeping it copies that.
 class Recurrence {
  public:
   Recurrence(const Plan& plan, const KernelTable& kernels, ThreadPool& pool);
@@ -32,14 +32,14 @@ class Recurrence {
   size_t bytes() const { return sizeof(float) * plan_.state_floats; }
 
  private:
+  void replay();
   void walk(int row, int advancing, int from, int to, bool is_last_reader);
   RecurrentMemory memory_of(const Recurrent& op) const;
 
   const Plan& plan_;
   const KernelTable& kernels_;
   ThreadPool& pool_;
-  Pages states_, records_, scratch_;
-  float *state_, *next_;
+  Pages state_, records_, scratch_;
 
   RecurrentStep step_{};
   std::vector<Visit> visits_;

@@ -148,14 +148,16 @@ def cpu_footprint(graph: Graph, context: int) -> Footprint:
 
 
 def _recurrent_bytes(operators: Sequence[Operator | Record], rows: int) -> int:
-    """Two copies of the state, and the records of a tree. See kernels/cpu/recurrence.h."""
-    total = 0
+    """The state, and a tree's records or a chain's last state. See kernels/cpu/recurrence.h."""
+    state = record = 0
     for op in cast(Sequence[Any], operators):
         if hasattr(op, "taps"):
-            total += 4 * op.width * (2 * (op.taps - 1) + rows)
+            state += 4 * op.width * (op.taps - 1)
+            record += 4 * op.width
         else:
-            total += op.value_heads * (8 * op.key_dim * op.value_dim + rows * _DELTA_RECORD_BYTES)
-    return total
+            state += 4 * op.value_heads * op.key_dim * op.value_dim
+            record += op.value_heads * _DELTA_RECORD_BYTES
+    return state + max(state, rows * record)
 
 
 def cache_bytes_per_token(graph: Graph) -> int:
