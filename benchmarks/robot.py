@@ -111,7 +111,7 @@ class Bench:
         with self.serving(f"--context={max(answer_tokens, prompt_tokens) + 512}") as client:
             self.urgent(client)
             story = chat("Tell a long story.", max_tokens=answer_tokens, **self._endless)
-            self.urgent_during(client, "a long answer", story | {"temperature": 0.7}, 0.3, 2)
+            self.urgent_during(client, "a long answer", story | {"temperature": 0.7}, 0.3, 6)
             long = chat(self.filler(prompt_tokens), max_tokens=_SHORT_TOKENS)
             texts = self.urgent_during(client, f"a prefill of {prompt_tokens}", long, 0.4, 1)
             is_same = texts == [ask(client, long | {"user": "undisturbed"}).text]

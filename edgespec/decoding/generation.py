@@ -44,7 +44,7 @@ class Generation:
         #: Of the chat, by truncation.
         self.dropped_messages = 0
         #: The distinct ids of the history, if there is a repetition penalty.
-        self.penalised = np.unique(np.array(prompt if self._penalises else [], np.int32))
+        self.penalised = np.array(sorted(set(prompt)) if self._penalises else [], np.int32)
         self._options = options
         self._limit = min(context, len(prompt) + (options.max_tokens or context))
         self._end_ids = end_ids

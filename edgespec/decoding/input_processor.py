@@ -42,9 +42,9 @@ class InputProcessor:
         if max(options.logit_bias, default=0) >= (vocab_size := self._manifest.sizes.vocab_size):
             raise OptionError(f"logit_bias has an unknown token; give ids below {vocab_size}.")
         images = self._images(prompt, options)
-        prompt, dropped = self._truncated(prompt, system, raw, options, images)
+        prompt, dropped, counted = self._truncated(prompt, system, raw, options, images)
         prompt = images.opened(prompt)
-        ids, tiles = images.locate(self._encode(prompt, system, raw, options))
+        ids, tiles = images.locate(counted or self._encode(prompt, system, raw, options))
         ids, is_open = (ids, False) if raw else self._with_reasoning_switch(prompt, ids, options)
         self._check_prompt(ids)
 
@@ -100,18 +100,22 @@ class InputProcessor:
         raw: bool,
         options: GenerationOptions,
         images: PromptImages,
-    ) -> tuple[Prompt, int]:
-        """With the number of messages that were dropped. What is not a chat has no turns."""
+    ) -> tuple[Prompt, int, list[int] | None]:
+        """With the number of dropped messages, and its ids if counting them has made those."""
         is_list = options.truncates and not raw and isinstance(prompt, list | tuple)
         if not (is_list and prompt and all(isinstance(message, Mapping) for message in prompt)):
-            return prompt, 0
+            return prompt, 0, None
+        tried: list[tuple[Sequence[Message], list[int]]] = []
 
         def count(kept: Sequence[Message]) -> int:
-            return len(self._encode(images.opened(kept), system, raw, options))
+            tried.append((kept, ids := self._encode(images.opened(kept), system, raw, options)))
+            return len(ids)
 
         messages = cast(Sequence[Message], prompt)
         dropped = messages_to_drop(messages, count, self._context, options.max_tokens)
-        return without(messages, dropped), dropped
+        left = without(messages, dropped)
+        same = (ids for kept, ids in tried if [*map(id, kept)] == [*map(id, left)])
+        return left, dropped, next(same, None)
 
     def _encode(
         self,

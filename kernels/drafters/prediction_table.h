@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "../cpu/pages.h"
 #include "edgespec.h"
@@ -18,14 +19,18 @@ class PredictionTable {
     uint16_t shares[ES_TOP_K];  // falling, in 65535ths
   };
 
-  PredictionTable() : memory_(kSets * kWays * sizeof(Entry)) { memory_.prefer_huge_pages(); }
+  // The first few rows would touch every huge page, while a request waits.
+  PredictionTable() : memory_(kBytes) {
+    memory_.prefer_huge_pages();
+    std::memset(memory_.as<void>(), 0, kBytes);
+  }
 
   const Entry* find(uint64_t key) const;
   void prefetch(uint64_t key) const;
   void record(uint64_t key, uint16_t request, const int32_t* ids, const float* shares);
 
  private:
-  static constexpr size_t kSets = 1 << 16, kWays = 4;
+  static constexpr size_t kSets = 1 << 16, kWays = 4, kBytes = kSets * kWays * sizeof(Entry);
 
   Entry* set_of(uint64_t key) const { return memory_.as<Entry>() + key % kSets * kWays; }
 
