@@ -24,7 +24,7 @@ from edgespec.opening import open_bundle, open_tokenizer
 _SYSTEM = "You are a household robot. Answer in a few words."
 _ALARMS = ("Stop! There is a child in your way.", "Halt, the stairs are ahead!", "Wait, back off!")
 _SHORT_TOKENS, _CHAT_TOKENS, _CHAT_CONTEXT = 12, 5, 1024
-_SECOND_TURNS = 12
+_TURNS_PER_NEW_CHAT = 5
 
 Body = dict[str, Any]
 
@@ -136,22 +136,24 @@ class Bench:
         )
 
     def long_chat(self, turns: int) -> None:
-        """The client sends its whole history every time."""
+        """The client sends its whole history every time. New chats on another server take turns."""
 
-        def talk(client: httpx.Client, count: int, first: int) -> list[Answer]:
-            messages, answers = [{"role": "system", "content": _SYSTEM}], []
+        def talk(client: httpx.Client, count: int, first: int) -> Iterator[Answer]:
+            messages = [{"role": "system", "content": _SYSTEM}]
             for turn in range(first, first + count):
                 question = ROBOT_REQUESTS[turn % len(ROBOT_REQUESTS)]
                 messages.append({"role": "user", "content": question})
                 options = {"max_tokens": _CHAT_TOKENS, "temperature": 0, "truncation": "auto"}
                 with contextlib.suppress(httpx.HTTPStatusError):
-                    answers.append(answer := ask(client, {"messages": messages} | options))
+                    yield (answer := ask(client, {"messages": messages} | options))
                     messages.append({"role": "assistant", "content": answer.text})
-            return answers
 
-        with self.serving(f"--context={_CHAT_CONTEXT}") as client:
-            second = [talk(client, 2, first)[1].first_token_s for first in range(_SECOND_TURNS)]
-            answers = talk(client, turns, 0)
+        answers, second, flag = [], [], f"--context={_CHAT_CONTEXT}"
+        with self.serving(flag) as client, self.serving(flag, "--prefix-cache-mb=0") as other:
+            for turn, answer in enumerate(talk(client, turns, 0)):
+                answers.append(answer)
+                if turn % _TURNS_PER_NEW_CHAT == 0:
+                    second.append([*talk(other, 2, turn)][1].first_token_s)
         seconds = [answer.first_token_s for answer in answers]
         usual, early = statistics.median(seconds), statistics.median(second)
         cuts = len({answer.figures["dropped_messages"] for answer in answers}) - 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from ctypes import c_int32
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Protocol
 
@@ -155,10 +156,18 @@ class Model:
         return self._chunks(self._request(generation, cancel, caller), pauses_in_prefill=False)
 
     def steps(
-        self, generation: Generation, cancel: Cancellation, caller: str, chunk_rows: int | None
+        self,
+        generation: Generation,
+        cancel: Cancellation,
+        caller: str,
+        chunk_rows: int | None,
+        preempting: c_int32 | None = None,
     ) -> Generator[Chunk, None, None]:
-        """For a scheduler: as `stream`, with an empty chunk after each chunk of the prefill."""
-        request = self._request(generation, cancel, caller, chunk_rows)
+        """For a scheduler: as `stream`, with an empty chunk after each chunk of the prefill.
+
+        While `preempting` is set, a backend may break its step off, which gives an empty chunk too.
+        """
+        request = self._request(generation, cancel, caller, chunk_rows, preempting)
         return self._chunks(request, pauses_in_prefill=True)
 
     def warm(self, messages: Sequence[Message], **options: Unpack[GenerationKeywords]) -> int:
@@ -245,6 +254,7 @@ class Model:
         cancel: Cancellation | None,
         caller: str | None,
         chunk_rows: int | None = None,
+        preempting: c_int32 | None = None,
     ) -> Request:
         if cancel is not None and not hasattr(cancel, "is_set"):
             raise OptionError(f"cancel is {cancel!r}; give a threading.Event.")
@@ -260,6 +270,7 @@ class Model:
             self._speculators,
             self.drafter,
             chunk_rows,
+            preempting,
         )
 
     def _control_tokens(self, tokens: list[int]) -> set[int]:

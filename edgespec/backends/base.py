@@ -5,6 +5,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from ctypes import c_int32
 from dataclasses import replace
 from pathlib import Path
 
@@ -109,6 +110,10 @@ class Backend(ABC):
         rows[:, : looked_up.shape[1]] = looked_up
         self.write_states(FIRST_GIVEN_ROW, rows)
         return replace(states, sources=range(FIRST_GIVEN_ROW, FIRST_GIVEN_ROW + len(rows)))
+
+    def preemptible(self, flag: c_int32) -> contextlib.AbstractContextManager[None]:
+        """Within it, a step may raise PreemptedError once any thread has set `flag`."""
+        return contextlib.nullcontext()
 
     def chosen(self, row: int) -> int | None:
         """The token after a row, if the last step has already chosen it by its rule."""

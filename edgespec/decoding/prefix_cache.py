@@ -102,6 +102,8 @@ class PrefixCache:
         if path := self._holds.get(resumed):
             lengths = itertools.accumulate(len(block.tokens) for block in path)
             length, ends = 0, dict(zip(path, lengths, strict=True))
+        elif interrupted is not None and interrupted is resumed:
+            length, ends, interrupted = len(held), {}, None
         else:
             length = caller.reusable(held, wanted) if holder == caller.name else 0
             ends = self._path(wanted, caller)

@@ -1,8 +1,10 @@
 """One request: drives the decoder and keeps the time."""
 
+import contextlib
 import statistics
 import time
 from collections.abc import Callable
+from ctypes import c_int32
 
 from edgespec.decoding.caller import Caller
 from edgespec.decoding.generation import Generation
@@ -13,6 +15,7 @@ from edgespec.decoding.results import Result
 from edgespec.decoding.speculators import Speculator, Speculators
 from edgespec.device.monitor import Watch
 from edgespec.device.pacing import Pacer
+from edgespec.native.binding import PreemptedError
 
 _PAUSE_PIECE_S = 0.05
 
@@ -28,10 +31,14 @@ class Request:
         speculators: Speculators,
         drafter_name: str,
         chunk_rows: int | None = None,
+        preempting: c_int32 | None = None,
     ) -> None:
         self._speculators, self._drafter_name = speculators, drafter_name
         self._speculator: Speculator | None = None
         self._chunk_rows = chunk_rows
+        # Under Cactus, a draft that is made twice could change the text.
+        self._preempting = None if generation.cactus_delta else preempting
+        self._was_preempted = False
         self.generation, self._caller = generation, caller
         self._decoder = decoder
         self._cancelled, self._pacer = cancelled, pacer
@@ -51,15 +58,15 @@ class Request:
         if self._must_stop():
             generation.finish("cancelled")
             return
-        if decoder.current is not generation:
+        # A drafter whose draft was not verified begins again.
+        if decoder.current is not generation or self._was_preempted:
             self._take_decoder()
-        if decoder.rows_to_prefill(generation):
-            decoder.prefill(generation, self._chunk_rows)
-        else:
-            decoder.step(generation)
-            self._steps += 1
-            if decoder.backend.experts:
-                self._expert_shares.append(decoder.backend.experts_read() / decoder.backend.experts)
+        self._was_preempted, flag = False, self._preempting
+        try:
+            with contextlib.nullcontext() if flag is None else decoder.backend.preemptible(flag):
+                self._compute()
+        except PreemptedError:
+            decoder.current, self._was_preempted = generation, True
         end = time.perf_counter()
         self._unpaced_s = end - self._working_since
         if chosen:
@@ -67,6 +74,16 @@ class Request:
         else:
             self._prefill_s += end - start
             self._first_token_s = self._prefill_s if generation.chosen else None
+
+    def _compute(self) -> None:
+        decoder, generation = self._decoder, self.generation
+        if decoder.rows_to_prefill(generation):
+            decoder.prefill(generation, self._chunk_rows)
+        else:
+            decoder.step(generation)
+            self._steps += 1
+            if decoder.backend.experts:
+                self._expert_shares.append(decoder.backend.experts_read() / decoder.backend.experts)
 
     def _take_decoder(self) -> None:
         """Also after another request took the cache. Rows are exact, so the answer is too."""

@@ -24,7 +24,7 @@ CPU_ALTERNATING = 1
 CHANCE_WEIGHTS = (2, 2048)
 MERGE_WEIGHTS = (2, 512)
 PRIOR_WORDS = 8
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY, _PREEMPTED = 2, 3
 
 
 def _fields(ctype: Any, names: str) -> list[tuple[str, Any]]:
@@ -56,6 +56,10 @@ class OperatorRecord(ctypes.Structure):
         ("integers", c_int32 * 10),
         ("floats", c_float * 4),
     )
+
+
+class PreemptedError(Exception):
+    """A step was broken off, and has left the cache as it was."""
 
 
 class _CpuOptions(ctypes.Structure):
@@ -97,6 +101,7 @@ _CHECKED_FUNCTIONS = {
         _POINTER,
     ],
     "es_cpu_step": [*[_POINTER] * 3, _INT, _INT, _POINTER, _INT, _INT, _POINTER, _POINTER],
+    "es_cpu_watch": [_POINTER, POINTER(c_int32)],
     "es_cpu_states": [_POINTER, _INT, _INT, _POINTER],
     "es_cpu_keep": [_POINTER, _POINTER, _INT],
     "es_cpu_rewind": [_POINTER, _INT, _POINTER],
@@ -171,6 +176,8 @@ def _library() -> ctypes.CDLL:
     def check(status: int, *_: object) -> int:
         if status == 0:
             return 0
+        if status == _PREEMPTED:
+            raise PreemptedError
         reason = library.es_last_error().decode(errors="replace")
         if status == _OUT_OF_MEMORY:
             raise TooLittleMemoryError(f"Memory ran out ({reason}); lower --context or --threads.")
@@ -311,6 +318,9 @@ class CpuModel:
             probabilities.ctypes.data,
         )
         return Predictions(ids, probabilities)
+
+    def watch(self, flag: c_int32 | None) -> None:
+        self._library.es_cpu_watch(self._open_handle(), flag)
 
     def keep(self, path: Sequence[int]) -> None:
         self._library.es_cpu_keep(self._open_handle(), _ints(path), len(path))

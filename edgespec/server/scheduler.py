@@ -5,6 +5,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Generator
+from ctypes import c_int32
 from typing import Any
 
 from edgespec.server.refusals import ApiError
@@ -26,6 +27,8 @@ class Job:
         #: Unbounded, so that a slow reader holds up nobody. An answer fits the context anyway.
         self.events: asyncio.Queue[Any] = asyncio.Queue()
         self.has_begun = self.is_abandoned = False
+        #: Set to break off its present step, but never two in a row, so that it gets on.
+        self.preempting, self.is_preemptible = c_int32(), False
         self._on_progress, self._loop = on_progress, asyncio.get_running_loop()
 
     def is_set(self) -> bool:
@@ -63,6 +66,9 @@ class Scheduler:
             if self._closed:
                 job.tell(self._closed)
             else:
+                is_first = all(job.priority < other.priority for other in self._jobs)
+                if is_first and self.running and self.running.is_preemptible:
+                    self.running.preempting.value = 1
                 self._jobs.append(job)
                 self._changed.notify()
 
@@ -90,7 +96,8 @@ class Scheduler:
         with self._changed:
             self.running = job = self._next(self._clock()) if self._jobs else None
             if job:
-                job.has_begun = True
+                job.has_begun, job.is_preemptible = True, not job.preempting.value
+                job.preempting.value = 0
             if job is None or job is self._jobs[0]:
                 self._overtaken = None
             return job

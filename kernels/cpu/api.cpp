@@ -53,6 +53,10 @@ int es_cpu_step(EsCpuModel* model, const int32_t* tokens, const int32_t* parents
   });
 }
 
+int es_cpu_watch(EsCpuModel* model, const int32_t* flag) {
+  return guarded([&] { model->watch(flag); });
+}
+
 int es_cpu_states(EsCpuModel* model, int32_t start, int32_t count, float** rows) {
   return guarded([&] { *rows = model->runtime()->state_rows(start, count); });
 }

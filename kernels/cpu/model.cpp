@@ -110,6 +110,11 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
 
   Pass pass{tokens, states, top_ids, top_probabilities};
   for (size_t i = 0; i < plan_.operators.size(); ++i) {
+    if (preempting_ && __atomic_load_n(preempting_, __ATOMIC_RELAXED)) {
+      if (recurrence_) recurrence_->abandon_step(i);
+      rows_ = 0;
+      throw Preempted{};
+    }
     pass.ends_here = i == plan_.last_for_all_rows && first_logit_row == rows;
     std::visit([&](const auto& op) { run(op, pass); }, plan_.operators[i]);
     if (i == plan_.last_for_all_rows) pass.first_row = first_logit_row;

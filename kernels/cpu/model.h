@@ -30,6 +30,7 @@ class CpuModel {
   const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
   void step(const int32_t* tokens, const int32_t* parents, int rows, int first_logit_row,
             StateRows states, int32_t* top_ids, float* top_probabilities);
+  void watch(const int32_t* flag) { preempting_ = flag; }
   void keep(const int32_t* path, int count);
   int rewind(int length);
   size_t snapshot_bytes() const { return recurrence_ ? recurrence_->bytes() : 0; }
@@ -95,6 +96,7 @@ class CpuModel {
   std::optional<Recurrence> recurrence_;
   // A restored KV block has no recurrent state that goes with it.
   bool has_state_ = true;
+  const int32_t* preempting_ = nullptr;
 
   // The last step.
   int rows_ = 0, first_logit_row_ = 0;

@@ -92,7 +92,13 @@ void Recurrence::clear() {
 void Recurrence::replay() {
   if (kept_.empty()) return;
   begin(nullptr, 0, false);
-  for (const Operator& any : plan_.operators) {
+  abandon_step(0);
+}
+
+void Recurrence::abandon_step(size_t first_operator) {
+  step_.rows = 0;
+  for (size_t i = first_operator; step_.kept_count && i < plan_.operators.size(); ++i) {
+    const Operator& any = plan_.operators[i];
     if (const auto* op = std::get_if<TreeConvolution>(&any)) run(*op, nullptr, nullptr);
     if (const auto* op = std::get_if<TreeDeltaNet>(&any)) {
       run(*op, nullptr, nullptr, nullptr, nullptr);

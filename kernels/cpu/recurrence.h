@@ -22,6 +22,8 @@ class Recurrence {
   void run(const TreeConvolution& op, const float* input, float* output);
   void run(const TreeDeltaNet& op, const float* input, const float* gate, const float* rates,
            float* output);
+  // Instead of the operators from that one on, whose states still lack the rows that were kept.
+  void abandon_step(size_t first_operator);
 
   // A path of the last step, which the caller has checked.
   void keep(const int32_t* path, int count);

@@ -14,7 +14,7 @@ extern "C" {
 
 enum { ES_MAX_TREE_ROWS = 64, ES_MAX_CHUNK_ROWS = 512, ES_TOP_K = 8, ES_MAX_EXPERTS = 512 };
 enum { ES_CHAIN_LOGIT_ROWS = 16, ES_STATE_ROWS = 1280 };
-enum { ES_OK = 0, ES_INVALID = 1, ES_OUT_OF_MEMORY = 2 };
+enum { ES_OK = 0, ES_INVALID = 1, ES_OUT_OF_MEMORY = 2, ES_PREEMPTED = 3 };
 
 ES_API const char* es_last_error(void);
 
@@ -105,6 +105,10 @@ ES_API int es_cpu_step(EsCpuModel* model, const int32_t* tokens, const int32_t* 
                        int32_t rows, int32_t first_logit_row, const int32_t* sources,
                        int32_t destination, int32_t is_image, int32_t* top_ids,
                        float* top_probabilities);
+
+// From now on, a step that finds *flag set between two operators ends with ES_PREEMPTED, and has no
+// rows to keep. Any thread may set it. It must live until it is replaced, which may be by null.
+ES_API int es_cpu_watch(EsCpuModel* model, const int32_t* flag);
 
 // Rows of the hidden states, to read or to write.
 ES_API int es_cpu_states(EsCpuModel* model, int32_t start, int32_t count, float** rows);

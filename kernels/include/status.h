@@ -14,6 +14,8 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+struct Preempted {};
+
 int fail(int status, const char* message) noexcept;
 
 template <class Body>
@@ -21,6 +23,8 @@ int guarded(Body&& body) noexcept {
   try {
     body();
     return ES_OK;
+  } catch (const Preempted&) {
+    return fail(ES_PREEMPTED, "the step was preempted");
   } catch (const std::bad_alloc&) {
     return fail(ES_OUT_OF_MEMORY, "an allocation failed");
   } catch (const std::system_error&) {

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from ctypes import c_int32
 
 import pytest
 
@@ -11,14 +12,16 @@ from edgespec.backends.cpu.backend import CpuBackend
 from edgespec.decoding import prefix_cache
 from tests.support import checkpoints
 from tests.support.heads import random_head
+from tests.support.marks import exhaustive_only
 
 LONG = checkpoints.TEXT[:700]
 NEVER = threading.Event()
 
 
-def steps(model, prompt, caller="a", **options):
+def steps(model, prompt, caller="a", preempting=None, **options):
     options = {"max_tokens": 20, "temperature": 1, "seed": 1, "logprobs": 0} | options
-    return model.steps(model.input_processor.make(prompt, None, False, options), NEVER, caller, 32)
+    generation = model.input_processor.make(prompt, None, False, options)
+    return model.steps(generation, NEVER, caller, 32, preempting)
 
 
 def interleaved(streams, chance):
@@ -70,9 +73,27 @@ def test_under_cactus_not_even_the_drafts_change(bundle, tmp_path, method):
     prompts = [LONG, LONG[:300]]
     alone = [[*steps(model, prompt, cactus_delta=1)][-1].result for prompt in prompts]
     for seed in range(3):
-        streams = [steps(model, prompt, cactus_delta=1) for prompt in prompts]
+        streams = [steps(model, prompt, "a", c_int32(1), cactus_delta=1) for prompt in prompts]
         results = interleaved(streams, random.Random(seed))
         assert [(r.token_ids, r.steps) for r in results] == [(r.token_ids, r.steps) for r in alone]
+
+
+@pytest.mark.parametrize(
+    "method", [None, "eagle", *map(exhaustive_only, ["medusa", "dflash", "kangaroo"])]
+)
+def test_steps_that_are_broken_off_change_nothing(bundle, tmp_path, method):
+    head = method and random_head(tmp_path / "head", method, bundle)
+    model, chance = edgespec.load(bundle, draft_head=head, tree_size=8), random.Random(0)
+    schema = {"type": "array", "items": {"type": "integer"}, "minItems": 5}
+    for options in ({}, {"schema": schema}):
+        alone = [*steps(model, LONG, "other", **options)][-1].result
+        model.forget_cache()
+        for chunk in steps(model, LONG, preempting=(flag := c_int32()), **options):
+            assert not (flag.value and chunk.token_ids)
+            if flag.value and chance.random() < 0.5:
+                model.generate("Stop.", max_tokens=2)
+            flag.value = chance.random() < 0.5
+        assert chunk.result.logprobs == alone.logprobs
 
 
 def test_an_answer_that_is_left_gives_its_memory_back(bundle):

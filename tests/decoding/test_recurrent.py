@@ -1,7 +1,9 @@
 """Caches, chats and drafters on models whose state cannot be rewound, or that have windows."""
 
+import itertools
 import random
 import threading
+from ctypes import c_int32
 
 import pytest
 
@@ -35,10 +37,10 @@ def bundle_of(tmp_path_factory):
     )
 
 
-def steps(model, prompt, caller, system=None, **options):
+def steps(model, prompt, caller, system=None, preempting=None, **options):
     options = {"max_tokens": 12, "temperature": 1, "seed": 1, "logprobs": 0} | options
     generation = model.input_processor.make(prompt, system, False, options)
-    return model.steps(generation, NEVER, caller, 32)
+    return model.steps(generation, NEVER, caller, 32, preempting)
 
 
 def answer(model, prompt, caller=None, system=None, **options):
@@ -87,18 +89,23 @@ def assert_any_order_gives_plain_decoding(bundle, megabytes, **options):
     chance = random.Random(megabytes)
     model = edgespec.load(bundle, prefix_cache_mb=megabytes, tree_size=8, **options)
     fresh, reused = edgespec.load(bundle, drafter="none"), 0
+    preempting, is_preempted = c_int32(), itertools.cycle([False, False, True])
     for _ in range(25):
         asked = [
             (chance.choice(SYSTEMS)[: chance.choice([5, 300])], chance.choice("ab"), system)
             for system in chance.choices(SYSTEMS[:2], k=chance.choice([1, 1, 3]))
         ]
-        streams = {index: steps(model, *each) for index, each in enumerate(asked)}
+        streams = {index: steps(model, *each, preempting) for index, each in enumerate(asked)}
         while streams:
             index = chance.choice(list(streams))
             if result := next(streams[index]).result:
                 del streams[index]
                 assert result.logprobs == plainly(fresh, *asked[index])
                 reused += result.cached_tokens > 0
+            elif next(is_preempted):
+                preempting.value = 1
+                assert not next(streams[index]).token_ids
+                preempting.value = 0
     assert reused >= (10 if megabytes else 1)
 
 

@@ -93,3 +93,16 @@ def test_an_abandoned_job_ends_first_and_only_if_it_has_begun():
     queue.scheduler.abandon(begun)
     queue.scheduler.abandon(unbegun)
     assert queue.run(99) == "auu"
+
+
+def test_only_a_new_first_job_breaks_a_step_off_and_never_two_in_a_row():
+    queue = Queue()
+    job = queue.add("a", 0, 99)
+    queue.run(1)
+    queue.add("b", 0, 1)
+    assert not job.preempting.value
+    for is_preempted in (1, 0, 1):
+        queue.add("u", -1, 1)
+        assert job.preempting.value == is_preempted
+        assert queue.run(2) == "ua"
+        assert not job.preempting.value

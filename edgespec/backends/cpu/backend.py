@@ -1,6 +1,7 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
+from ctypes import c_int32
 from typing import cast
 
 import numpy as np
@@ -94,6 +95,14 @@ class CpuBackend(Backend):
 
     def close(self) -> None:
         self._model.close()
+
+    @contextlib.contextmanager
+    def preemptible(self, flag: c_int32) -> Iterator[None]:
+        self._model.watch(flag)
+        try:
+            yield
+        finally:
+            self._model.watch(None)
 
     @contextlib.contextmanager
     def steady(self) -> Iterator[None]:

@@ -29,7 +29,7 @@ _FIGURES = (
     "throttled",
 )
 
-# An urgent request waits for the chunk in progress. A CPU is bound by arithmetic at this length
+# An urgent request may wait for the chunk in progress. A CPU is bound by arithmetic at this length
 # already, while a GPU needs longer chunks.
 _CPU_CHUNK_ROWS = 32
 
@@ -55,7 +55,8 @@ def answer_steps(
 ) -> Generator[Chunk | None, None, None]:
     model, rows = state.model, state.settings.prefill_chunk
     rows = rows or (None if model.on_gpu else _CPU_CHUNK_ROWS)
-    with contextlib.closing(model.steps(generation, job, caller, rows)) as chunks:
+    steps = model.steps(generation, job, caller, rows, job.preempting)
+    with contextlib.closing(steps) as chunks:
         for chunk in chunks:
             if chunk.result:
                 state.count_result(chunk.result)
