@@ -16,6 +16,8 @@ _Messages = Sequence[Mapping[str, Any]]
 _INSTRUCTING = ("system", "developer")
 # Only to space the cuts without tokenizing the whole chat. What fits is counted exactly.
 _BYTES_PER_TOKEN, _TOKENS_PER_MESSAGE, _TOKENS_PER_PICTURE = 4, 5, 100
+# Turns are not tried if they would not fit even at this share of the later ones' tokens per byte.
+_LEAST_RATE = 0.6
 _TEXT_KEYS = ("content", "text", "tool_calls", "function", "arguments")
 
 
@@ -76,8 +78,7 @@ def _cut(
     step = free / 2
     while True:
         cuts = starts if step < _TOKENS_PER_MESSAGE else _spaced(starts, offsets, step)
-        guess = sum(offsets[-1] - offsets[cut] > room for cut in cuts)
-        cut = _earliest(cuts, lambda cut: length(cut) <= room, guess)
+        cut = _earliest(cuts, lambda cut: offsets[-1] - offsets[cut], length, room)
         if cuts is starts:
             return starts[-1] if cut is None else cut
         # Where tokens are shorter than estimated, a step can be so long that little is left.
@@ -103,12 +104,18 @@ def _spaced(starts: list[int], offsets: list[float], step: float) -> list[int]:
     return [next(stretch) for _, stretch in stretches]
 
 
-def _earliest(cuts: list[int], fits: Callable[[int], bool], guess: int) -> int | None:
-    """Searched from a guess at its index, since each try renders a prompt."""
-    index = min(guess, len(cuts) - 1)
-    while index > 0 and fits(cuts[index - 1]):
+def _earliest(
+    cuts: list[int], estimate: Callable[[int], float], length: Callable[[int], float], room: int
+) -> int | None:
+    """Searched from where the estimate puts it, since each `length` renders a prompt."""
+    index = min(sum(estimate(cut) > room for cut in cuts), len(cuts) - 1)
+    while index > 0 and length(cuts[index]) <= room:
+        more = estimate(cuts[index - 1]) - estimate(cuts[index])
+        rate = min(length(cuts[index]) / estimate(cuts[index]), 1)
+        if length(cuts[index]) + _LEAST_RATE * rate * more > room:
+            break
         index -= 1
-    return next(filter(fits, cuts[index:]), None)
+    return next((cut for cut in cuts[index:] if length(cut) <= room), None)
 
 
 def _estimate(value: object, depth: int = 0) -> float:
