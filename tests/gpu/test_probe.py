@@ -132,7 +132,7 @@ def test_the_families_stage_on_each_family(session, monkeypatch):
     families.run(session)
     assert (len(session.results["checks"]), problems(session)) == (6 * len(TINY_FAMILIES), {})
     gemma = session.results["figures"]["models"]["Gemma 4"]["contexts"]["8"]["operator_ms"]
-    assert set(gemma["1"]) == {"products", "attention", "norms_and_gates", "head"}
+    assert set(gemma[1]) == {"products", "attention", "norms_and_gates", "head"}
 
 
 def flushing_subnormals(launch, device, a, b, c):
