@@ -16,10 +16,14 @@ $uv pip compile -q --python $folder --resolution lowest-direct --only-binary :al
     --extra export --extra cuda --extra onnxruntime --extra serve --extra kit --extra bench \
     >$folder/requirements.txt
 $uv pip install -q --python $folder -r $folder/requirements.txt \
-    jsonschema openai pip pytest pytest-xdist scipy
+    jsonschema openai peft pip pytest pytest-xdist 'scipy<1.11'
 export PATH="$PWD/$folder/bin:$PATH"
 pip install -q --no-deps --no-build-isolation --config-settings build-dir=$folder/native -e .
-pytest -q -n 2 --dist worksteal --tb=short -k 'not generated_request' --ignore tests/server/test_page.py \
+run() { pytest -q -n 2 --dist worksteal --tb=short "$@"; }
+run tests/export
+# A device needs no exporter, and so may have JetPack 6's NumPy.
+$uv pip install -q --python $folder --no-deps 'numpy==1.21.*'
+run -k 'not generated_request and not gguf' --ignore tests/server/test_page.py \
     tests/backends/test_onnxruntime.py tests/bench tests/bundle tests/cli tests/device \
     tests/embeddings tests/encoders \
-    tests/export tests/grammar tests/server tests/text tests/gpu/test_driver_use.py
+    tests/grammar tests/server tests/text tests/gpu/test_driver_use.py

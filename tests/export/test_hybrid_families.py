@@ -44,9 +44,12 @@ VARIANTS = {
 }
 
 
-def model_of(variant):
+EVERY_EXPERT = {"qwen3.5-moe": {"num_experts_per_tok": 9}, "gemma-4-26b": {"top_k_experts": 9}}
+
+
+def model_of(variant, **changes):
     family, fields = VARIANTS[variant]
-    return checkpoints.random_model(family, **fields)
+    return checkpoints.random_model(family, **(fields | changes))
 
 
 def reference_logits(path):
@@ -200,7 +203,9 @@ def test_smoothing_keeps_the_function(variant, tmp_path, monkeypatch):
     ],
 )
 def test_fewer_bits_lose_more(variant, tmp_path):
-    folder, losses = checkpoints.save(tmp_path / "model", model_of(variant)), []
+    """A random router has near ties, and choosing another expert would outweigh the rounding."""
+    model = model_of(variant, **EVERY_EXPERT.get(variant, {}))
+    folder, losses = checkpoints.save(tmp_path / "model", model), []
     for weights, bits in [("fp16", None), ("int8", None), ("int4", 6), ("int4", None)]:
         manifest = export_bundle(str(folder), tmp_path / "bundle", weights, bits=bits)
         losses.append(manifest.quality.kl_divergence)

@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto
 
 from edgespec.backends.cuda.packing import GpuPacker
+from edgespec.backends.mapped_table import with_table_as_input
 from edgespec.backends.plan import make_plan
 from edgespec.backends.tensorrt import build, builder_process
 from edgespec.backends.tensorrt.engine_graph import engine_graph
@@ -38,7 +39,7 @@ class Discard(io.RawIOBase):
 
 
 def graph_of(graph, weights):
-    return engine_graph(make_plan(graph, GpuPacker(weights, Discard())))
+    return engine_graph(make_plan(with_table_as_input(graph), GpuPacker(weights, Discard())))
 
 
 def engine_from(model, folder):

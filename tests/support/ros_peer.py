@@ -39,6 +39,11 @@ def fields_of(message):
     return {name: getattr(message, name) for name in message.get_fields_and_field_types()}
 
 
+class Undeletable(dict):
+    def __delitem__(self, key):
+        pass
+
+
 class Peer:
     def __init__(self):
         self.node = node = rclpy.create_node("peer")
@@ -47,6 +52,8 @@ class Peer:
         self.action = ActionClient(
             node, Generate, "edgespec/generate", feedback_sub_qos_profile=deep
         )
+        # rclpy would drop the feedback that a result overtakes.
+        self.action._feedback_callbacks = Undeletable()
         self.setter = node.create_client(SetParameters, "edgespec/set_parameters")
         self.question = node.create_publisher(String, "edgespec/question", 10)
         self.resetter = node.create_publisher(Empty, "edgespec/reset", 10)
