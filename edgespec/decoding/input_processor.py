@@ -17,7 +17,7 @@ from edgespec.text.output_parser import OutputParser
 from edgespec.text.prompt import Message, Prompt, PromptEncoder
 from edgespec.text.reasoning import Thinking, switches
 from edgespec.text.tokenizer import Tokenizer
-from edgespec.text.truncation import messages_to_drop, without
+from edgespec.text.truncation import truncate
 from edgespec.tree import common_length
 
 # A history can name any number of tools, and each is a part of the grammar.
@@ -101,21 +101,17 @@ class InputProcessor:
         options: GenerationOptions,
         images: PromptImages,
     ) -> tuple[Prompt, int, list[int] | None]:
-        """With the number of dropped messages, and its ids if counting them has made those."""
+        """With the number of dropped messages, and its ids if it may be cut."""
         is_list = options.truncates and not raw and isinstance(prompt, list | tuple)
         if not (is_list and prompt and all(isinstance(message, Mapping) for message in prompt)):
             return prompt, 0, None
-        tried: list[tuple[Sequence[Message], list[int]]] = []
-
-        def count(kept: Sequence[Message]) -> int:
-            tried.append((kept, ids := self._encode(images.opened(kept), system, raw, options)))
-            return len(ids)
-
-        messages = cast(Sequence[Message], prompt)
-        dropped = messages_to_drop(messages, count, self._context, options.max_tokens)
-        left = without(messages, dropped)
-        same = (ids for kept, ids in tried if [*map(id, kept)] == [*map(id, left)])
-        return left, dropped, next(same, None)
+        kept, ids = truncate(
+            cast(Sequence[Message], prompt),
+            lambda messages: self._encode(images.opened(messages), system, raw, options),
+            self._context,
+            options.max_tokens,
+        )
+        return kept, len(prompt) - len(kept), ids
 
     def _encode(
         self,

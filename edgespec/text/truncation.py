@@ -32,30 +32,47 @@ def without(messages: _Messages, dropped: int) -> list[Mapping[str, Any]]:
     return [*messages[:kept], *messages[kept + dropped :]]
 
 
-def messages_to_drop(
-    messages: _Messages, count: Callable[[_Messages], int], context: int, max_tokens: int | None
-) -> int:
-    """How many go, after the instructions. `count` gives a prompt's tokens, with the tools'.
+def truncate(
+    messages: _Messages,
+    encode: Callable[[_Messages], list[int]],
+    context: int,
+    max_tokens: int | None,
+) -> tuple[list[Mapping[str, Any]], list[int]]:
+    """The messages that stay, and their ids. `encode` gives a prompt's, with the tools'.
 
     The last turn always stays, whether it fits or not.
     """
-    first = instruction_count(messages)
-    chat = messages[first:]
-    offsets = [0.0, *itertools.accumulate(_TOKENS_PER_MESSAGE + _estimate(m) for m in chat)]
+    ids = functools.cache(lambda dropped: encode(without(messages, dropped)))
+    bare = [*messages[: instruction_count(messages)], {"role": "user", "content": "."}]
 
     @functools.cache
     def length(dropped: int) -> float:
         try:
-            return count(without(messages, dropped))
+            return len(ids(dropped))
         except PromptTooLongError:
             return float("inf")
+
+    dropped = _messages_to_drop(messages, length, lambda: len(encode(bare)), context, max_tokens)
+    return without(messages, dropped), ids(dropped)
+
+
+def _messages_to_drop(
+    messages: _Messages,
+    length: Callable[[int], float],
+    bare_length: Callable[[], int],
+    context: int,
+    max_tokens: int | None,
+) -> int:
+    """After the instructions. `length` is the prompt's without that many."""
+    chat = messages[instruction_count(messages) :]
+    offsets = [0.0, *itertools.accumulate(_TOKENS_PER_MESSAGE + _estimate(m) for m in chat)]
 
     def answer_room(free: int) -> int:
         return max(min(max_tokens, free // 2) if max_tokens else free // 4, 1)
 
     if offsets[-1] < context and length(0) + answer_room(context) <= context:
         return 0
-    fixed = count([*messages[:first], {"role": "user", "content": "."}])
+    fixed = bare_length()
     if fixed >= context:
         raise PromptTooLongError(
             f"The system prompt and the tools take {fixed} tokens, which leaves no room for a chat "

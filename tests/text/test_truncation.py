@@ -6,7 +6,7 @@ import pytest
 
 import edgespec
 from edgespec.errors import OptionError, PromptTooLongError
-from edgespec.text.truncation import messages_to_drop, without
+from edgespec.text.truncation import truncate
 from tests.support import checkpoints
 
 CONTEXT = 1024
@@ -38,12 +38,12 @@ def test_hundreds_of_turns_fit_and_are_seldom_cut_anew(characters_per_token, max
         asked, answer = random_turn(chance)
         messages += asked
         counted.clear()
-        cuts.append(dropped := messages_to_drop(messages, count, CONTEXT, max_tokens))
+        kept, ids = truncate(messages, lambda some: [0] * count(some), CONTEXT, max_tokens)
+        cuts.append(dropped := len(messages) - len(kept))
         assert len(counted) < 20
         assert max(counted) < 4 * CONTEXT
-        kept = without(messages, dropped)
         assert (kept[0], kept[1]["role"], kept[-len(asked) :]) == (SYSTEM, "user", asked)
-        assert count(kept) + room <= CONTEXT
+        assert len(ids) == count(kept) <= CONTEXT - room
         assert (dropped == 0) == (count(messages) + room <= CONTEXT)
         messages.append(answer)
     # On average, a new cut follows at least a sixth of the room.
@@ -53,8 +53,8 @@ def test_hundreds_of_turns_fit_and_are_seldom_cut_anew(characters_per_token, max
 def test_an_instruction_goes_with_the_turn_that_follows_it():
     roles = ["system", "developer", *["user", "assistant", "system"] * 9, "user", "system"]
     messages = [{"role": role, "content": "x" * 100} for role in roles]
-    dropped = messages_to_drop(messages, lambda kept: 30 * len(kept), 190, None)
-    assert [m["role"] for m in without(messages, dropped)] == [*roles[:2], *roles[-3:]]
+    kept, _ = truncate(messages, lambda some: [0] * 30 * len(some), 190, None)
+    assert [m["role"] for m in kept] == [*roles[:2], *roles[-3:]]
 
 
 @pytest.fixture(scope="module")
