@@ -23,6 +23,7 @@ struct CpuModel::Pass {
   StateRows states;
   int32_t* top_ids;
   float* top_probabilities;
+  bool is_tree;
   // The rows before it need nothing more.
   int first_row = 0;
   // Whether no operator runs after this one.
@@ -103,12 +104,11 @@ void CpuModel::step(const int32_t* tokens, const int32_t* parents, int rows, int
   place_rows(parents, rows);
   rows_ = rows;
   first_logit_row_ = first_logit_row;
-  is_tree_ = parents;
   if (experts_) experts_->experts_read = 0;
   attention_.begin(places_.data(), rows, length_, states.is_image);
   if (recurrence_) recurrence_->begin(parents_.data(), rows, !parents);
 
-  Pass pass{tokens, states, top_ids, top_probabilities};
+  Pass pass{tokens, states, top_ids, top_probabilities, parents != nullptr};
   for (size_t i = 0; i < plan_.operators.size(); ++i) {
     if (preempting_ && __atomic_load_n(preempting_, __ATOMIC_RELAXED)) {
       if (recurrence_) recurrence_->abandon_step(i);
@@ -225,8 +225,8 @@ void CpuModel::run(const SparseExperts& op, Pass& pass) {
 
 void CpuModel::run(const Head& op, Pass& pass) {
   const int fitting = kHeldLogits / plan_.vocab_size / ES_CHAIN_LOGIT_ROWS;
-  const int batch =
-      std::min(std::max(is_tree_ ? fitting : 1, 1) * ES_CHAIN_LOGIT_ROWS, rows_ - first_logit_row_);
+  const int groups = pass.is_tree ? std::max(fitting, 1) : 1;
+  const int batch = std::min(groups * ES_CHAIN_LOGIT_ROWS, rows_ - first_logit_row_);
   const auto predict = [&](int begin, int end) {
     for (int first = begin; first < end; first += batch) {
       const int count = std::min(batch, end - first);
@@ -240,7 +240,7 @@ void CpuModel::run(const Head& op, Pass& pass) {
     }
   };
   // The batch that goes last keeps its logits. A tree's likely rows are its first.
-  held_begin_ = is_tree_ ? first_logit_row_ : rows_ - batch;
+  held_begin_ = pass.is_tree ? first_logit_row_ : rows_ - batch;
   held_end_ = held_begin_ + batch;
   predict(first_logit_row_, held_begin_);
   predict(held_end_, rows_);

@@ -100,7 +100,6 @@ class CpuModel {
 
   // The last step.
   int rows_ = 0, first_logit_row_ = 0;
-  bool is_tree_ = false;
   int held_begin_ = 0, held_end_ = 0;  // the rows whose logits are in `logits_`
   std::vector<int32_t> parents_;
   std::vector<RowPlace> places_;
