@@ -23,7 +23,7 @@ run() { pytest -q -n 2 --dist worksteal --tb=short "$@"; }
 run tests/export
 # A device needs no exporter, and so may have JetPack 6's NumPy.
 $uv pip install -q --python $folder --no-deps 'numpy==1.21.*'
-run -k 'not generated_request and not gguf' --ignore tests/server/test_page.py \
+run -k 'not generated_request' --ignore tests/server/test_page.py \
     tests/backends/test_onnxruntime.py tests/bench tests/bundle tests/cli tests/device \
     tests/embeddings tests/encoders \
     tests/grammar tests/server tests/text tests/gpu/test_driver_use.py
