@@ -97,7 +97,9 @@ class ServerMethod(Method):
             counted = (event.get("usage") or {}).get("completion_tokens") or counted
             for choice in event.get("choices") or []:
                 delta, end = choice.get("delta") or {}, time.perf_counter()
-                if piece := (delta.get("reasoning_content") or "") + (delta.get("content") or ""):
+                # llama.cpp's name and vLLM's. Some versions of vLLM send both.
+                reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+                if piece := reasoning + (delta.get("content") or ""):
                     first = first if pieces else end
                     pieces.append(piece.encode(errors="replace").decode())
                 has_ended = has_ended or bool(choice.get("finish_reason"))
