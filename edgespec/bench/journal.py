@@ -92,11 +92,19 @@ class Journal:
             if (header["format"], header["format_version"]) != (FORMAT, FORMAT_VERSION):
                 raise DataError(f"{self._path} is from another release; {remedy}.")
             if changed := [key for key in settings if header["settings"].get(key) != settings[key]]:
+                earlier = header["settings"].get(changed[0])
+                difference = _difference(changed[0], earlier, settings[changed[0]])
                 raise DataError(
-                    f"{self._path.parent} holds a run with another {changed[0]}; repeat that "
+                    f"{self._path.parent} holds a run with {difference}; repeat that "
                     f"run's command to resume it, {remedy}."
                 )
             for entry in entries:
                 self._take(entry)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DataError(f"{self._path} is damaged; {remedy}.") from error
+
+
+def _difference(setting: str, earlier: object, now: object) -> str:
+    if setting.endswith("_sha256"):
+        return f"other {setting.removesuffix('_sha256').replace('_', ' ')}"
+    return f"{setting} {json.dumps(earlier)}, and not {json.dumps(now)}"

@@ -12,6 +12,7 @@ from edgespec.cli import flags
 from edgespec.cli.output import emit, note, progress_display
 from edgespec.decoding.options import GenerationKeywords, resolve_options
 from edgespec.drafters.select import DRAFTERS, drafters_for
+from edgespec.errors import OptionError
 from edgespec.load_options import LoadOptions, fixed_tree_size, needed_head
 from edgespec.ranges import check_integer
 from edgespec.storage.paths import user_path
@@ -64,6 +65,8 @@ def bench(
 
     for name, count in (("per_task", per_task), ("turns", turns), ("repeats", repeats)):
         check_integer(name, 1 if count is None else count, 1)
+    if against_model is not None and not against:
+        raise OptionError("--against-model names a server's model; add --against URL, or omit it.")
     # The model's own sampling defaults are set aside, so that runs and servers are comparable.
     keywords = GenerationKeywords(
         max_tokens=max_tokens,

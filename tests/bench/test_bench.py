@@ -16,7 +16,7 @@ from edgespec.bench.turn import Turn, ends_in_a_loop
 from edgespec.cli.app import run_command
 from edgespec.drafters.datastore import Datastore
 from edgespec.drafters.stored import write_datastore
-from edgespec.errors import DataError
+from edgespec.errors import DataError, OptionError
 from edgespec.opening import open_bundle, open_tokenizer
 
 MARKUP = "<script>alert(1)</script> $x^"
@@ -148,7 +148,9 @@ def test_a_run_writes_every_file(bench, bundle, tmp_path):
     parser.feed(page)
     assert "script" not in dict(tags)
     assert [a["src"][:11] for tag, a in tags if tag == "img"] == ["data:image/"] * 3
-    assert "Skipped question 5" in (tmp_path / "out/report.md").read_text()
+    report = (tmp_path / "out/report.md").read_text()
+    assert "Skipped question 5" in report
+    assert "4 questions, 2 times;" in report
 
 
 def test_an_interrupted_run_resumes(bench, tmp_path, monkeypatch):
@@ -169,7 +171,7 @@ def test_an_interrupted_run_resumes(bench, tmp_path, monkeypatch):
     before = len(asked)
     assert bench("--drafters", "racer@4")["methods"]["racer@4"]["overall"]["answers"] == 3
     assert asked[before:] == ["Why?", "Why?"]
-    with pytest.raises(DataError, match="a run with another methods"):
+    with pytest.raises(DataError, match=r'methods \["none", "racer@4"\], and not \["none", "pld"'):
         bench("--drafters", "pld")
     with pytest.raises(DataError, match="holds other files"):
         bench(output=".")
@@ -245,6 +247,22 @@ def test_a_failing_server_loses_only_its_own_column(bench, fail):
     assert summary["methods"]["pld"]["overall"]["answers"] == 3
 
 
+@pytest.mark.parametrize(
+    "names", [["reasoning_content"], ["reasoning"], ["reasoning_content", "reasoning"]], ids=str
+)
+def test_a_servers_reasoning_counts_once_under_either_name(bench, tmp_path, names):
+    thought = json.dumps({"choices": [{"delta": dict.fromkeys(names, "Hm, ")}]})
+    with server(lambda handler: handler.reply(f"data: {thought}\n\n".encode() + WHOLE)) as (url, _):
+        bench("--drafters", "none", "--against", url)
+    (choice,) = json.loads((tmp_path / "out/server.jsonl").read_text().splitlines()[1])["choices"]
+    assert choice["turns"] == ["Hm, all at once"]
+
+
+def test_a_servers_model_needs_a_server(bench):
+    with pytest.raises(OptionError, match="add --against URL"):
+        bench("--against-model", "other")
+
+
 def test_each_of_several_servers_has_a_column(bench):
     with server(lambda handler: None) as (failing, _), server(None) as (sound, _):
         summary = bench("--drafters", "none", "--against", failing, "--against", sound)
@@ -283,7 +301,7 @@ def test_a_corpus_counts_only_for_its_readers_and_must_stay_the_same(bench, bund
     }
     assert peaks["rest"] - peaks["pld"] > 30e6
     write_corpus(5)
-    with pytest.raises(DataError, match="another drafter_files"):
+    with pytest.raises(DataError, match="a run with other drafter files;"):
         bench(*flags)
 
 
