@@ -26,11 +26,16 @@ def check_replaceable(output: Path, kind: str) -> None:
             f"{output} is the current folder or a mount point, which cannot be replaced in one "
             f"step; give a folder inside it, such as {output / kind.split()[-1]}."
         )
-    earlier = _kind_of(output)
+    earlier = kind_of(output)
     if earlier not in (None, kind):
         raise ExportError(f"{output} is {_a(str(earlier))}, which would be lost; {OTHER_OUTPUT}.")
     found = {path.name for path in output.iterdir()}
-    if earlier == "bundle" and came_with_model(output / HEAD_FOLDER):
+    if earlier == "bundle" and kind_of(output / HEAD_FOLDER) == "draft head":
+        if not came_with_model(output / HEAD_FOLDER):
+            raise ExportError(
+                f"{output / HEAD_FOLDER} is a draft head that this export would not make again; "
+                f"move it away and then back, or {OTHER_OUTPUT}."
+            )
         check_replaceable(output / HEAD_FOLDER, "draft head")
         found.remove(HEAD_FOLDER)
     if foreign := found - _FILES[kind] if earlier else found:
@@ -44,7 +49,8 @@ def _a(kind: str) -> str:
     return f"an {kind}" if kind[0] in "aeiou" else f"a {kind}"
 
 
-def _kind_of(folder: Path) -> str | None:
+def kind_of(folder: Path) -> str | None:
+    """What edgespec wrote there, if anything, by the first bytes of its files."""
     for name in (names.MANIFEST_FILE, names.GRAPH_FILE):
         if (folder / name).is_file():
             with (folder / name).open("rb") as file:

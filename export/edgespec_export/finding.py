@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from edgespec.bundle.replacing import kind_of
 from edgespec.errors import ExportError
 from edgespec.storage.hub_names import hub_name
 from edgespec.storage.paths import user_path
@@ -99,12 +100,18 @@ def _with_its_base(model: str, folder: Folder, is_base: bool) -> ModelSource:
 def find_folder(name: str, revision: str | None) -> Folder:
     if (on_hub := hub_name(name)) and not on_hub.is_gguf:
         return Repository(name, revision)
-    if not user_path(name).is_dir():
+    path = user_path(name)
+    if not path.is_dir():
         raise ExportError(
             f"{name} is neither a folder nor a Hub id; give the folder that holds its config, "
             "or an id such as HuggingFaceTB/SmolLM2-360M-Instruct."
         )
-    return Folder(user_path(name))
+    if not (path / CONFIG).exists() and (kind := kind_of(path)):
+        raise ExportError(
+            f"{name} is an exported {kind}, and no checkpoint; use it as it is, or give the "
+            "checkpoint that it was made from."
+        )
+    return Folder(path)
 
 
 def _has_weights(folder: Folder) -> bool:

@@ -72,6 +72,17 @@ def test_other_files_are_never_replaced(checkpoint, bundle, tmp_path):
     assert (annotated / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("bundle-v2", "bundle"), ("embedding-v1", "embedding bundle"), ("head-v1", "draft head")],
+)
+def test_what_was_exported_is_not_taken_for_a_checkpoint(checkpoint, name, kind, tmp_path):
+    exported = str(Path(__file__).parents[1] / "data" / name)
+    for model, adapter in ((exported, None), (str(checkpoint), exported)):
+        with pytest.raises(ExportError, match=f"is an exported {kind}, and no checkpoint"):
+            export_bundle(model, tmp_path / "new", adapter=adapter)
+
+
 def test_the_current_folder_is_not_replaced(checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ExportError, match="current folder"):

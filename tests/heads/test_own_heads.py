@@ -203,7 +203,7 @@ def test_export_replaces_only_a_head_that_it_can_make_again(qwen, command, tmp_p
     other = heads.random_checkpoint(tmp_path / "eagle3", "eagle3", bundle)
     imported(other, bundle, bundle / "draft-head")
     assert assert_speculates_exactly(bundle).drafter == "racer-merged"
-    assert "holds draft-head, which is no part of a bundle" in command(*flags).stderr
+    assert "draft-head is a draft head that this export would not make" in command(*flags).stderr
 
 
 def test_a_head_that_guesses_no_better_than_chance_is_left_out(tmp_path, caplog):
