@@ -44,7 +44,7 @@ def list_entries(
 def clean(
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[MODEL]...", help="A name or an id from `list`, or a bundle."),
+        typer.Argument(metavar="MODEL", help="A name or an id from `list`, or a bundle."),
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every model.")] = False,
     tunings: Annotated[

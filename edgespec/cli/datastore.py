@@ -22,7 +22,7 @@ _PIECE = re.compile(r"(?s).{1,100000}\Z|.{50000,100000}\n|.{50000,100000}(?= )|.
 
 def datastore(
     bundle: Annotated[str, typer.Argument(metavar="BUNDLE", help="Whose tokenizer to use.")],
-    texts: Annotated[list[Path], typer.Argument(metavar="TEXT...", help="Text files to index.")],
+    texts: Annotated[list[Path], typer.Argument(metavar="TEXT", help="Text files to index.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")
     ],

@@ -48,7 +48,7 @@ def run(
     prompt: Annotated[
         str | None,
         typer.Argument(
-            metavar="[PROMPT]",
+            metavar="PROMPT",
             help="Without it: a chat on a terminal, otherwise standard input. "
             "Put -- before a prompt that starts with a dash.",
         ),

@@ -121,6 +121,13 @@ def test_help_says_where_a_drafter_can_change_the_text(command):
     assert "the same, except on onnxruntime" in " ".join(command("run", "--help").stdout.split())
 
 
+@pytest.mark.parametrize("name", ["run", "datastore", "cache clean"])
+def test_a_usage_line_marks_an_argument_once(command, name):
+    usage = command(*name.split(), "--help").stdout.splitlines()[0]
+    assert "[[" not in usage
+    assert usage.count("...") <= 1
+
+
 def test_wrong_paths_and_settings_get_one_sentence(command, bundle, checkpoint, tmp_path):
     assert_one_sentence(command("run", tmp_path / "none", "Hi"), "does not exist")
     assert_one_sentence(command("run", bundle / "manifest.json", "Hi"), "not a folder")
