@@ -26,7 +26,10 @@ def chat(
     while (line := _read_line()) is not None:
         if line.strip() == "/new":
             messages, images = [], []
-        elif takes_images and line.split()[:1] == ["/image"]:
+        elif line.split()[:1] == ["/image"]:
+            if not takes_images:
+                note("This chat takes no images; they need a vision model, and no --raw.")
+                continue
             try:
                 images = [*images, read_image(_typed_path(line.strip().removeprefix("/image")))]
             except PromptError as error:

@@ -211,6 +211,15 @@ def test_a_chat_on_a_terminal_reuses_earlier_turns(bundle):
     assert again["token_ids"] == first["token_ids"]
 
 
+def test_a_chat_with_a_text_model_does_not_take_image_for_a_question(bundle):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"/image frame.png\nHello\n\x04")
+    command = [*EDGESPEC, "run", bundle, "--json", "--max-tokens=5"]
+    done = subprocess.run(command, stdin=terminal, capture_output=True, text=True)
+    assert len(done.stdout.splitlines()) == 1
+    assert "takes no images" in done.stderr
+
+
 def test_a_chat_outlasts_the_context_and_says_what_it_drops(bundle):
     keyboard, terminal = pty.openpty()
     command = [*EDGESPEC, "run", bundle, "--json", "--max-tokens=5", "--context=200"]
