@@ -17,6 +17,17 @@ from edgespec.errors import (
 from edgespec.server.logs import log_refusal
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# Fields of llama.cpp and of older vLLM, and what does the same here.
+_OTHER_NAMES = {
+    "n_predict": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "json_schema": "structured_outputs.json",
+    "grammar": "structured_outputs.grammar",
+    "guided_json": "structured_outputs.json",
+    "guided_regex": "structured_outputs.regex",
+    "guided_choice": "structured_outputs.choice",
+    "guided_grammar": "structured_outputs.grammar",
+}
 
 
 class ApiError(Exception):
@@ -37,11 +48,23 @@ class ApiError(Exception):
     @staticmethod
     def of_fields(faults: Sequence[Mapping[str, Any]]) -> "ApiError":
         """From pydantic's. Of a union's alternatives, the one that got furthest says most."""
-        fault = max((f for f in faults if f["loc"][:1] == faults[0]["loc"][:1]), key=_progress)
+        own = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
+        # Of an object with another `type`, the other fields say nothing.
+        misfits = {fault["loc"][:-1] for fault in own if _is_wrong_tag(fault)}
+        telling = (f for f in own if _is_wrong_tag(f) or not _is_within(f["loc"], misfits))
+        fault = max(telling, key=_progress)
         path = [str(part) for part in fault["loc"]]
-        name = ".".join(part for part in path if part.replace("_", "").isalnum())[:200] or "body"
-        if fault["type"] == "extra_forbidden":
-            code, message = "unsupported_parameter", f"{name} is not supported; leave it out."
+        is_unknown = fault["type"] == "extra_forbidden"
+        # A union's alternatives are in the path too, under their classes' names.
+        fields = [
+            part
+            for depth, part in enumerate(path, 1)
+            if (is_unknown and depth == len(path)) or not (part[:1].isupper() or part == "str")
+        ]
+        name = ".".join(part for part in fields if part.replace("_", "").isalnum())[:200] or "body"
+        if is_unknown:
+            remedy = f"use {_OTHER_NAMES[name]}" if name in _OTHER_NAMES else "leave it out"
+            code, message = "unsupported_parameter", f"{name} is not supported; {remedy}."
         else:
             code, message = "invalid_value", f"{name} is not valid ({fault['msg']}); correct it."
         return ApiError(400, code, message, path[0][:200] if path else None)
@@ -67,8 +90,20 @@ class ApiError(Exception):
         return json_response(self.body(), self.status, headers)
 
 
-def _progress(fault: Mapping[str, Any]) -> tuple[int, bool]:
-    return len(fault["loc"]), not fault["type"].endswith("_type")
+def _is_wrong_tag(fault: Mapping[str, Any]) -> bool:
+    return bool(fault["type"] == "literal_error" and fault["loc"][-1:] == ("type",))
+
+
+def _is_within(place: tuple[Any, ...], objects: set[tuple[Any, ...]]) -> bool:
+    return any(place[:length] in objects for length in range(len(place)))
+
+
+def _progress(fault: Mapping[str, Any]) -> tuple[bool, int, bool, bool, list[int]]:
+    """A list is too long only once all the items that it may have did fit."""
+    kind, place = fault["type"], fault["loc"]
+    indices = [part for part in place if isinstance(part, int)]
+    is_of_its_kind = not kind.endswith("_type")
+    return kind == "too_long", len(place), not _is_wrong_tag(fault), is_of_its_kind, indices
 
 
 def json_response(

@@ -69,6 +69,31 @@ def test_completions_refuse_what_they_cannot_do(server, fields):
 
 
 @pytest.mark.parametrize(
+    ("route", "fields", "words"),
+    [
+        ("embeddings", {"input": ["a"] * 2049}, "at most 2048"),
+        ("embeddings", {"input": [[1]] * 2049}, "at most 2048"),
+        ("embeddings", {"input": 5}, "input is not valid"),
+        ("embeddings", {"input": [1, 2, "a"]}, "input.2 is not valid"),
+        ("embeddings", {"input": [1] * 3000 + [-1]}, "input.3000 is not valid"),
+        ("completions", {"prompt": ["a"] * 129}, "at most 128"),
+        ("responses", {"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        ("responses", {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+        ("responses", {"tool_choice": {"type": "allowed_tools", "tools": []}}, "tool_choice.mode"),
+        ("responses", {"tool_choice": {"type": "file_search"}}, "tool_choice.type"),
+        ("chat/completions", {"tool_choice": {"type": "allowed_tools"}}, "allowed_tools is not"),
+        ("chat/completions", {"Stream": True}, "Stream is not supported"),
+        ("chat/completions", {"n_predict": 3}, "use max_tokens"),
+        ("chat/completions", {"guided_choice": ["a"]}, "use structured_outputs.choice"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_refusal_names_the_fault_of_the_form_that_was_meant(server, route, fields, words):
+    chat = {"messages": HELLO} if route.startswith("chat") else {}
+    assert_refused(server.http.post(f"/v1/{route}", json=chat | fields), 400, words)
+
+
+@pytest.mark.parametrize(
     "body",
     [
         b"",
