@@ -67,5 +67,5 @@ class Places:
             place.bytes = size
 
     def _full(self) -> ApiError:
-        message = f"{self._max_queue} requests are waiting already; try again shortly."
+        message = f"The queue is full, with max_queue = {self._max_queue}; try again shortly."
         return ApiError(429, "queue_full", message)

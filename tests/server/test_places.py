@@ -43,3 +43,9 @@ def test_no_order_of_priorities_evades_the_bound(enter):
     rng = random.Random(0)
     asked = [(rng.randint(-5, 5) - turn, rng.randint(5, 70)) for turn in range(200)]
     assert 96 < sum(size for priority, size in asked if enter(priority, size)) <= 96 + 70
+
+
+def test_a_full_queue_names_its_setting_and_claims_no_count():
+    places = Places(0)
+    with places.take(0), pytest.raises(ApiError, match="full, with max_queue = 0"), places.take(0):
+        pass
