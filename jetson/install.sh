@@ -32,6 +32,8 @@ python=${PYTHON:-/usr/bin/python3}
 wanted=$(cat "$kit/python-version")
 found=$("$python" -c 'import platform, sys; print("%d.%d" % sys.version_info[:2], platform.machine())') ||
     fail "$python does not run; set PYTHON to this board's Python."
+[ "${found#* }" = aarch64 ] ||
+    fail "the kit is for Python $wanted aarch64, and this is $found; copy it to the board, and run this there."
 [ "$found" = "$wanted aarch64" ] ||
     fail "the kit is for Python $wanted aarch64, and this is $found; make it with this board's --jetpack."
 

@@ -13,6 +13,7 @@ from packaging.utils import parse_wheel_filename
 from edgespec.bundle.reader import Bundle
 from edgespec.errors import SetupError
 from edgespec.service import kit
+from edgespec.storage.disk import sha256_of
 from tests.support import targets
 from tests.support.commands import assert_one_sentence
 
@@ -95,6 +96,21 @@ def test_kits_for_python_3_10_and_3_12(command, bundle, exhaustive, tmp_path, mo
     assert ("needs root" if os.geteuid() else "damaged") in install("--tune").stderr
     assert "not known; give none, --tune" in install("--prefix", tmp_path / "p", "--tune").stderr
     assert not (tmp_path / "p").exists()
+
+
+@pytest.mark.parametrize(
+    ("found", "remedy"),
+    [("3.10 x86_64", "copy it to the board"), ("3.12 aarch64", "this board's --jetpack")],
+)
+def test_another_processor_and_another_python_have_their_own_remedies(found, remedy, tmp_path):
+    script = shutil.copy(targets.REPOSITORY / "jetson/install.sh", tmp_path)
+    (tmp_path / "python-version").write_text("3.10\n")
+    (tmp_path / "SHA256SUMS").write_text(f"{sha256_of(tmp_path / 'install.sh')}  install.sh\n")
+    (python := tmp_path / "python").write_text(f"#!/bin/sh\necho {found}\n")
+    python.chmod(0o755)
+    command, variables = ["sh", script, "--prefix", tmp_path / "p"], {"PYTHON": str(python)}
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+    assert (done.returncode, remedy in done.stderr) == (1, True), done.stderr
 
 
 def test_a_library_that_jetpack_6_could_not_load_is_refused():
