@@ -317,11 +317,16 @@ def test_seeded_sampling_equals_the_cpu_backend(bundles):
 
 @pytest.mark.parametrize("weights", ["int8", "int4", "fp16"])
 @pytest.mark.usefixtures("fresh_home")
-def test_a_build_passes_its_check_and_says_once_that_it_is_not_exact(bundles, weights, caplog):
+def test_a_build_passes_its_check(bundles, weights, caplog):
     with caplog.at_level(logging.INFO, "edgespec"):
         edgespec.load(bundles[weights], backend="onnxruntime", drafter="none").close()
     assert "Built and checked" in caplog.text
-    assert caplog.text.count("does not promise bit-identical rows") == 1
+
+
+@pytest.mark.parametrize(("drafter", "warnings"), [(None, 0), ("none", 0), ("pld", 1)])
+def test_it_says_that_it_is_not_exact_only_if_something_drafts(bundle, drafter, warnings, caplog):
+    edgespec.load(bundle, backend="onnxruntime", drafter=drafter).close()
+    assert caplog.text.count("does not promise bit-identical rows") == warnings
 
 
 @pytest.mark.parametrize("name", ["data.bin", "pass.onnx", "move.onnx", "description.json"])

@@ -17,7 +17,7 @@ def import_bindings(name: str) -> Any:
     except ImportError as error:
         raise BackendError(
             f"The GPU backends need cuda-bindings ({first_line(error)}); "
-            "run `pip install '.[cuda]'` in edgespec's folder."
+            "run `pip install '.[cuda]'` in edgespec's folder, or '.[tensorrt]' for both backends."
         ) from error
 
 

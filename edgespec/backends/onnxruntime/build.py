@@ -1,7 +1,6 @@
 """Building a bundle for onnxruntime, and opening the build."""
 
 import json
-import logging
 from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
@@ -20,8 +19,6 @@ from edgespec.device.host import device_name, require_memory
 from edgespec.errors import BackendError
 from edgespec.tree import MAX_TREE_ROWS, STATE_ROWS
 from edgespec.typed_json import as_type
-
-logger = logging.getLogger(__name__)
 
 _DESCRIPTION_FILE = "description.json"
 # Estimates: the library itself, with cuBLAS and cuDNN on a GPU.
@@ -47,10 +44,6 @@ class OnnxRuntimeBuilder(Builder):
             "onnxruntime version": self._provider.version,
             "device": device_name(),
         }
-        logger.warning(
-            "onnxruntime does not promise bit-identical rows, so where two tokens nearly tie, "
-            "speculation may choose another than plain decoding."
-        )
 
     def operators(self) -> Collection[type[Operator]]:
         # Importing onnx is slow, and a cached build does without it.
