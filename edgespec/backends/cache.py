@@ -54,7 +54,15 @@ def open_backend(
     def check(trial: Backend, one: Builder, _: Graph) -> None:
         check_build(trial, one, bundle.manifest)
 
-    source = _Source(bundle, "", bundle.read_graph, bundle.weights, check, CHECK_CONTEXT)
+    source = _Source(
+        bundle,
+        bundle.manifest.source.model,
+        "",
+        bundle.read_graph,
+        bundle.weights,
+        check,
+        CHECK_CONTEXT,
+    )
     with using_cache(bundle.cache):
         note_use(bundle)
         return with_fallback(builder, lambda one: _Cache(one, source).open(context, rebuild))
@@ -69,6 +77,7 @@ def open_program(
     weights = WeightFile(head.path / WEIGHTS_FILE, lender=bundle.weights.path)
     source = _Source(
         bundle,
+        f"the draft head's part {name!r}",
         f"-head-{head.id}-{name}",
         lambda: head.graph(name, bundle.read_graph()),
         weights,
@@ -104,6 +113,8 @@ class _Source:
     """What a build is made from."""
 
     bundle: Bundle
+    #: For the log.
+    title: str
     #: Of the names of its folders.
     suffix: str
     read_graph: Callable[[], Graph]
@@ -183,7 +194,7 @@ class _Cache:
         self._remove_builds_of_other_code()
         try:
             with replacing_folder(self._build, _REMEDY) as staging:
-                logger.info("Building for %s, once.", builder.target)
+                logger.info("Building %s for %s, once.", source.title, builder.target)
                 builder.write(graph, staging)
                 write_table_place(stored, staging)
                 own, weights = BuildFiles.of(staging), self._packed_weights(graph, repack)

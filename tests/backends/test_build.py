@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import logging
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import edgespec
 from edgespec.backends.cpu import build, packing
 from edgespec.backends.cpu.backend import CpuBackend
+from edgespec.bundle.reader import Bundle
 from edgespec.device import host
 from edgespec.storage.paths import cache_home
 from edgespec_export import export_bundle
@@ -28,12 +30,14 @@ def build_folders():
     return sorted(cache_home().glob("builds/*/*"))
 
 
-def test_a_build_is_made_once_and_leaves_the_bundle_alone(bundle, monkeypatch):
+def test_a_build_is_made_once_and_leaves_the_bundle_alone(bundle, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "edgespec")
     before = {path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]}
     first = answer(bundle)
     monkeypatch.setattr(build.CpuBuilder, "pack", lambda *_, **__: pytest.fail("built again"))
     assert answer(bundle, context=100, threads=1) == first
     assert {path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]} == before
+    assert caplog.text.count(f"Building {Bundle(bundle).manifest.source.model} for cpu") == 1
 
 
 @pytest.mark.parametrize("name", ["packed.bin", "plan.bin", "build.json"])
