@@ -114,10 +114,7 @@ def resolve_options(keywords: GenerationKeywords, defaults: SamplingDefaults) ->
         frequency_penalty=check_number(
             "frequency_penalty", given.get("frequency_penalty", 0), -2, 2
         ),
-        logit_bias={
-            check_integer("logit_bias", token, 0): check_number("logit_bias", bias, -100, 100)
-            for token, bias in mapping("logit_bias").items()
-        },
+        logit_bias=_logit_bias(mapping("logit_bias")),
         logprobs=count("logprobs", 0, MOST_TOP_LOGPROBS),
         schema=mapping("schema") if "schema" in given else structure,
         tool_use=resolve_tools(
@@ -154,6 +151,15 @@ def _sampling(values: Mapping[str, object]) -> Sampling:
         ),
         seed=check_integer("seed", values["seed"], 0, 2**64 - 1),
     )
+
+
+def _logit_bias(given: Mapping[Any, Any]) -> dict[int, float]:
+    if keys := [key for key in given if isinstance(key, str)]:
+        raise OptionError(f"logit_bias has the key {keys[0]!r}; give token ids as ints.")
+    return {
+        check_integer("logit_bias", token, 0): check_number("logit_bias", bias, -100, 100)
+        for token, bias in given.items()
+    }
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:

@@ -42,3 +42,8 @@ def test_they_follow_openais_formula(bundles, checkpoint):
 def test_out_of_range(bundle, options):
     with pytest.raises(edgespec.OptionError, match=next(iter(options))):
         edgespec.load(bundle).stream("Hi", **options)
+
+
+def test_a_key_as_json_has_it_is_named(bundle):
+    with pytest.raises(edgespec.OptionError, match="the key '7'; give token ids as ints"):
+        edgespec.load(bundle).stream("Hi", logit_bias={"7": 1})
