@@ -16,6 +16,7 @@ class EmbeddingReport:
     weights: str
     pooling: Pooling
     prompts: dict[str, str]
+    default_prompt: str | None
     quality: EmbeddingQuality
     exported_by: str
     #: The bytes of each.
@@ -34,6 +35,7 @@ def report_on_embeddings(bundle: EmbeddingBundle) -> EmbeddingReport:
         manifest.weights,
         manifest.pooling,
         manifest.prompts,
+        manifest.default_prompt,
         manifest.quality,
         manifest.exported_by,
         {name: record.bytes for name, record in manifest.files.items()},

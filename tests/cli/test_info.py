@@ -157,6 +157,7 @@ def test_a_bundle_shows_what_it_holds(command, info, sparse_bundles):
     assert (held["quality"], held["sampling"]) == (manifest["quality"], manifest["sampling"])
     assert [each["format"] for each in report["formats"]] == ["int8", "fp32"]
     text = command("info", path).stdout
+    assert " 0 kB" not in text
     for words in ("granitemoe", "int8, groups of 32", "KL divergence", "upper bounds", *JETSONS):
         assert words in text
 

@@ -111,7 +111,8 @@ def test_the_commands_know_an_embedding_bundle(command, source, bundle, fresh_ho
     output = fresh_home / "vectors"
     assert "32 dimensions, up to 38 tokens" in command("export", source, "-o", output).stdout
     assert "32 dimensions, by mean, normalised" in command("info", output).stdout
-    assert json.loads(command("info", output, "--json").stdout)["prompts"] == {"query": "where: "}
+    report = json.loads(command("info", output, "--json").stdout)
+    assert (report["prompts"], report["default_prompt"]) == ({"query": "where: "}, None)
     assert "reproduces" in command("build", output).stdout
     assert source.name in command("cache", "list").stdout
     assert command("cache", "clean", output).returncode == 0
