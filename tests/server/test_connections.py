@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import resource
+import select
 import socket
 
 import pytest
@@ -57,15 +58,21 @@ def test_bodies_that_are_still_arriving_hold_no_place(server):
 
 
 def test_large_bodies_that_are_still_arriving_take_bounded_memory(server):
-    def ask_with_a_large_body():
-        return server.post(user="x" * (1 << 20)).status_code
-
+    """Eight fit. Which of the nine overflows depends on the order in which the server reads."""
+    body = b'{"prompt": "The", "max_tokens": 1}'.ljust(4_000_000)
     with contextlib.ExitStack() as stack:
-        for _ in range(8):
-            stack.enter_context(server.send_raw(POST % (4 << 20) + b" " * ((4 << 20) - 1)))
-        wait_for(lambda: ask_with_a_large_body() == 429)
+        senders = [
+            stack.enter_context(server.send_raw(POST % len(body) + body[:-1])) for _ in range(9)
+        ]
+        (refused,) = wait_for(lambda: select.select(senders, [], [], 0)[0])
+        assert refused.recv(12) == b"HTTP/1.1 429"
         assert server.post().is_success
-    wait_for(lambda: ask_with_a_large_body() == 200)
+        senders.remove(refused)
+        for sender in senders:
+            sender.sendall(body[-1:])
+            assert sender.recv(12) == b"HTTP/1.1 200"
+    with server.send_raw(POST % len(body) + body) as later:
+        assert later.recv(12) == b"HTTP/1.1 200"
 
 
 @pytest.mark.parametrize(
