@@ -42,7 +42,7 @@ from edgespec_export.families.deco.torch_model import build_deco
 from scripts import fit_drafter
 from tests.support import llama_server
 from tests.support.checkpoints import TEXT
-from tests.support.server import Server, wait_for
+from tests.support.server import Server
 from tests.support.targets import REPOSITORY
 
 
@@ -123,7 +123,7 @@ def test_a_soak_fails_if_the_queue_does_not_empty(bundle, tmp_path, monkeypatch,
             monkeypatch.setattr(soak, name, value)
         server.order("hold")
         with server.ask_and_wait(), server.ask_and_wait():
-            wait_for(lambda: (health := server.health())["waiting"] == health["busy"] == 1)
+            server.wait_for_requests(waiting=1, busy=True)
             with pytest.raises(SystemExit, match="did not empty"):
                 output_of(soak, [bundle, "--requests=0"], monkeypatch, capsys)
     assert "left in the queue: 2" in capsys.readouterr().out

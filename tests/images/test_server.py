@@ -205,7 +205,7 @@ def test_fetched_images_and_restored_chats_count_while_they_wait(server, camera)
     server.order("hold")
     try:
         with server.ask_and_wait(messages=messages), server.ask_and_wait(messages=messages):
-            wait_for(lambda: server.health()["waiting"] == 1)
+            server.wait_for_requests(waiting=1, busy=True)
             for route, body in [
                 ("/v1/chat/completions", {"messages": messages}),
                 ("/v1/responses", again),

@@ -44,7 +44,7 @@ def running(bundle, tmp_path_factory):
 @pytest.fixture
 def server(running):
     yield running[1][-1]
-    running[1][-1].order("")
+    running[1][-1].settle()
 
 
 @pytest.fixture

@@ -17,5 +17,5 @@ def shared_server(bundle, tmp_path_factory):
 def server(shared_server):
     """On an AGX Orin's sensors."""
     yield shared_server
-    shared_server.order("")
     assert shared_server.process.poll() is None
+    shared_server.settle()

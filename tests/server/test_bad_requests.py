@@ -4,7 +4,7 @@ import json
 import pytest
 
 from edgespec.server.admission import MOST_BODY_BYTES
-from tests.support.server import HELLO, Server, wait_for
+from tests.support.server import HELLO, Server
 
 
 def nested(levels):
@@ -144,10 +144,9 @@ def test_every_post_route_has_the_same_limits(server):
     with contextlib.ExitStack() as callers:
         for _ in range(9):
             callers.enter_context(server.ask_and_wait())
-        wait_for(lambda: server.health()["waiting"] == 8)
+        server.wait_for_requests(waiting=8, busy=True)
         for route in routes:
             assert_refused(server.http.post(route, json={}), 429)
-    wait_for(lambda: server.health()["waiting"] == 0)
 
 
 def test_no_generated_request_gives_a_500_or_affects_the_next(server, exhaustive):

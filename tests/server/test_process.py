@@ -101,7 +101,7 @@ def test_sigterm_drains(bundle, manager, tmp_path, finishes):
     ):
         server.order("hold")
         answers = [pool.submit(server.post) for _ in range(2)]
-        wait_for(lambda: (health := server.health())["waiting"] == health["busy"] == 1)
+        server.wait_for_requests(waiting=1, busy=True)
         server.process.terminate()
         wait_for(lambda: "STOPPING=1" in manager.heard())
         if finishes:

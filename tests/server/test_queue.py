@@ -25,7 +25,7 @@ def test_callers_at_once_get_the_answers_that_they_would_alone(server):
 def test_the_queue_is_bounded_and_those_who_leave_free_their_places(server):
     server.order("hold")
     callers = [server.ask_and_wait() for _ in range(9)]
-    wait_for(lambda: server.health()["waiting"] == 8)
+    server.wait_for_requests(waiting=8, busy=True)
     assert server.health()["status"] == "ready"
     with pytest.raises(openai.RateLimitError) as caught:
         server.chat()
@@ -103,11 +103,8 @@ def test_a_full_queue_has_places_for_urgent_requests(server):
     with contextlib.ExitStack() as callers:
         for count, priority in enumerate([0] * 9 + [-1] * 4 + [-2]):
             callers.enter_context(server.ask_and_wait(priority=priority, max_tokens=2))
-            wait_for(
-                lambda n=count: (server.health()["waiting"], server.health()["busy"]) == (n, 1)
-            )
+            server.wait_for_requests(waiting=count, busy=True)
         assert [server.post(priority=p).status_code for p in (1, 0, -1)] == [429] * 3
-    wait_for(lambda: server.health()["waiting"] == 0)
 
 
 def test_a_caller_who_leaves_while_interrupted_is_recorded(server):

@@ -89,6 +89,15 @@ class Server:
     def health(self):
         return self.http.get("/health").json()
 
+    def wait_for_requests(self, *, waiting, busy):
+        """From one look at both, since a request waits for a moment before it runs."""
+        wait_for(lambda: self.health().items() >= {"waiting": waiting, "busy": busy}.items())
+
+    def settle(self):
+        """Otherwise the next test could take what this one left running for its own request."""
+        self.order("")
+        self.wait_for_requests(waiting=0, busy=False)
+
     def chat(self, messages=HELLO, **options):
         options = {"model": "any", "max_tokens": 20} | options
         return self.client.chat.completions.create(messages=messages, **options)
