@@ -92,6 +92,10 @@ class LoadOptions:
         return DraftModel.name if self.draft_model else DEFAULT_DRAFTER
 
     @property
+    def all_drafters(self) -> tuple[DrafterChoice, ...]:
+        return (self.chosen_drafter, *self.other_drafters)
+
+    @property
     def wants_own_head(self) -> bool:
         return self.uses_own_head and self.chosen_drafter == DEFAULT_DRAFTER
 
@@ -101,7 +105,7 @@ class LoadOptions:
         return any(name in readers_of(file) for name in self._named_drafters())
 
     def _named_drafters(self) -> list[DrafterChoice]:
-        return [d for d in (self.chosen_drafter, *self.other_drafters) if not _is_custom(d)]
+        return [d for d in self.all_drafters if not _is_custom(d)]
 
     def check_head_method(self, method: str) -> None:
         usable = drafters_for(method)

@@ -63,8 +63,7 @@ class ModelFactory:
             self._embedder = self._open_embedder(programs)
             self._closing.push(programs.pop_all())
         self.resources = Resources(vocab_size, datastore, draft_model, prior, self._head)
-        drafters = (options.chosen_drafter, *options.other_drafters)
-        if not target.backend.exact and any(drafter != "none" for drafter in drafters):
+        if not target.backend.exact and any(d != "none" for d in options.all_drafters):
             logger.warning(
                 "%s does not promise bit-identical rows, so where two tokens nearly tie, "
                 "speculation may choose another than plain decoding.",

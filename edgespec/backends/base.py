@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from edgespec.backends.mapped_table import MappedTable
 from edgespec.errors import BackendError
 from edgespec.native import binding
+from edgespec.plural import counted
 from edgespec.sampling import Rule, Sampling
 from edgespec.tree import (
     FIRST_GIVEN_ROW,
@@ -68,7 +69,7 @@ class Backend(ABC):
     @property
     def hardware(self) -> str:
         """What runs the model, in a few words."""
-        return self.gpu_name or f"{self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
+        return self.gpu_name or f"{self.isa}, {counted(self.threads, 'thread')}"
 
     def prefill(
         self,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from edgespec.plural import counted
 from edgespec.storage.disk import format_bytes
 
 COLUMNS = (
@@ -34,8 +35,8 @@ def describe(summary: dict[str, Any]) -> list[str]:
     ]
     lines = [
         f"{s['model']} ({s['weights']}) on {s['backend']} ({s['hardware']}), {s['device']}.",
-        f"{_counted(s['question_count'], 'question')}, {_counted(s['repeats'], 'time')}; "
-        f"up to {_counted(s['max_tokens'], 'new token')}; "
+        f"{counted(s['question_count'], 'question')}, {counted(s['repeats'], 'time')}; "
+        f"up to {counted(s['max_tokens'], 'new token')}; "
         f"{sampling}; context {s['context']}; tree size {s['tree_size']}{''.join(extras)}.",
     ]
     if s["l4t"] or s["power_mode"]:
@@ -67,10 +68,6 @@ def markdown(summary: dict[str, Any]) -> str:
     for task in tasks_of(summary):
         parts += [f"## {' '.join(task.split())}", markdown_table(summary, task)]
     return "\n\n".join(parts) + "\n"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _row(name: str, f: dict[str, Any]) -> list[str]:

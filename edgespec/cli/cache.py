@@ -9,6 +9,7 @@ from edgespec.cache.cleaning import SHORT_ID, plan_cleaning, remove
 from edgespec.cache.contents import Entry, read_cache
 from edgespec.cli.output import emit, note, table
 from edgespec.errors import OptionError
+from edgespec.plural import counted
 from edgespec.storage.cache_lock import alone_in_cache
 from edgespec.storage.disk import format_bytes
 from edgespec.storage.paths import cache_home
@@ -95,7 +96,7 @@ def _holds(entry: Entry) -> str:
     words = [
         *["export"] * ("export" in kinds),
         *(backends or ["packed weights" if builds else "failed build"] * ("build" in kinds)),
-        *[f"{heads} draft head{'s' * (heads > 1)}"] * bool(heads),
+        *[counted(heads, "draft head")] * bool(heads),
         *["tuning"] * ("tuning" in kinds),
         *["training data"] * ("training" in kinds),
         *["unfinished files"] * ("leftover" in kinds),

@@ -6,6 +6,7 @@ import typer
 
 from edgespec.cli.output import emit, note, table
 from edgespec.device.records import Summary, read_records, records_path, summarise
+from edgespec.plural import counted
 
 
 def stats(
@@ -15,7 +16,7 @@ def stats(
     path = records_path()
     records, unreadable = read_records(path)
     if unreadable:
-        note(f"Skipped {unreadable} damaged or newer line{'s' * (unreadable > 1)} of {path}.")
+        note(f"Skipped {counted(unreadable, 'damaged or newer line')} of {path}.")
     summaries = summarise(records)
     if as_json:
         groups = [dataclasses.asdict(summary) for summary in summaries]

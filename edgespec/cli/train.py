@@ -9,6 +9,7 @@ from edgespec.cli.flags import BackendFlag, ThreadsFlag
 from edgespec.cli.output import emit, note, progress_display
 from edgespec.errors import OptionError, import_extra
 from edgespec.load_options import LoadOptions
+from edgespec.plural import counted
 from edgespec.ranges import check_number
 from edgespec.storage.paths import user_path
 from edgespec.training.plan import DEFAULT_MINUTES, METHODS
@@ -78,7 +79,7 @@ def _described(comparison: "Comparison | None") -> str:
         return "There is no held-out answer to time; measure the speed with `edgespec bench`."
     before, after, count = comparison.without_head, comparison.with_head, comparison.prompts
     return (
-        f"On {count} held-out prompt{'s' * (count > 1)}, the head takes decoding from "
+        f"On {counted(count, 'held-out prompt')}, the head takes decoding from "
         f"{before.tokens_per_s:.1f} to {after.tokens_per_s:.1f} tokens/s "
         f"({after.tokens_per_s / before.tokens_per_s:.2f}x), and from "
         f"{before.tokens_per_step:.2f} to {after.tokens_per_step:.2f} tokens per step."
