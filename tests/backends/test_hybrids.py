@@ -8,6 +8,7 @@ from edgespec.tree import Tree
 from tests.backends.test_guarantee import OTHERS, assert_agrees_with_avx2
 from tests.backends.test_operators import assert_matches_reference
 from tests.support import guarantee, hybrids
+from tests.support.formats import with_int8_activations
 from tests.support.graphs import all_logits, random_tokens, random_tree
 from tests.support.marks import exhaustive_only
 
@@ -18,7 +19,9 @@ BEST = binding.supported_isas()[0]
 @pytest.mark.parametrize("bits", [32, exhaustive_only(16), exhaustive_only(8)])
 @pytest.mark.parametrize("layer", hybrids.LAYERS)
 def test_each_layer_matches_its_definition(isa, layer, bits, tmp_path):
-    assert_matches_reference(hybrids.one_layer(layer, tmp_path, bits), isa, 126, (1, 2, 7, 64, 70))
+    """The reference rounds activations too: gates multiply that error, which would hide others."""
+    model = hybrids.one_layer(layer, tmp_path, bits)
+    assert_matches_reference(model, isa, 126, (1, 2, 7, 64, 70), with_int8_activations)
 
 
 @pytest.mark.other_isas_only_with(bits=[4])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from edgespec.bundle import reference
+from edgespec.bundle.ops.forward import product
 from edgespec.bundle.tensors import Matrix, pack_nibbles
 from edgespec.selftest.compare import compare
 from edgespec.tree import TOP_K, Tree
@@ -24,8 +25,8 @@ TOLERANCES = {4: 0.04, 8: 0.04, 16: 1e-3, 32: 2e-5}
 ROWS = (1, 2, 3, 5, 7, 8, 9, 17, 63, 64)
 
 
-def assert_matches_reference(model, isa, context_length=0, rows=ROWS):
-    found = compare(model.backend(isa, threads=2), model, rows, context_length)
+def assert_matches_reference(model, isa, context_length=0, rows=ROWS, multiply=product):
+    found = compare(model.backend(isa, threads=2), model, rows, context_length, multiply)
     assert found.worst < TOLERANCES[model.bits], found.errors
     assert found.uneven == []
 

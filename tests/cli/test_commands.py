@@ -11,6 +11,7 @@ import pytest
 import edgespec as api
 from edgespec.cli.run import decode_input
 from edgespec.device.records import read_records, records_path
+from edgespec.storage.disk import format_bytes
 from edgespec.storage.paths import cache_home
 from edgespec_export import export_bundle
 from tests.support import checkpoints
@@ -38,7 +39,9 @@ def test_export_build_run_and_stats(command, checkpoint, tmp_path):
     bundle = tmp_path / "my bundle"
     exported = command("export", checkpoint, "-o", bundle, "--weights", "int4")
     assert "Writing int4 weights" in exported.stderr
-    assert all(word in exported.stdout for word in ("kB", "KL divergence", "top-1 agreement"))
+    size = sum(file.stat().st_size for file in bundle.iterdir() if file.name != "manifest.json")
+    for words in (f"int4, {format_bytes(size)}\n", "KL divergence", "top-1 agreement"):
+        assert words in exported.stdout
     assert "reproduces the reference logits" in command("build", bundle).stdout
     assert "No runs" in command("stats").stdout
 

@@ -18,7 +18,7 @@ from edgespec.bundle.reader import Bundle
 from edgespec.errors import BackendError
 from edgespec_export import export_bundle
 from edgespec_export.families import FAMILIES
-from tests.support import checkpoints, deco, engines
+from tests.support import checkpoints, deco, engines, vision
 from tests.support.graphs import RandomModel
 from tests.support.marks import exhaustive_only
 
@@ -69,10 +69,13 @@ def assert_builds(path, folder):
 )
 def test_each_family_and_weight_format(family, weights, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(build, "_PROGRESS_INTERVAL_S", 0)
+    checkpoint = tmp_path / "model"
     if family == "deco":
-        checkpoint = deco.save(tmp_path / "model")
+        deco.save(checkpoint)
+    elif family == "qwen3_vl_text":  # transformers has it only with its encoder
+        vision.FAMILIES["qwen3_vl"]().save(checkpoint)
     else:
-        checkpoint = checkpoints.save(tmp_path / "model", checkpoints.random_model(family))
+        checkpoints.save(checkpoint, checkpoints.random_model(family))
     export_bundle(str(checkpoint), tmp_path / "bundle", weights)
     with caplog.at_level(logging.INFO, "edgespec"):
         assert_builds(tmp_path / "bundle", tmp_path)

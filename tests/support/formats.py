@@ -8,6 +8,7 @@ import numpy as np
 
 from edgespec.backends.check import CHECK_CONTEXT, check_build
 from edgespec.bundle.known_answer import record_known_answer
+from edgespec.bundle.ops.forward import product
 from edgespec.bundle.reference import run_graph
 from edgespec.bundle.tensors import Matrix
 from edgespec.selftest.random_model import ExpertShape
@@ -70,6 +71,8 @@ def assert_passes_the_check_of_a_build(model, builder):
 
 def with_int8_activations(x, matrix, weights):
     """The product with activations rounded as docs/quantisation.md says, in float64."""
+    if matrix.bits > 8:
+        return product(x, matrix, weights)
     size = matrix.group_size if matrix.bits == 4 else 32
     blocks = np.pad(x, [(0, 0), (0, -x.shape[1] % size)]).reshape(len(x), -1, size)
     bounds = np.abs(blocks).max(-1, keepdims=True)
